@@ -1,0 +1,79 @@
+"""symfx: an ordinary model and one keyword. The pass places every quantizer and counter."""
+
+import numpy as np
+from workloads import DEVICE, PARAM_BITS, PROP_BITS, RANGES, initial_state
+
+import symfx as sx
+import symfx.tensor as T
+
+SITES = {
+    "z": "w{}.preactivation",
+    "y": "w{}.activation",
+    "w": "w{}.weight",
+    "b": "b{}.bias",
+    "dy": "w{}.activation.grad",
+    "dz": "w{}.preactivation.grad",
+    "dw": "w{}.weight.grad",
+    "db": "b{}.bias.grad",
+    "vw": "w{}.momentum",
+    "vb": "b{}.momentum",
+}
+
+
+class Peer:
+    def __init__(self, workload, dfxp):
+        layers = workload.layers
+        if any(layer.kind == "conv" for layer in layers):
+            raise NotImplementedError("symfx has no convolution layers")
+        self.params = [
+            {key: sx.shared(value, f"{key}{i}") for key, value in state.items()}
+            for i, state in enumerate(initial_state(workload))
+        ]
+        lr, momentum = (sx.shared(np.float32(v)) for v in (workload.lr, workload.momentum))
+        x, t, masks = T.matrix("x"), T.matrix("t"), [T.matrix("mask") for _ in layers]
+
+        y = x
+        for layer, p, mask in zip(layers, self.params, masks, strict=True):
+            z = T.dot(y * mask, p["w"]) + p["b"]
+            if layer.kind == "softmax":
+                y = sx.straight_through(T.nnet.softmax(z), z)
+            else:
+                y = z.reshape((z.shape[0], layer.pieces, layer.units)).max(axis=1)
+
+        wrt = [p[key] for p in self.params for key in "wb"]
+        grads = dict(
+            zip(wrt, sx.grad(None, wrt, known_grads={y: (y - t) / t.shape[1]}), strict=True)
+        )
+        updates = {}
+        for layer, p in zip(layers, self.params, strict=True):
+            for key in "wb":
+                updates[p["v" + key]] = momentum * p["v" + key] - lr * grads[p[key]]
+                updates[p[key]] = p[key] + updates[p["v" + key]]
+            w = updates[p["w"]]
+            norm = T.sqrt(T.sum(w * w, axis=0))
+            updates[p["w"]] = w * (T.minimum(norm, layer.max_norm) / (1e-7 + norm))
+
+        formats = (sx.DynamicFixed(bits + 1, interval=None) for bits in (PROP_BITS, PARAM_BITS))
+        precision = sx.Precision(*formats) if dfxp else None
+        self.step = sx.function([x, t, *masks], [], updates, precision=precision, device=DEVICE)
+        self.sites = [
+            {key: precision.sites[name.format(i)] for key, name in SITES.items() if dfxp}
+            for i in range(len(layers))
+        ]
+        for sites in self.sites:
+            for key, site in sites.items():
+                site.range = RANGES[key]
+
+    def prepare(self, x, t, masks):
+        return x, t, *masks
+
+    def wait(self):
+        self.params[-1]["b"].get_value()
+
+    def state(self):
+        params = [{key: v.get_value() for key, v in p.items()} for p in self.params]
+        counters = np.zeros((len(params), len(SITES), 2))
+        for layer, sites in zip(counters, self.sites, strict=True):
+            for pair, site in zip(layer, sites.values(), strict=False):
+                pair[:] = site.over, site.over_half
+        return params, counters

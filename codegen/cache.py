@@ -1,0 +1,76 @@
+"""The disk cache of compiled kernels, shared by both targets and by concurrent processes.
+
+An entry is named by a hash of everything that decides its code, starts with a checksum, and
+appears by an atomic rename. So a damaged one is rebuilt, and processes need no locks. Entries
+hold machine code and are never unpickled.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+
+def folder() -> Path:
+    chosen = os.environ.get("SYMFX_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("symfx")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Of the files that give generated source its meaning, so that an upgrade starts afresh."""
+    return digest(*(file.read_bytes() for file in files))
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def load(key: str) -> bytes | None:
+    try:
+        data = (folder() / f"{key}.bin").read_bytes()
+    except OSError:
+        return None
+    return data[32:] if data[:32] == _checksum(key, data[32:]) else None
+
+
+def save(key: str, content: bytes) -> None:
+    _write(f"{key}.bin", _checksum(key, content) + content)
+
+
+def run_source(key: str, source: str) -> dict[str, Any]:
+    """Execute generated source as the file that tracebacks will show, and return its globals."""
+    path = str(folder() / f"{key}.py")
+    _write(f"{key}.py", source.encode())
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    scope: dict[str, Any] = {"__name__": "symfx_kernel"}
+    exec(compile(source, path, "exec"), scope)
+    return scope
+
+
+def _write(name: str, data: bytes) -> None:
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder(), prefix=".") as scratch:
+            Path(scratch, name).write_bytes(data)
+            os.replace(Path(scratch, name), folder() / name)
+    except OSError as error:
+        _warn_once(folder(), error.strerror)
+
+
+@functools.cache
+def _warn_once(where: Path, reason: str | None) -> None:
+    message = f"cannot write to the kernel cache {where} ({reason}); set SYMFX_CACHE_DIR"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,1 @@
+"""The CPU target: fused, vectorised Numba loops on a pool of threads."""

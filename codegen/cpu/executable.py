@@ -1,0 +1,121 @@
+"""A plan's kernels, bound to host memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+
+from symfx.dtypes import Array
+from symfx.extent import ceil_div
+from symfx.graph import Variable
+from symfx.index import extent
+from symfx.specialise import Concrete
+from symfx.state import SharedVariable, aligned_copy, aligned_empty
+
+from ..errors import GuardFailed
+from ..kernel import Kernel, walk
+from ..memory import Layout, constants_of
+from ..schedule import schedule
+from ..writer import Routine
+from .host import thread_count
+from .loader import load_kernel
+from .pool import Job, Task
+from .skeletons import routine_for, tile_of
+
+OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
+TASK_WORK = 100_000  # scalar operations that make it worth using another core
+CALL_WORK = 2_000_000  # and worth waking one
+HEADER = "from symfx.codegen.cpu.intrinsics import *\n"
+
+
+def _work(kernel: Kernel) -> int:
+    """Roughly the scalar operations of a kernel."""
+    over = kernel.serial if kernel.anchor is None else kernel.anchor.attr[1]
+    operations = sum(1 for _ in walk(kernel.values)) if tile_of(kernel) is None else 1
+    return kernel.size * math.prod(map(extent, over)) * operations
+
+
+def _definition(kernel: Kernel, routine: Routine, name: str) -> str:
+    tile = tile_of(kernel)
+    setup = f"multiply = multiplier{tuple(tile)}\n" if tile else ""
+    return setup + routine.define(name, "start, stop")
+
+
+class CpuExecutable:
+    def __init__(self, graph: Concrete) -> None:
+        self.graph = graph
+        self.schedule = plan = schedule(graph, OPERAND_COST)
+        works = [_work(kernel) for kernel in plan.kernels]
+        threads = thread_count() if sum(works) > CALL_WORK else 1
+        shares = [max(1, min(threads, work // TASK_WORK)) for work in works]
+        self.routines = list(map(routine_for, plan.kernels, shares))
+
+        outside = [*graph.arguments, *plan.outputs, *graph.state]
+        self.constants = constants_of(plan.kernels)
+        layout = Layout()
+        zeroed = layout.append([plan.flag, *plan.totals], alignment=8)
+        layout.share([[kernel] for kernel in plan.kernels], {*outside, *self.constants})
+        self.arena = aligned_empty([layout.size], "uint8")
+        self.zeroed, self.flag = self.arena[: zeroed.stop], self.arena[:4].view("int32")
+
+        addresses: dict[Variable | int, int] = dict.fromkeys(outside, 0)
+        addresses.update((x, x.data.ctypes.data) for x in self.constants)
+        addresses.update((x, self.arena.ctypes.data + at) for x, at in layout.offsets.items())
+        values = [p.value for routine in self.routines for p in routine.parameters]
+        addresses.update((n, n) for n in values if isinstance(n, int))
+        self.slots = np.array(list(addresses.values()), "int64")
+        slot = {key: i for i, key in enumerate(addresses)}
+        self.indices = np.array([slot[value] for value in values], "int64")
+        self.moves = -1
+        self.exposed: list[Array] = []
+
+        tasks: list[Task] = []
+        indices = self.indices.ctypes.data
+        for kernel, routine, share in zip(plan.kernels, self.routines, shares, strict=True):
+            entry = load_kernel(f"{HEADER}\n{_definition(kernel, routine, 'kernel')}", routine)
+            parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
+            cuts = [routine.units * part // parts for part in range(parts + 1)]
+            tasks += [Task(entry, *span, indices, len(tasks)) for span in itertools.pairwise(cuts)]
+            indices += 8 * len(routine.parameters)
+        workspace = max((routine.scratch for routine in self.routines), default=0)
+        self.job = Job(tasks, self.slots, workspace, max(shares, default=1))
+
+    def _bind_state(self) -> None:
+        """Point the kernels at the shared values, none of which may overlap one that is updated."""
+        state = self.graph.state
+        borrowed = [source for source in state.values() if source.borrowed]
+        updated = [state[x] for x in self.graph.updates if state[x].borrowed]
+        for target, other in itertools.product(updated, borrowed):
+            if target is not other and np.may_share_memory(target.on_host(), other.on_host()):
+                target.move(aligned_copy(target.on_host()))
+        self.slots[len(self.graph.arguments) + len(self.graph.outputs) :][: len(state)] = [
+            source.on_host().ctypes.data for source in state.values()
+        ]
+        self.exposed = [target.on_host() for target in updated]
+        self.moves = SharedVariable.moves
+
+    def run(self, arguments: list[Array]) -> list[Array]:
+        if self.moves != SharedVariable.moves:
+            self._bind_state()
+        for buffer in self.exposed:
+            arguments = [a.copy() if np.may_share_memory(a, buffer) else a for a in arguments]
+        outputs = [np.empty(x.extents, x.dtype) for x in self.schedule.outputs]
+        for i, array in enumerate(arguments + outputs):
+            self.slots[i] = array.ctypes.data
+        self.zeroed.fill(0)
+        self.job.run()
+        if self.flag[0]:
+            raise GuardFailed(self.graph.guards[self.flag[0] - 1])
+        return outputs
+
+    def source(self) -> str:
+        names: dict[str, str] = {}
+        parts = [HEADER]
+        for kernel, routine in zip(self.schedule.kernels, self.routines, strict=True):
+            new = f"kernel{len(names)}"
+            name = names.setdefault(_definition(kernel, routine, "kernel"), new)
+            code = _definition(kernel, routine, name) if name == new else f"# {name} again\n"
+            parts.append(routine.comment + code)
+        return "\n\n".join(parts)

@@ -1,0 +1,144 @@
+"""Running a call's tasks on a pool of threads, in compiled code.
+
+Threads take the next task from one counter, and wait until everything before its kernel is done.
+No thread is ever waited for unless it holds a task, so a busy machine, a slow wake-up or a fork
+costs only parallelism.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import queue
+import sys
+import threading
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from symfx.dtypes import Array
+from symfx.state import aligned_empty
+
+from .host import target_machine
+from .loader import load
+
+
+class Task(NamedTuple):
+    entry: int  # the kernel's address
+    start: int
+    stop: int
+    indices: int  # the address of the list of its parameters' slots
+    after: int  # how many tasks must be done first
+
+
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_DRIVER = f"""
+declare i32 @{_YIELD}()
+
+define internal void @await(ptr %done, i64 %wanted) {{
+entry:
+  br label %poll
+poll:
+  %spins = phi i64 [0, %entry], [%more, %busy], [0, %rest]
+  %seen = load atomic i64, ptr %done acquire, align 8
+  %ready = icmp sge i64 %seen, %wanted
+  br i1 %ready, label %exit, label %busy
+busy:
+  %more = add i64 %spins, 1
+  %tired = icmp ugt i64 %more, 4000
+  br i1 %tired, label %rest, label %poll
+rest:
+  call i32 @{_YIELD}()
+  br label %poll
+exit:
+  ret void
+}}
+
+define void @symfx_drive(ptr %next, ptr %tasks, i64 %count, ptr %slots, i64 %workspace, i64 %leads) {{
+entry:
+  %done = getelementptr i64, ptr %next, i64 16
+  %leader = icmp ne i64 %leads, 0
+  br i1 %leader, label %reset, label %claim
+reset:
+  store atomic i64 0, ptr %done seq_cst, align 8
+  store atomic i64 0, ptr %next seq_cst, align 8
+  br label %claim
+claim:
+  %number = atomicrmw add ptr %next, i64 1 seq_cst
+  %valid = icmp slt i64 %number, %count
+  br i1 %valid, label %work, label %finish
+work:
+  %place = getelementptr {{ptr, i64, i64, ptr, i64}}, ptr %tasks, i64 %number
+  %task = load {{ptr, i64, i64, ptr, i64}}, ptr %place
+  %kernel = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 0
+  %start = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 1
+  %stop = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 2
+  %indices = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 3
+  %after = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 4
+  call void @await(ptr %done, i64 %after)
+  call void %kernel(i64 %start, i64 %stop, i64 %workspace, ptr %slots, ptr %indices)
+  atomicrmw add ptr %done, i64 1 seq_cst
+  br label %claim
+finish:
+  %wanted = select i1 %leader, i64 %count, i64 0
+  call void @await(ptr %done, i64 %wanted)
+  ret void
+}}
+"""
+
+
+@functools.cache
+def _driver() -> Any:
+    def build() -> bytes:
+        machine, module = target_machine(), llvm.parse_assembly(_DRIVER)
+        module.triple = machine.triple
+        return bytes(machine.emit_object(module))
+
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load("symfx_drive", build))
+
+
+class Job:
+    """The tasks of one plan. `slots` holds the addresses and integers that they are called with."""
+
+    def __init__(self, tasks: list[Task], slots: Array, workspace: int, threads: int) -> None:
+        self.threads = threads
+        self._counters = aligned_empty(
+            [32], "int64"
+        )  # the next task; and, apart, how many are done
+        self._counters[:] = len(tasks)
+        self._tasks, self._slots = np.array(tasks, "int64"), slots
+        self._workspace = aligned_empty([threads, workspace], "uint8")
+        self._workspace[:] = 0  # the spare lanes of a tile must not meet slow subnormals
+        shared = self._counters.ctypes.data, self._tasks.ctypes.data, len(tasks), slots.ctypes.data
+        base = self._workspace.ctypes.data
+        self._calls = [(*shared, base + i * workspace, i == 0) for i in range(threads)]
+        self._drive = _driver()
+
+    def run(self) -> None:
+        while len(_inboxes) < self.threads - 1:
+            _start_worker()
+        for inbox in _inboxes[: self.threads - 1]:
+            inbox.put(self)
+        self.work(0)
+
+    def work(self, thread: int) -> None:
+        self._drive(*self._calls[thread])
+
+
+_inboxes: list[queue.SimpleQueue[Job]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_inboxes.clear)
+
+
+def _start_worker() -> None:
+    inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
+    thread = len(_inboxes) + 1
+
+    def serve() -> None:
+        while True:
+            inbox.get().work(thread)
+
+    threading.Thread(target=serve, name=f"symfx-{thread}", daemon=True).start()
+    _inboxes.append(inbox)

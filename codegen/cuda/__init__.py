@@ -1,0 +1,1 @@
+"""The CUDA target: Numba CUDA kernels, launched as one CUDA graph for each call."""

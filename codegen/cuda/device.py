@@ -1,0 +1,117 @@
+"""The GPU, through the driver API: one context, one stream, and memory."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from symfx.dtypes import Array
+
+from ..errors import DeviceError
+
+
+def api(name: str, *args: Any) -> Any:
+    """Call the driver, and return the result if there is one."""
+    status, *results = getattr(driver, name)(*args)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"the GPU is out of memory in {name}{args}")
+    if status:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+class Device:
+    """The first visible GPU. All work goes to one stream, and the host waits only to read."""
+
+    def __init__(self) -> None:
+        api("cuInit", 0)
+        self._context = api("cuDevicePrimaryCtxRetain", 0)
+        self.activate()
+        self.name: str = api("cuDeviceGetName", 256, 0).split(b"\0")[0].decode()
+        major, minor, self.multiprocessors = (
+            api(
+                "cuDeviceGetAttribute",
+                getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                0,
+            )
+            for name in (
+                "COMPUTE_CAPABILITY_MAJOR",
+                "COMPUTE_CAPABILITY_MINOR",
+                "MULTIPROCESSOR_COUNT",
+            )
+        )
+        self.capability: tuple[int, int] = (major, minor)
+        self.stream = api("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self.unchecked: dict[Callable[[], None], None] = {}
+        """For each launch that may have failed unseen, a function that raises if it did."""
+
+    def activate(self) -> None:
+        """Make the context current in the calling thread."""
+        api("cuCtxSetCurrent", self._context)
+
+    def upload(self, address: int, array: Array) -> None:
+        """Queue a copy. The driver has read the array when this returns."""
+        if array.size:
+            api("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+
+    def download(self, address: int, shape: Sequence[int], dtype: str) -> Array:
+        array = np.empty(shape, dtype)
+        if array.size:
+            api("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+            api("cuStreamSynchronize", self.stream)
+        return array
+
+    def clear(self, address: int, size: int) -> None:
+        if size:
+            api("cuMemsetD32Async", address, 0, size // 4, self.stream)
+
+    def raise_earlier_failure(self) -> None:
+        for check in list(self.unchecked):
+            del self.unchecked[check]
+            check()
+
+    def release_with(self, owner: object, function: str, handle: Any) -> None:
+        """Free a driver object once `owner` is gone. At exit the driver frees everything itself."""
+
+        def release() -> None:
+            driver.cuCtxSetCurrent(self._context)
+            getattr(driver, function)(handle)
+
+        weakref.finalize(owner, release).atexit = False
+
+
+@functools.cache
+def get_device() -> Device:
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise ImportError("No module named 'numba_cuda'")
+    return Device()
+
+
+class DeviceArray:
+    def __init__(self, shape: Sequence[int], dtype: str) -> None:
+        self.shape, self.dtype, self.device = tuple(shape), dtype, get_device()
+        self.device.activate()
+        self.address = int(api("cuMemAlloc", max(1, math.prod(shape) * np.dtype(dtype).itemsize)))
+        self.device.release_with(self, "cuMemFree", self.address)
+
+    @staticmethod
+    def of(value: Array) -> DeviceArray:
+        array = DeviceArray(value.shape, value.dtype.name)
+        array.write(value)
+        return array
+
+    def read(self) -> Array:
+        self.device.activate()
+        self.device.raise_earlier_failure()
+        return self.device.download(self.address, self.shape, self.dtype)
+
+    def write(self, value: Array) -> None:
+        self.device.activate()
+        self.device.upload(self.address, value)

@@ -1,0 +1,14 @@
+"""How a target fails."""
+
+from symfx.specialise import Guard
+
+
+class DeviceError(RuntimeError):
+    """The device is missing, or refused an operation."""
+
+
+class GuardFailed(Exception):
+    """A guard fired in this call, and nothing was updated."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard

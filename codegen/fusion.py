@@ -1,0 +1,130 @@
+"""Grouping effects into kernels.
+
+An effect joins a kernel over as many elements if it reads that kernel's values only at its own
+position, and no cycle forms. So a product's kernel gains the bias, the rounding, the counters and
+the update that follow it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+
+from symfx.graph import Apply, TensorType, Variable
+from symfx.rewrite import toposort, value_inputs
+from symfx.specialise import Concrete
+
+from .inlining import primitive
+from .lowering import Effect, Lowering, size_of
+
+MAX_COST = 200
+MAX_BUFFERS = 40
+
+
+@dataclass(eq=False)
+class Group:
+    number: int
+    size: int
+    effects: list[Effect] = field(default_factory=list)
+    nodes: set[Apply] = field(default_factory=set)
+    reads: dict[Variable, bool] = field(default_factory=dict)
+    """The buffers read, and whether only at the position being visited."""
+    ancestors: int = 0
+    """The groups that must run first, as a set of bits."""
+
+
+def effects_of(
+    graph: Concrete, stored: Container[Variable], outputs: list[Variable], flag: Variable
+) -> Iterator[Effect]:
+    """Everything that a call has to do, each effect after those that it reads."""
+    ends = [
+        Effect("guard", guard.condition, flag, code) for code, guard in enumerate(graph.guards, 1)
+    ]
+    ends += [Effect("copy", *pair) for pair in zip(graph.outputs, outputs, strict=True)]
+    ends += [Effect("copy", value, target) for target, value in graph.updates.items()]
+    done: set[Variable] = set()
+    for end in ends:
+        for node in toposort([end.variable], done, value_inputs):
+            done.update(node.outputs)
+            y = node.outputs[0]
+            if primitive(node).tallies:
+                yield Effect("tally", y, y)
+            elif primitive(node).scatters(node):
+                yield Effect("copy", node.inputs[0], y)
+                yield Effect("scatter", y, y)
+            else:
+                yield from (Effect("compute", y, y) for y in node.outputs if y in stored)
+        yield end
+
+
+def new_buffer(like: Variable) -> Variable:
+    return TensorType(like.dtype, like.extents)(like.name)
+
+
+class Fusion:
+    def __init__(self, stored: Container[Variable], state: Container[Variable]) -> None:
+        self.stored, self.state = stored, state
+        self.groups: list[Group] = []
+        self.writer: dict[Variable, Group] = {}
+        self.readers: dict[Variable, list[Group]] = {}
+        self.fusable: set[Variable] = set()  # complete at each position as soon as it is visited
+        self.hosts: dict[Apply, Group] = {}  # that compute a scalar node with several outputs
+        self.edges: set[tuple[Group, Group]] = set()
+
+    def add(self, effect: Effect, alone: bool = False) -> Group | None:
+        if not size_of(effect):
+            return None
+        trial = Lowering(self.stored, [size_of(effect)])
+        trial.add(effect)
+        reads = trial.reads()
+        if effect.kind == "scatter":
+            reads = dict.fromkeys([*reads, effect.buffer], False)
+        before = {self.writer[x] for x in reads if x in self.writer}
+        own = [x for x, aligned in reads.items() if aligned and not alone]
+        producers = [self.writer[x] for x in own if x in self.fusable]
+        siblings = [group for x in own for group in self.readers.get(x, [])[-2:] if group.reads[x]]
+        siblings += [self.hosts[n] for n in trial.nodes if n in self.hosts and size_of(effect) == 1]
+        candidates = (
+            g for kin in (producers, siblings) for g in sorted(kin, key=lambda g: -g.number)
+        )
+        group = next((g for g in candidates if self._can_join(g, trial, reads, before)), None)
+        if group is None:
+            group = Group(len(self.groups), size_of(effect))
+            self.groups.append(group)
+
+        group.effects.append(effect)
+        group.nodes.update(trial.nodes)
+        if group.size == 1 and trial.kernel.anchor is None:
+            self.hosts.update((node, group) for node in trial.nodes if len(node.outputs) > 1)
+        for x, aligned in reads.items():
+            if x not in group.reads:
+                self.readers.setdefault(x, []).append(group)
+            group.reads[x] = group.reads.get(x, True) and aligned
+        self._order(before - {group}, group)
+        if effect.buffer not in self.state and effect.kind != "guard":  # readers want old state
+            self.writer.update(dict.fromkeys(effect.written, group))
+        if effect.kind == "compute":
+            self.fusable.add(effect.buffer)
+        return group
+
+    def _can_join(
+        self, group: Group, trial: Lowering, reads: dict[Variable, bool], before: set[Group]
+    ) -> bool:
+        inside = [x for x in reads if self.writer.get(x) is group]
+        return (
+            all(reads[x] and x in self.fusable for x in inside)
+            and not any(other.ancestors >> group.number & 1 for other in before)
+            and sum(primitive(node).cost for node in {*group.nodes, *trial.nodes}) <= MAX_COST
+            and len({*group.reads, *reads}) + len(group.effects) < MAX_BUFFERS
+        )
+
+    def _order(self, before: set[Group], group: Group) -> None:
+        self.edges.update((other, group) for other in before)
+        gained = 0
+        for other in before:
+            gained |= other.ancestors | 1 << other.number
+        if gained & ~group.ancestors:
+            group.ancestors |= gained
+            for other in self.groups if len(group.effects) > 1 else ():
+                if other.ancestors >> group.number & 1:
+                    other.ancestors |= gained

@@ -1,0 +1,156 @@
+"""From the graph's ops to kernels, by way of each op's scalar description."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from symfx import ops
+from symfx.extent import Varying
+from symfx.graph import Apply, Constant, Variable, producer
+from symfx.index import Index, Position, Reader, extent, loops, ravel, unravel
+from symfx.scalar import Scalar, const, node, select
+
+from .inlining import primitive, size
+from .kernel import Kernel, Store, Tally, find
+
+
+@dataclass(eq=False)
+class Effect:
+    """One thing for a kernel to do.
+
+    "compute" stores a variable that has memory of its own, and "copy" stores any variable in
+    another buffer. "tally" and "scatter" do the node that owns the variable. "guard" raises the
+    buffer to `code` where the variable is true.
+    """
+
+    kind: str
+    variable: Variable
+    buffer: Variable
+    code: int = 0
+
+    @property
+    def node(self) -> Apply:
+        assert self.variable.owner is not None
+        return self.variable.owner
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.node.inputs[0] if self.kind == "tally" else self.variable).extents
+
+    @property
+    def written(self) -> list[Variable]:
+        return self.node.outputs if self.kind == "tally" else [self.buffer]
+
+
+class Lowering:
+    """Builds one kernel over `shape`. Its effects all visit the same number of elements."""
+
+    def __init__(self, stored: Container[Variable], shape: Sequence[int]) -> None:
+        self.stored = stored
+        axes, position = loops(shape)
+        self.flat = ravel(position, shape)
+        self.kernel = Kernel(axes, [])
+        self.computed: dict[Variable, Scalar] = {}  # by earlier effects, at this iteration
+        self.nodes: dict[Apply, None] = {}
+        self._memo: dict[object, Any] = {}
+
+    def read(self, x: Variable, at: Position) -> Scalar:
+        if x in self.computed:
+            return self.computed[x]
+        if isinstance(x, Constant) and x.data.size == 1:
+            if not x.varying:
+                return const(x.data.reshape(()), x.dtype)
+            if x.dtype == "int64":
+                return const(Varying(x.data.item()), x.dtype)
+        if x.owner is None or x in self.stored:
+            return node("load", x.dtype, ravel(at, x.extents).scalar(), attr=x)
+        return self.element(x, at)
+
+    def readers(self, apply: Apply) -> list[Reader]:
+        self.nodes[apply] = None
+        return [partial(self.read, x) for x in apply.inputs]
+
+    def element(self, x: Variable, at: Position) -> Scalar:
+        assert x.owner is not None
+        key = (x.owner, *(index.scalar() for index in at))
+        if key not in self._memo:
+            self._memo[key] = primitive(x.owner).element(x.owner, at, *self.readers(x.owner))
+        result = self._memo[key]
+        return result if isinstance(result, Scalar) else result[x.index]
+
+    def add(self, effect: Effect) -> None:
+        kernel, x = self.kernel, effect.variable
+        at = unravel(self.flat, effect.shape)
+        if effect.kind == "scatter":
+            apply = effect.node
+            scatter: ops.Scatter = primitive(apply).scatter(apply, *self.readers(apply))
+            kernel.axes, kernel.serial = scatter.parallel, scatter.serial
+            address = ravel(scatter.target, x.extents).scalar()
+            kernel.stores.append(Store(x, address, scatter.value, scatter.add))
+        elif effect.kind == "tally":
+            terms = primitive(effect.node).tally(effect.node, at, *self.readers(effect.node))
+            kernel.tallies += map(Tally, effect.written, terms)
+        elif effect.kind == "guard":
+            code = select(self.read(x, at), const(effect.code, "int32"), 0)
+            kernel.tallies.append(Tally(effect.buffer, code))
+        elif effect.kind == "copy":
+            kernel.stores.append(Store(effect.buffer, self.flat.scalar(), self.read(x, at)))
+        else:
+            value = self.computed[x] = self.element(x, at)
+            kernel.stores.append(Store(x, self.flat.scalar(), value))
+            kernel.anchor = next((v for v in value.free if v.op != "loop"), kernel.anchor)
+
+    def reads(self) -> dict[Variable, bool]:
+        """The buffers read, and whether each is read only at the position being visited."""
+        kernel, flat = self.kernel, self.flat
+        found: dict[Variable, bool] = {}
+        for load in find("load", kernel.values):
+            aligned = size(load.attr) == kernel.size and Index.of(load.args[0]).same(flat)
+            simple = kernel.anchor is None and not kernel.serial
+            found[load.attr] = found.get(load.attr, True) and aligned and simple
+        return found
+
+
+def lower(
+    effects: Sequence[Effect], stored: Container[Variable], needed: Container[Variable]
+) -> Kernel:
+    """The kernel for fused effects. Of the values that it computes, it stores those `needed`.
+
+    It starts as one flat loop, and an axis is split wherever that saves a division.
+    """
+    first = effects[0]
+    is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
+    shape = list(first.shape) if is_product else [size_of(first)]
+    while True:
+        lowering = Lowering(stored, shape)
+        for effect in effects:
+            lowering.add(effect)
+        kernel = lowering.kernel
+        finer = None if is_product or first.kind == "scatter" else _split(kernel)
+        if finer is None:
+            break
+        shape = finer
+    unused = {e.buffer for e in effects if e.kind == "compute" and e.buffer not in needed}
+    kernel.stores = [store for store in kernel.stores if store.buffer not in unused]
+    names = dict.fromkeys(str(apply.op) for apply in lowering.nodes if not primitive(apply).is_view)
+    kernel.label = ", ".join(names) or "copy"
+    return kernel
+
+
+def size_of(effect: Effect) -> int:
+    return size(effect.node.inputs[0] if effect.kind == "tally" else effect.variable)
+
+
+def _split(kernel: Kernel) -> list[int] | None:
+    shape = [extent(axis) for axis in kernel.axes]
+    for quotient in find("quotient", kernel.values):
+        divisor, terms = quotient.attr[1], Index.of(quotient.args[0]).terms
+        for i, axis in enumerate(kernel.axes):
+            if terms.get(axis, 0) > 0 and divisor % terms[axis] == 0:
+                inner = divisor // terms[axis]
+                if 1 < inner < shape[i] and shape[i] % inner == 0:
+                    return [*shape[:i], shape[i] // inner, inner, *shape[i + 1 :]]
+    return None

@@ -1,0 +1,70 @@
+"""Choosing a target. Each is imported only when it is used, since both are slow to load."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import warnings
+from typing import Protocol
+
+from symfx.dtypes import Array
+from symfx.specialise import Concrete
+
+from .errors import DeviceError, GuardFailed
+
+__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable"]
+
+
+class Executable(Protocol):
+    def run(self, arguments: list[Array]) -> list[Array]:
+        """The outputs, as new arrays. Shared variables are updated."""
+
+    def source(self) -> str: ...
+
+
+@functools.cache
+def _missing_gpu() -> str | None:
+    library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    try:
+        status = ctypes.CDLL(library).cuInit(0)
+    except OSError:
+        return f"no NVIDIA driver is installed ({library} was not found)"
+    return f"the NVIDIA driver found no usable GPU (cuInit returned {status})" if status else None
+
+
+@functools.cache
+def _missing_software() -> str | None:
+    try:
+        from .cuda.device import get_device
+
+        get_device()
+    except ImportError as error:
+        return f"the CUDA extra is not installed: pip install 'symfx[cuda]' ({error})"
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def choose_device(device: str) -> str:
+    """Resolve "auto", and refuse "cuda" where it cannot work."""
+    if device not in ("auto", "cuda"):
+        return device
+    problem = _missing_gpu() or _missing_software()
+    if problem is None:
+        return "cuda"
+    if device == "cuda":
+        raise DeviceError(f"cannot use CUDA: {problem}")
+    if _missing_gpu() is None:
+        warnings.warn(f"there is a GPU, but symfx uses the CPU: {problem}", stacklevel=3)
+    return "cpu"
+
+
+def executable(graph: Concrete, device: str) -> Executable:
+    if device == "cuda":
+        from .cuda.executable import CudaExecutable
+
+        return CudaExecutable(graph)
+    from .cpu.executable import CpuExecutable
+
+    return CpuExecutable(graph)

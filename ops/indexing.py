@@ -1,0 +1,302 @@
+"""Reading and changing parts of a tensor, by slices, integers and integer arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symfx import dtypes
+from symfx.dtypes import Array
+from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
+from symfx.index import Index, Position, Reader, broadcast, loops
+from symfx.scalar import Scalar, clamp, const, select
+
+from .base import Primitive, broadcast_shapes
+from .creation import Iota, zeros_like
+from .elemwise import operands_of
+from .shapes import as_shape, static_shape
+from .views import broadcast_to, sum_to
+
+
+class Scatter(NamedTuple):
+    """Values to store or add. Only iterations of `serial` may hit one target twice."""
+
+    serial: list[Scalar]
+    parallel: list[Scalar]
+    target: Position
+    value: Scalar
+    add: bool
+
+
+class Entry(NamedTuple):
+    """One entry of a key: "new" (None), "all" (:), "slice" or "index"."""
+
+    kind: str
+    axis: int  # of the tensor
+    extent: Any  # of that axis
+    place: int  # the axis of the selection, except for an index
+    operand: int  # which of the operands holds the index, or the slice's start
+    step: Any
+    length: Any
+
+
+class Key:
+    """How a selection lies in a tensor.
+
+    `layout` holds the step and the length of each slice. The indices broadcast to one block of
+    axes, which stands where they do if they are adjacent, and otherwise first.
+    """
+
+    def __init__(
+        self, kinds: Sequence[str], x: Variable, layout: Variable, parts: Sequence[Variable]
+    ):
+        self.parts = parts
+        indexed = [i for i, kind in enumerate(kinds) if kind == "index"]
+        with_operand = [kind for kind in kinds if kind in ("slice", "index")]
+        shapes = [p.type.shape for p, k in zip(parts, with_operand, strict=True) if k == "index"]
+        self.block_shape: Any = broadcast_shapes(*shapes)
+        start = indexed[0] if indexed and indexed[-1] - indexed[0] < len(indexed) else 0
+        self.block = range(start, start + len(self.block_shape))
+        self.entries: list[Entry] = []
+        self.shape: list[Any] = []
+        numbers, axis, operand = iter(static_shape(layout)), 0, 0
+        for kind in kinds:
+            extent = 1 if kind == "new" else x.type.shape[axis]
+            step, length = (next(numbers), next(numbers)) if kind == "slice" else (1, extent)
+            if step == 0:
+                raise ValueError("the step of a slice must not be 0")
+            place = len(self.shape) + len(self.block) * (len(self.shape) >= start)
+            self.entries.append(Entry(kind, axis, extent, place, operand, step, length))
+            self.shape += [length] * (kind != "index")
+            axis += kind != "new"
+            operand += kind in ("slice", "index")
+        self.shape[start:start] = self.block_shape
+        self.indices = [entry for entry in self.entries if entry.kind == "index"]
+
+    def check_constants(self) -> None:
+        for entry in self.indices:
+            index, n = self.parts[entry.operand], entry.extent
+            if isinstance(index, Constant) and n is not None:
+                for bad in index.data[(index.data < -n) | (index.data >= n)][:1]:
+                    raise IndexError(
+                        f"index {bad} is out of bounds for axis {entry.axis} with size {n}"
+                    )
+
+    def faults(self) -> list[Variable]:
+        found = []
+        for entry in self.indices:
+            index, n = self.parts[entry.operand], as_shape([entry.extent])[0]
+            counts_up = isinstance(producer(index), Iota) and index.extents[0] <= entry.extent
+            if not isinstance(index, Constant) and not counts_up and 0 not in self.block_shape:
+                found.append((index < -n) | (index >= n))
+        return found
+
+    def _index(self, entry: Entry, block: Position, parts: Sequence[Reader]) -> Index:
+        """An index counted from the start. A bad one is clamped here, and reported by `faults`."""
+        value = parts[entry.operand](broadcast(block, self.parts[entry.operand].extents))
+        if value.op == "affine" and Index.of(value).bounds()[0] == 0:
+            if Index.of(value).bounds()[1] < entry.extent:
+                return Index.of(value)
+        value = value.to("int64")
+        wrapped = select(value < 0, value + entry.extent, value)
+        return Index.of(clamp(wrapped, 0, entry.extent - 1), entry.extent)
+
+    def source(self, at: Position, parts: Sequence[Reader]) -> list[Index]:
+        """The position in the tensor of a position in the selection."""
+        position = []
+        for entry in self.entries:
+            if entry.kind == "index":
+                position.append(self._index(entry, [at[axis] for axis in self.block], parts))
+            elif entry.kind == "slice":
+                position.append(
+                    Index.of(parts[entry.operand](()), entry.extent) + at[entry.place] * entry.step
+                )
+            elif entry.kind == "all":
+                position.append(at[entry.place])
+        return position
+
+    def counter(self) -> Entry | None:
+        """An index that runs 0, 1, 2, ... over the whole block, as in x[arange(n), y]."""
+        for entry in self.indices:
+            index = self.parts[entry.operand]
+            if isinstance(producer(index), Iota) and index.extents == self.block_shape:
+                return entry
+        return None
+
+    def inverse(self, at: Position, parts: Sequence[Reader]) -> tuple[Scalar, list[Index]]:
+        """Whether a position in the tensor is selected, and where. It needs no block, or a counter."""
+        inside, position, counter = const(True, "bool"), [Index()] * len(self.shape), self.counter()
+
+        def within(place: int, index: Scalar) -> Scalar:
+            position[place] = Index.of(clamp(index, 0, self.shape[place] - 1), self.shape[place])
+            return (index >= 0) & (index < self.shape[place])
+
+        if counter is not None and self.block_shape[0] == counter.extent:
+            position[self.block[0]] = at[counter.axis]
+        elif counter is not None:
+            inside = within(self.block[0], at[counter.axis].scalar())
+        for entry in self.entries:
+            if entry.kind == "all":
+                position[entry.place] = at[entry.axis]
+            elif entry.kind == "slice":
+                distance = at[entry.axis].scalar() - parts[entry.operand](())
+                distance = distance if entry.step > 0 else -distance
+                steps = distance // abs(entry.step) if abs(entry.step) > 1 else distance
+                inside &= within(entry.place, steps) & (steps * abs(entry.step)).eq(distance)
+            elif entry.kind == "index" and entry is not counter:
+                index = self._index(entry, [position[axis] for axis in self.block], parts)
+                inside &= index.scalar().eq(at[entry.axis].scalar())
+        return inside, position
+
+
+def _numpy_key(kinds: Sequence[str], layout: Array, parts: Sequence[Array]) -> tuple[Any, ...]:
+    key: list[Any] = []
+    numbers, rest = iter(layout.tolist()), iter(parts)
+    for kind in kinds:
+        if kind == "slice":
+            start, step, length = int(next(rest)), next(numbers), next(numbers)
+            stop = start + step * length
+            key.append(slice(start, stop if stop >= 0 else None, step) if length else slice(0))
+        else:
+            key.append(next(rest) if kind == "index" else None if kind == "new" else slice(None))
+    return tuple(key)
+
+
+def _show(kinds: Sequence[str]) -> str:
+    return ",".join({"all": ":", "new": "None"}.get(kind, kind) for kind in kinds)
+
+
+@dataclass(frozen=True)
+class Subtensor(Primitive):
+    """`x[key]`. The inputs after `x` are those of a `Key`; `gathers` says that one is an array."""
+
+    kinds: tuple[str, ...]
+    gathers: bool
+
+    @property
+    def shape_inputs(self) -> tuple[int, ...]:
+        return (1,)
+
+    @property
+    def is_view(self) -> bool:
+        return not self.gathers
+
+    @property
+    def cost(self) -> int:
+        return 8 if "index" in self.kinds else 1
+
+    def _key(self, inputs: Sequence[Variable]) -> Key:
+        return Key(self.kinds, inputs[0], inputs[1], inputs[2:])
+
+    def make_node(self, *inputs: Any) -> Apply:
+        key = self._key(inputs)
+        key.check_constants()
+        return self.node(inputs, inputs[0].dtype, key.shape)
+
+    def compute(self, node: Apply, x: Array, layout: Array, *parts: Array) -> Any:
+        return x[_numpy_key(self.kinds, layout, parts)]
+
+    def pullback(self, g: Variable, y: Variable, x: Variable, *key: Variable) -> Sequence[Any]:
+        return [IncSubtensor(self, add=True)(zeros_like(x), g, *key)]
+
+    def faults(self, node: Apply) -> list[Variable]:
+        return self._key(node.inputs).faults()
+
+    def element(self, node: Apply, at: Position, x: Reader, _: Reader, *parts: Reader) -> Scalar:
+        if 0 in node.inputs[0].extents:  # then every index is a fault
+            return const(0, node.inputs[0].dtype)
+        return x(self._key(node.inputs).source(at, parts))
+
+    def __str__(self) -> str:
+        return f"Subtensor{{{_show(self.kinds)}}}"
+
+
+@dataclass(frozen=True)
+class IncSubtensor(Primitive):
+    """`x` with `y` added to, or put in, a selection. Repeated indices add up, or the last wins."""
+
+    selection: Subtensor
+    add: bool
+
+    @property
+    def shape_inputs(self) -> tuple[int, ...]:
+        return (2,)
+
+    @property
+    def cost(self) -> int:
+        return 12
+
+    def _key(self, inputs: Sequence[Variable]) -> Key:
+        return Key(self.selection.kinds, inputs[0], inputs[2], inputs[3:])
+
+    def make_node(self, *inputs: Any) -> Apply:
+        x, y, *key = inputs
+        broadcast_to(y, self.selection(x, *key).shape)  # checks the shapes
+        return self.node(inputs, x.dtype, x.type.shape)
+
+    def compute(self, node: Apply, x: Array, y: Array, layout: Array, *parts: Array) -> Any:
+        result, key = x.copy(), _numpy_key(self.selection.kinds, layout, parts)
+        if self.add:
+            np.add.at(result, key, y)
+        else:
+            result[key] = y
+        return result
+
+    def pullback(
+        self, g: Variable, _: Variable, x: Variable, y: Variable, *key: Variable
+    ) -> Sequence[Any]:
+        kept = g if self.add else self(g, Constant(np.zeros((), g.dtype)), *key)
+        return [kept, sum_to(self.selection(g, *key), y.shape)]
+
+    def faults(self, node: Apply) -> list[Variable]:
+        return self._key(node.inputs).faults()
+
+    def expand(self, node: Apply) -> Variable | None:
+        empty = 0 in (*self._key(node.inputs).shape, *node.inputs[0].extents)
+        return node.inputs[0] if empty else None
+
+    def scatters(self, node: Apply) -> bool:
+        return self.selection.gathers and self._key(node.inputs).counter() is None
+
+    def element(
+        self, node: Apply, at: Position, x: Reader, y: Reader, _: Reader, *parts: Reader
+    ) -> Scalar:
+        inside, position = self._key(node.inputs).inverse(at, parts)
+        old, new = x(at), y(broadcast(position, node.inputs[1].extents))
+        return select(inside, old + new if self.add else new, old)
+
+    def scatter(self, node: Apply, x: Reader, y: Reader, _: Reader, *parts: Reader) -> Scatter:
+        key = self._key(node.inputs)
+        every, at = loops(key.shape)
+        serial = [loop for axis in key.block for loop in at[axis].terms]
+        value = y(broadcast(at, node.inputs[1].extents))
+        parallel = [loop for loop in every if loop not in serial]
+        return Scatter(serial, parallel, key.source(at, parts), value, self.add)
+
+    def __str__(self) -> str:
+        return f"{'Inc' if self.add else 'Set'}Subtensor{{{_show(self.selection.kinds)}}}"
+
+
+def _change(selected: Variable, y: Any, add: bool) -> Variable:
+    selection = producer(selected)
+    if not isinstance(selection, Subtensor):
+        raise TypeError(f"expected a part of a tensor, such as x[1:], not {selected}")
+    x, *key = operands(selected)
+    value = operands_of(x, y)[1]
+    if value.dtype in dtypes.FLOATS and x.dtype not in dtypes.FLOATS:
+        raise TypeError(f"cannot put {value.dtype} values in a tensor of {x.dtype}")
+    result: Variable = IncSubtensor(selection, add)(x, as_variable(value).astype(x.dtype), *key)
+    return result
+
+
+def set_subtensor(x: Variable, y: Any) -> Variable:
+    """Given `x = t[key]`, a copy of `t` with that part replaced by `y`."""
+    return _change(x, y, add=False)
+
+
+def inc_subtensor(x: Variable, y: Any) -> Variable:
+    """Given `x = t[key]`, a copy of `t` with `y` added to that part."""
+    return _change(x, y, add=True)

@@ -1,0 +1,135 @@
+"""Ops whose value is their first input, and that tell a pass or the gradient something."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from symfx.dtypes import FLOATS, Array
+from symfx.formats import check_choice
+from symfx.graph import Apply, TensorType, Variable, as_variable
+
+from .base import Primitive
+from .views import broadcast_to
+
+ROLES = (
+    "weight",
+    "bias",
+    "input",
+    "preactivation",
+    "activation",
+    "gradient",
+    "momentum",
+    "storage",
+)
+
+
+@dataclass(frozen=True)
+class Identity(Primitive):
+    """The first input, as a variable of its own. The compiler drops it after differentiating."""
+
+    def make_node(self, *inputs: Any) -> Apply:
+        variables = [as_variable(x) for x in inputs]
+        return self.node(variables, variables[0].dtype, variables[0].type.shape)
+
+    def compute(self, node: Apply, x: Array, *others: Array) -> Any:
+        return x
+
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+        return [g]
+
+
+@dataclass(frozen=True)
+class Mark(Identity):
+    name: str
+    role: str
+
+    def __str__(self) -> str:
+        return f"Mark{{{self.name}}}"
+
+
+@dataclass(frozen=True)
+class StraightThrough(Identity):
+    def make_node(self, y: Any, z: Any) -> Apply:
+        node = super().make_node(y, z)
+        y, z = node.inputs
+        if not y.type.admits(z.type.shape):
+            raise ValueError("the value and the receiver of its gradient must have one shape")
+        return node
+
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+        return [None, broadcast_to(g, inputs[1].shape)]
+
+
+class Request(NamedTuple):
+    """The arguments of `grad`."""
+
+    cost: Variable | None
+    wrt: Sequence[Variable]
+    known: Mapping[Variable, Variable]
+    constants: Sequence[Variable]
+
+    def wrap(self, results: Sequence[Variable]) -> list[Variable]:
+        """The outputs of a Gradient node for this request. Without results, it is pending."""
+        op = Gradient(len(results), len(self.wrt), self.cost is not None, len(self.known))
+        cost = [] if self.cost is None else [self.cost]
+        asked = [*self.wrt, *cost, *self.known, *self.known.values(), *self.constants]
+        return op.make_node(*results, *asked).outputs
+
+
+@dataclass(frozen=True)
+class Gradient(Primitive):
+    """Wraps the results of one call of `grad`, and remembers what was asked.
+
+    The compiler drops the results, rewrites the forward graph and differentiates again. A finished
+    backward graph cannot be patched safely: a maximum's gradient compares values that a quantizer
+    would move apart.
+    """
+
+    results: int
+    wrt: int
+    has_cost: bool
+    known: int
+
+    def request(self, inputs: Sequence[Variable]) -> Request:
+        rest = iter(inputs[self.results :])
+        wrt, cost, keys, values = (
+            list(islice(rest, n)) for n in (self.wrt, self.has_cost, self.known, self.known)
+        )
+        known = dict(zip(keys, values, strict=True))
+        return Request(cost[0] if cost else None, wrt, known, list(rest))
+
+    def make_node(self, *inputs: Any) -> Apply:
+        types = [
+            TensorType(x.dtype if x.dtype in FLOATS else None, x.type.shape)
+            for x in inputs[: self.wrt]
+        ]
+        return Apply(self, inputs, [type() for type in types])
+
+    def compute(self, node: Apply, *arrays: Array) -> Any:
+        return list(arrays[: self.results])
+
+    def sources(self, node: Apply, output: int) -> Sequence[int]:
+        return [output] if self.results else range(len(node.inputs))
+
+    def L_op(
+        self, inputs: list[Variable], outputs: list[Variable], output_grads: list[Variable]
+    ) -> Sequence[Any]:
+        return [*output_grads, *[None] * (len(inputs) - self.results)]
+
+
+def mark(x: Any, name: str, role: str = "activation") -> Variable:
+    """Make `x` a site of the precision pass, or name the site that it is. Else it is `x`."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"mark needs a name, not {name!r}")
+    check_choice("role", role, ROLES)
+    result: Variable = Mark(name, role)(x)
+    return result
+
+
+def straight_through(y: Any, z: Any) -> Variable:
+    """The value of `y`, with the gradient going to `z` instead."""
+    result: Variable = StraightThrough()(y, z)
+    return result

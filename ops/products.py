@@ -1,0 +1,87 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from symfx import dtypes
+from symfx.dtypes import Array
+from symfx.graph import Apply, Variable, as_variable
+from symfx.index import Position, Reader, product
+from symfx.scalar import Scalar
+
+from .base import Primitive, common_extent
+from .elemwise import mul
+from .shapes import lengths, product_of
+from .views import reshape, shape_padleft, shape_padright
+
+
+class Contraction(Primitive):
+    """A sum of products of its first two inputs: what the precision pass builds layers around."""
+
+    @property
+    def cost(self) -> int:
+        return 8
+
+
+@dataclass(frozen=True)
+class Dot(Contraction):
+    """The product of two matrices. The order of each sum is not specified."""
+
+    def make_node(self, a: Any, b: Any) -> Apply:
+        a, b = as_variable(a), as_variable(b)
+        (rows, depth), (other_depth, columns) = a.type.shape, b.type.shape
+        common_extent([depth, other_depth])
+        return self.node([a, b], dtypes.promote([a.dtype, b.dtype]), [rows, columns])
+
+    def compute(self, node: Apply, a: Array, b: Array) -> Any:
+        dtype = node.outputs[0].dtype
+        return a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)
+
+    def pullback(self, g: Variable, y: Variable, a: Variable, b: Variable) -> Sequence[Any]:
+        return [self(g, b.T), self(a.T, g)]
+
+    def terms(self, node: Apply) -> int:
+        return node.inputs[0].extents[1]
+
+    def expand(self, node: Apply) -> Variable | None:
+        """Integers, vectors and outer products would waste a tile."""
+        (a, b), (y,) = node.inputs, node.outputs
+        if y.dtype in dtypes.FLOATS and min(*y.extents, self.terms(node)) > 1:
+            return None
+        return (shape_padright(a) * b).sum(1, y.dtype)
+
+    def element(self, node: Apply, at: Position, a: Reader, b: Reader) -> Scalar:
+        (row, column), dtype = at, node.outputs[0].dtype
+        return product(
+            self.terms(node), lambda k: a([row, k]).to(dtype), lambda k: b([k, column]).to(dtype)
+        )
+
+
+def dot(a: Any, b: Any) -> Variable:
+    """NumPy's `dot`: the last axis of `a` against the last but one of `b`, or its only one."""
+    if not as_variable(a).ndim or not as_variable(b).ndim:
+        return mul(a, b)
+    a, b = as_variable(a), as_variable(b)
+    if a.ndim == b.ndim == 2:
+        return Dot()(a, b)
+    if b.ndim > 2:
+        b = b.transpose(b.ndim - 2, *range(b.ndim - 2), b.ndim - 1)
+    (*rows, depth), (other_depth, *columns) = lengths(a), lengths(b)
+    left = a if a.ndim == 2 else reshape(a, [product_of(rows), depth])
+    right = b if b.ndim == 2 else reshape(b, [other_depth, product_of(columns)])
+    return reshape(Dot()(left, right), rows + columns)
+
+
+def matmul(a: Any, b: Any) -> Variable:
+    """`a @ b`, where `b` is a vector or a matrix."""
+    a, b = as_variable(a), as_variable(b)
+    if not a.ndim or b.ndim not in (1, 2):
+        raise TypeError(f"@ needs a tensor and a vector or matrix, not {a.type} and {b.type}")
+    return dot(a, b)
+
+
+def outer(x: Any, y: Any) -> Variable:
+    return dot(shape_padright(as_variable(x).flatten()), shape_padleft(as_variable(y).flatten()))

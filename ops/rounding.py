@@ -1,0 +1,156 @@
+"""Rounding to a number format, counting what overflows it, and moving its range."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from symfx import dtypes, scalar
+from symfx.dtypes import Array
+from symfx.formats import RANGE_LIMIT, Format
+from symfx.graph import Apply, Constant, TensorType, Variable, as_variable
+from symfx.index import Position, Reader
+from symfx.scalar import Scalar, clamp, select
+
+from .base import Pointwise, Primitive
+
+
+class Owner(Protocol):
+    """A site of the precision pass."""
+
+    name: str
+
+    def backward(self, g: Variable) -> Variable: ...
+
+
+@dataclass(frozen=True)
+class Quantize(Pointwise):
+    """Round the first input; the others are the format's grid. No format means no rounding.
+
+    The gradient passes straight through, also where the value saturated, and is then rounded if
+    the site says so.
+    """
+
+    format: Format | None
+    site: Owner | None = None
+
+    @property
+    def cost(self) -> int:
+        return 10
+
+    def dtypes(self, *inputs: str) -> Sequence[str]:
+        if inputs[0] not in dtypes.FLOATS:
+            raise TypeError(f"only floats can be rounded to a format, not {inputs[0]}")
+        return inputs[:1]
+
+    def formula(self, *inputs: Scalar) -> Scalar:
+        return inputs[0] if self.format is None else self.format.round(*inputs)
+
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+        return [g if self.site is None else self.site.backward(g)]
+
+    def __str__(self) -> str:
+        return f"Quantize{{{f'{self.site.name}, ' if self.site else ''}{self.format or 'float'}}}"
+
+
+@dataclass(frozen=True)
+class Overflow(Primitive):
+    """How many values reach the format's limit, how many reach half of it, and the peak |value|."""
+
+    format: Format
+    name: str
+
+    @property
+    def cost(self) -> int:
+        return 10
+
+    @property
+    def tallies(self) -> bool:
+        return True
+
+    def make_node(self, *inputs: Any) -> Apply:
+        return Apply(self, inputs, [TensorType(t)() for t in ("int64", "int64", "float32")])
+
+    def _terms(self, x: Scalar, *grid: Scalar) -> list[Scalar]:
+        size, limit = abs(x), self.format.limit(x.dtype, *grid)
+        # Magnitudes order as their bits do, with NaN above infinity.
+        return [size >= limit, size >= limit * 0.5, abs(x.to("float32")).view("int32")]
+
+    def compute(self, node: Apply, *arrays: Array) -> Any:
+        over, half, bits = scalar.evaluate(self._terms, *arrays)
+        return [over.sum(), half.sum(), bits.max(initial=0).view("float32")]
+
+    def tally(self, node: Apply, at: Position, x: Reader, *grid: Reader) -> Sequence[Scalar]:
+        return self._terms(x(at), *(read(()) for read in grid))
+
+    def __str__(self) -> str:
+        return f"Overflow{{{self.name}}}"
+
+
+@dataclass(frozen=True)
+class Record(Pointwise):
+    """Add one step's `Overflow` to a site's statistics, which are the first seven inputs."""
+
+    @property
+    def cost(self) -> int:
+        return 20
+
+    def dtypes(self, *inputs: str) -> Sequence[str]:
+        return inputs[:7]
+
+    def formula(self, *inputs: Scalar) -> list[Scalar]:
+        over, half, pending, steps, peak, first_overflow, first_nonfinite = inputs[:7]
+        over_count, half_count, new_peak, rows, columns = inputs[7:]
+
+        def rate(count: Scalar) -> Scalar:
+            # The paper's program divides in this way, which decides rates that tie with the tolerance.
+            share = count.to("float32") / rows.to("float32") / columns.to("float32")
+            return select(count > 0, share, 0).to("float64")
+
+        return [
+            over + rate(over_count),
+            half + rate(half_count),
+            pending + 1,
+            steps + 1,
+            scalar.maximum(peak, new_peak),
+            select((first_overflow < 0) & (over_count > 0), steps, first_overflow),
+            select((first_nonfinite < 0) & ~(new_peak < math.inf), steps, first_nonfinite),
+        ]
+
+
+@dataclass(frozen=True)
+class RangeUpdate(Pointwise):
+    """The range rule on (range, over, over_half, steps), once the steps reach `interval`."""
+
+    max_overflow: float
+    interval: int
+
+    @property
+    def cost(self) -> int:
+        return 16
+
+    def dtypes(self, *inputs: str) -> Sequence[str]:
+        return inputs
+
+    def formula(self, *inputs: Scalar) -> list[Scalar]:
+        old, over, half, steps = inputs
+        too_many = [rate / steps.to("float64") > self.max_overflow for rate in (over, half)]
+        new = select(too_many[0], old + 1, select(too_many[1], old, old - 1))
+        due = steps >= self.interval
+        cleared = [select(due, 0, counter) for counter in (over, half, steps)]
+        return [select(due, clamp(new, -RANGE_LIMIT, RANGE_LIMIT), old), *cleared]
+
+
+def quantize(x: Any, fmt: Format) -> Variable:
+    """Round `x` to a format, with a straight-through gradient.
+
+    A DynamicFixed keeps its initial range here; `mark` makes a site whose range moves.
+    """
+    if not isinstance(fmt, Format):
+        raise TypeError(f"quantize needs a format such as sx.Fixed(8, 4), not {fmt!r}")
+    result: Variable = Quantize(fmt)(as_variable(x), *(Constant(np.int32(n)) for n in fmt.grid))
+    return result

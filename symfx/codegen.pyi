@@ -1,0 +1,1 @@
+from codegen import *  # noqa: F403

@@ -1,0 +1,6 @@
+"""The precision pass: finding a graph's sites, rounding them, and keeping their ranges."""
+
+from symfx.precision.policy import Precision
+from symfx.precision.site import Site
+
+__all__ = ["Precision", "Site"]

@@ -1,0 +1,181 @@
+"""Finding the roles of a forward graph: weights, biases, pre-activations and activations.
+
+Names come from parameters, never from the order of nodes, so that training and inference share
+sites although dropout makes their graphs differ.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from symfx import ops
+from symfx.dtypes import FLOATS
+from symfx.graph import Apply, Variable
+from symfx.precision.flow import Edge, Flow, Source, is_float_state, is_view
+from symfx.rewrite import value_inputs
+from symfx.state import SharedVariable
+
+
+class Spot(NamedTuple):
+    name: str
+    role: str
+
+
+@dataclass(eq=False)
+class Layer:
+    """A product, or a sum of products, with its biases."""
+
+    end: Variable
+    weights: list[str]
+    products: list[Apply]
+    name: str = ""
+    is_last: bool = True
+
+
+class Layers:
+    """`is_data` says whether a shared variable that may be either is data rather than a weight."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        name_of: Callable[[SharedVariable], str],
+        is_data: Callable[[SharedVariable], bool],
+        differentiated: Collection[Variable],
+    ) -> None:
+        self.flow, self.name_of, self.is_data = flow, name_of, is_data
+        self.parameters: dict[SharedVariable, str] = {}  # "weight" or "bias"
+        self.data: set[SharedVariable] = set()
+        self.uses: dict[Edge, SharedVariable] = {}  # where a parameter is rounded
+        self.inputs: dict[Edge, Spot] = {}
+        self.values: dict[Variable, Spot] = {}
+        self.unrounded: dict[Variable, list[Apply]] = {}  # readers that skip a value's site
+        self._taken: Counter[str] = Counter()
+        self._weights: set[Edge] = set()
+
+        layers = self._find_layers()
+        self._name_layers(layers)
+        for layer in layers:
+            y = flow.nonlinearity(layer.end) if layer.name and layer.is_last else None
+            if y is not None:
+                # A rounded probability may be 0, so no logarithm reads one.
+                logs = [node for node in flow.readers[y] if flow.leads_to_log(node)]
+                if not (logs and y in differentiated):
+                    self._add(y, layer.name, "activation")
+                    self.unrounded[y] = logs
+        self._apply_marks()
+
+    def _parameter(self, source: Source, role: str) -> str:
+        assert isinstance(source.variable, SharedVariable)
+        self.parameters.setdefault(source.variable, role)
+        if not source.marked:
+            self.uses[source.edge] = source.variable
+        return self.name_of(source.variable)
+
+    def _weights_of(self, node: Apply) -> list[str]:
+        is_product = isinstance(node.op, ops.Contraction)
+        sources = {i: self.flow.source((node, i)) for i in range(1 + is_product)}
+        shared = {
+            i: s.variable
+            for i, s in sources.items()
+            if isinstance(s.variable, SharedVariable) and is_float_state(s.variable)
+        }
+        if len(shared) == len(sources):
+            data = [i for i, x in shared.items() if self.is_data(x)]
+            if not is_product or len(data) == 1:
+                self.data.update(shared.pop(i) for i in data)
+        self._weights.update((node, i) for i in shared)
+        return [self._parameter(sources[i], "weight") for i in shared]
+
+    def _find_layers(self) -> list[Layer]:
+        layers: dict[Layer, None] = {}
+        linear: dict[Variable, Layer] = {}  # a layer's end, and views of it
+        ends: dict[Variable, Variable] = {}
+        for node in self.flow.nodes:
+            y = node.outputs[0]
+            if y in self.flow.backward or y.dtype not in FLOATS:
+                continue
+            is_lookup = isinstance(node.op, ops.Subtensor) and node.op.gathers
+            if isinstance(node.op, ops.Contraction) or is_lookup:
+                weights = self._weights_of(node)
+                if weights or not is_lookup:
+                    linear[y], ends[y] = Layer(y, weights, [node]), y
+                    layers[linear[y]] = None
+            elif is_view(node) and node.inputs[0] in linear:
+                linear[y], ends[y] = linear[node.inputs[0]], ends[node.inputs[0]]
+            elif node.op in (ops.add, ops.sub):
+                parts = [linear.get(x) for x in node.inputs]
+                found = [
+                    p for p, x in zip(parts, node.inputs, strict=True) if p and p.end is ends[x]
+                ]
+                if len(set(found)) == 2 and all(
+                    len(self.flow.readers[x]) == 1 for x in node.inputs
+                ):
+                    found[0].weights += found[1].weights
+                    found[0].products += found[1].products
+                    del layers[found[1]]
+                elif (
+                    found
+                    and None in parts
+                    and is_float_state(
+                        (bias := self.flow.source((node, parts.index(None)))).variable
+                    )
+                ):
+                    self._parameter(bias, "bias")
+                else:
+                    continue
+                linear[y], ends[y], found[0].end = found[0], y, y
+        return list(layers)
+
+    def _name_layers(self, layers: list[Layer]) -> None:
+        """Name each layer, and the values that its products read."""
+        by_end = {layer.end: layer for layer in layers}
+        nearest: dict[Variable, tuple[int, frozenset[Layer]]] = {}  # the deepest layers upstream
+
+        def upstream(variables: list[Variable]) -> tuple[int, frozenset[Layer]]:
+            found = [nearest[x] for x in variables if x in nearest]
+            depth = max((d for d, _ in found), default=0)
+            return depth, frozenset().union(*(group for d, group in found if d == depth))
+
+        def joined(group: frozenset[Layer]) -> str:
+            return "+".join(sorted(layer.name for layer in group))
+
+        for node in self.flow.nodes:
+            depth, before = upstream(value_inputs(node))
+            layer = by_end.get(node.outputs[0])
+            if layer is not None and (layer.weights or before):
+                layer.name = self._unique(min(layer.weights) if layer.weights else joined(before))
+                self._add(layer.end, layer.name, "preactivation")
+                depth, before = depth + 1, frozenset([layer])
+            if before:
+                nearest.update(dict.fromkeys(node.outputs, (depth, before)))
+
+        for layer in layers:
+            for node in layer.products if layer.name else ():
+                for i in range(2 if isinstance(node.op, ops.Contraction) else 0):
+                    x, _, marked = self.flow.source((node, i))
+                    for maker in upstream([x])[1]:
+                        maker.is_last = False
+                    if marked or (node, i) in self._weights or x.dtype not in FLOATS:
+                        continue
+                    if x in nearest:
+                        self._add(x, joined(nearest[x][1]), "activation")
+                    elif x not in self.flow.parametric or x in self.data:
+                        self.inputs[node, i] = Spot(self._unique(f"{layer.name}.input"), "input")
+
+    def _unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name}#{self._taken[name]}"
+
+    def _add(self, x: Variable, layer: str, role: str) -> None:
+        if x not in self.values:
+            self.values[x] = Spot(self._unique(f"{layer}.{role}"), role)
+
+    def _apply_marks(self) -> None:
+        """A mark renames the site that its input is, or else makes one."""
+        for node in self.flow.nodes:
+            if isinstance(node.op, ops.Mark):
+                x = node.inputs[0] if node.inputs[0] in self.values else node.outputs[0]
+                self.values[x] = Spot(node.op.name, node.op.role)

@@ -1,0 +1,137 @@
+"""Showing graphs: as a listing, and as a networkx graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import IO, Any
+
+import networkx as nx
+
+from symfx import ops
+from symfx.compile import Function
+from symfx.graph import Apply, Constant, Variable
+from symfx.rewrite import Graph, toposort
+from symfx.state import SharedVariable
+
+
+def _graph(thing: Any, after: str | None) -> Graph:
+    if isinstance(thing, Function):
+        if after is not None and after not in thing.passes:
+            raise ValueError(
+                f"there is no pass {after!r}: choose from {', '.join(thing.passes)} "
+                "(those that need shapes appear after the first call)"
+            )
+        return thing.graph if after is None else thing.passes[after]
+    if after is not None:
+        raise TypeError("only a compiled function has passes")
+    if isinstance(thing, Graph):
+        return thing
+    items = thing.outputs if isinstance(thing, Apply) else thing
+    items = items if isinstance(items, (list, tuple)) else [items]
+    if not all(isinstance(item, Variable) for item in items):
+        raise TypeError(f"expected a variable, a list of them or a function, not {thing!r}")
+    return Graph([], items)
+
+
+def _shown_inputs(node: Apply) -> Sequence[Variable]:
+    """A gradient shows its results, not the request that led to them."""
+    results = node.op.results if isinstance(node.op, ops.Gradient) else 0
+    return node.inputs[: results or None]
+
+
+def _kind(x: Variable) -> str:
+    if x.owner is not None:
+        return "value"
+    return (
+        "shared"
+        if isinstance(x, SharedVariable)
+        else "constant"
+        if isinstance(x, Constant)
+        else "input"
+    )
+
+
+def _one_line(text: str) -> str:
+    return text if text.isprintable() else ascii(text)[1:-1]
+
+
+def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = None) -> str | None:
+    """List a variable, several, or a function, one node to a line.
+
+    `after` names one of `function.passes`. With `file="str"`, the listing is returned.
+
+    >>> import symfx.tensor as T
+    >>> dprint(T.tanh(T.vector("x") * 2))
+    input x: float32(?,)
+    %0: float32(?,) = mul(x, 2.0)
+    %1: float32(?,) = tanh(%0)
+    output %1
+    """
+    graph = _graph(thing, after)
+    nodes = toposort(graph.roots, follow=_shown_inputs)
+    labels: dict[Variable, str] = {}
+    taken: set[str] = set()
+
+    def label(x: Variable) -> str:
+        if isinstance(x, Constant):
+            return repr(x)
+        if x not in labels:
+            text = (
+                x.name if x.name and x.name not in taken else f"{x.name or ''}%{len(taken) - named}"
+            )
+            labels[x] = text
+            taken.add(text)
+        return labels[x]
+
+    read = [
+        *graph.inputs,
+        *(x for node in nodes for x in _shown_inputs(node)),
+        *graph.roots,
+        *graph.updates,
+    ]
+    lines, named = [], 0
+    for x in dict.fromkeys(read):
+        if x.owner is None and not isinstance(x, Constant):
+            lines.append(f"{_kind(x)} {label(x)}: {x.type}")
+            named += label(x) == x.name
+    for node in nodes:
+        outputs = ", ".join(f"{label(y)}: {y.type}" for y in node.outputs)
+        lines.append(f"{outputs} = {node.op}({', '.join(map(label, _shown_inputs(node)))})")
+    lines += [f"output {label(x)}" for x in graph.outputs]
+    lines += [f"update {label(x)} <- {label(new)}" for x, new in graph.updates.items()]
+    lines += [f"given {label(x)} <- {label(new)}" for x, new in graph.givens]
+    text = "".join(f"{_one_line(line)}\n" for line in lines)
+    if file == "str":
+        return text
+    if isinstance(file, str):
+        raise TypeError(f"file must be an open file or 'str', not {file!r}")
+    (file or sys.stdout).write(text)
+    return None
+
+
+def to_networkx(thing: Any, after: str | None = None) -> nx.DiGraph[Any]:
+    """What `dprint` shows, as an acyclic graph whose nodes are the Variables and the Applies.
+
+    Every node has a `kind` ("apply", "input", "shared", "constant" or "value") and a `label`. An
+    apply has its `op`'s class name and its `origin`; a variable has `dtype`, `shape`, `output`, and
+    the shared variables that it `updates`. An edge into an apply lists its `positions`.
+    """
+    graph = _graph(thing, after)
+    result: nx.DiGraph[Any] = nx.DiGraph()
+    result.add_nodes_from([*graph.inputs, *graph.roots])
+    for node in toposort(graph.roots, follow=_shown_inputs):
+        kind = type(node.op).__name__
+        result.add_node(node, kind="apply", label=str(node.op), op=kind, origin=str(node.origin))
+        result.add_edges_from((node, y) for y in node.outputs)
+        for position, x in enumerate(_shown_inputs(node)):
+            result.add_edge(x, node)
+            result.edges[x, node].setdefault("positions", []).append(position)
+    for x, data in result.nodes(data=True):
+        if isinstance(x, Variable):
+            label = repr(x) if x.owner is None else x.name or ""
+            data.update(kind=_kind(x), label=label, dtype=x.dtype, shape=x.type.shape)
+            data.update(output=x in graph.outputs, updates=[])
+    for target, value in graph.updates.items():
+        result.nodes[value]["updates"].append(target)
+    return result

@@ -1,0 +1,141 @@
+"""Checking what `function` is given, and what a compiled function is called with."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from symfx import dtypes, ops
+from symfx.dtypes import FLOATS, Array
+from symfx.formats import check_choice
+from symfx.graph import Constant, Variable, as_variable, operands
+from symfx.rewrite import Graph, leaves
+from symfx.state import SharedVariable
+
+
+class MissingInputError(ValueError):
+    """A function needs a variable that is not among its inputs."""
+
+
+class UnusedInputError(ValueError):
+    """An input of a function has no effect."""
+
+
+def _pairs(pairs: Any, what: str) -> list[tuple[Any, Any]]:
+    items = list(pairs.items() if isinstance(pairs, Mapping) else () if pairs is None else pairs)
+    for item in items:
+        if not isinstance(item, (tuple, list)) or len(item) != 2:
+            raise TypeError(f"{what} must be a dict or a list of pairs, but holds {item!r}")
+    keys = [key for key, _ in items]
+    for key in keys:
+        if not isinstance(key, Variable):
+            raise TypeError(f"the keys of {what} must be variables, not {key!r}")
+    if len(set(keys)) < len(keys):
+        twice = next(key for i, key in enumerate(keys) if key in keys[:i])
+        raise ValueError(f"{twice} appears twice in {what}")
+    return items
+
+
+def _replacement(old: Variable, new: Any, what: str, cast: bool) -> Variable:
+    if not isinstance(new, Variable):
+        new = Constant(dtypes.cast_value(new, old.dtype, f"{what} {old}"))
+    elif cast and (old.dtype in FLOATS or (new.dtype not in FLOATS and old.dtype != "bool")):
+        new = ops.cast(new, old.dtype)
+    if new.dtype != old.dtype or not old.type.admits(new.type.shape):
+        raise TypeError(f"{what} {old} must be {old.type}, not {new.type}")
+    return new
+
+
+def _checked_inputs(inputs: Any) -> list[Variable]:
+    if not isinstance(inputs, (list, tuple)):
+        raise TypeError(f"inputs must be a list of variables, not {inputs!r}")
+    for x in inputs:
+        if isinstance(x, (SharedVariable, Constant)):
+            raise TypeError(f"{x} has a value, so it cannot be an input; replace it with givens")
+        if not isinstance(x, Variable):
+            raise TypeError(f"inputs must be symbolic variables, not {x!r}")
+    _pairs([(x, x) for x in inputs], "inputs")
+    return list(inputs)
+
+
+def build_graph(
+    inputs: Any,
+    outputs: Sequence[Any],
+    updates: Any,
+    givens: Any,
+    no_default_updates: bool | Sequence[Variable],
+    on_unused_input: str,
+) -> Graph:
+    check_choice("on_unused_input", on_unused_input, ("raise", "warn", "ignore"))
+    given = {k: _replacement(k, v, "the given for", False) for k, v in _pairs(givens, "givens")}
+    parameters = []
+    for x in _checked_inputs(inputs):
+        if x.owner is not None:  # an intermediate value: the graph is cut there
+            if x in given:
+                raise ValueError(f"{x} is both an input and replaced by givens")
+            given[x] = x = x.type(x.name)
+        parameters.append(x)
+
+    new: dict[SharedVariable, Variable] = {}
+    for target, value in _pairs(updates, "updates"):
+        if not isinstance(target, SharedVariable):
+            raise TypeError(f"only shared variables can be updated, and {target} is not one")
+        new[target] = _replacement(target, value, "the update of", True)
+
+    results = [as_variable(output) for output in outputs]
+    read: set[Variable] = set()
+    pending = [*results, *new.values()]
+    frozen = () if isinstance(no_default_updates, bool) else no_default_updates
+    while pending:
+        found = [x for x in leaves(pending, given) if x not in read]
+        read.update(found)
+        pending = []
+        for x in found:
+            if x in given:
+                pending.append(given[x])
+                if x in leaves([given[x]], given):  # as in givens={h: h * 2}
+                    pending += operands(x)
+            elif isinstance(x, SharedVariable) and x.default_update is not None:
+                if no_default_updates is not True and x not in frozen and x not in new:
+                    new[x] = _replacement(x, x.default_update, "the default update of", True)
+                    pending.append(new[x])
+
+    for position, x in enumerate(parameters):
+        replaced = x in given and x not in leaves(list(given.values()))
+        if (x not in read or replaced) and on_unused_input != "ignore":
+            message = f"input {position} ({x}) is not used; on_unused_input='ignore' allows that"
+            if on_unused_input == "raise":
+                raise UnusedInputError(message)
+            warnings.warn(message, stacklevel=3)
+    return Graph(parameters, results, new, [pair for pair in given.items() if pair[0] in read])
+
+
+def check_complete(graph: Graph) -> None:
+    inputs = set(graph.inputs)
+    for x in leaves(graph.roots):
+        if not isinstance(x, (SharedVariable, Constant)) and x not in inputs:
+            reader = next((node for node in graph.toposort() if x in node.inputs), None)
+            where = "" if reader is None else f"; {reader.op}, created at {reader.origin}, reads it"
+            raise MissingInputError(f"{x} ({x.type}) is needed, but is not an input{where}")
+
+
+def bind(
+    inputs: Sequence[Variable], args: Sequence[Any], named: Mapping[str, Any], downcast: bool
+) -> list[Array]:
+    """The arguments of a call, as arrays of the inputs' types."""
+    if named:
+        rest = [x.name for x in inputs[len(args) :]]
+        if sorted(named) != sorted(map(str, rest)):
+            raise TypeError(f"expected the arguments {rest} by name, not {list(named)}")
+        args = [*args, *(named[str(name)] for name in rest)]
+    if len(args) != len(inputs):
+        raise TypeError(f"expected {len(inputs)} arguments {list(inputs)}, not {len(args)}")
+    arrays = []
+    for position, (x, value) in enumerate(zip(inputs, args, strict=True)):
+        what = f"argument {position} ({x.name})" if x.name else f"argument {position}"
+        array = dtypes.cast_value(value, x.dtype, what, downcast)
+        if not x.type.admits(array.shape):
+            raise TypeError(f"{what} must be {x.type}, but has shape {array.shape}")
+        arrays.append(array)
+    return arrays

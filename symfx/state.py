@@ -1,0 +1,129 @@
+"""Shared variables: the state that functions read and update."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from symfx import dtypes
+from symfx.dtypes import Array
+from symfx.graph import TensorType, Variable
+
+LOCK = threading.RLock()
+"""Held by every call and every access to a shared value."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
+
+
+class DeviceArray(Protocol):
+    """A value in a device's memory."""
+
+    shape: tuple[int, ...]
+    address: int
+
+    def read(self) -> Array: ...
+
+    def write(self, value: Array) -> None: ...
+
+
+def aligned_empty(shape: Sequence[int], dtype: Any) -> Array:
+    """An array that starts on a cache line, so that vector accesses never straddle two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(value: Array) -> Array:
+    result = aligned_empty(value.shape, value.dtype)
+    result[...] = value
+    return result
+
+
+class SharedVariable(Variable):
+    """A variable with a value. There is one current copy, on the device that used it last.
+
+    Functions that read the variable also apply its `default_update`, if it has one.
+    """
+
+    moves: ClassVar[int] = 0
+    """How often any shared value has changed its place, which tells plans to look again."""
+    _serials = itertools.count()
+
+    def __init__(self, type: TensorType, value: Array, name: str | None, borrow: bool) -> None:
+        super().__init__(type, name)
+        self.default_update: Any = None
+        self.serial = next(self._serials)
+        self.buffer: Array | DeviceArray
+        self.borrowed = False  # whether the user may hold a reference to the buffer
+        self._adopt(value, borrow)
+
+    def get_value(self, borrow: bool = False) -> Array:
+        """A copy of the value. With `borrow`, it may be the value's own memory."""
+        with LOCK:
+            if not isinstance(self.buffer, np.ndarray):
+                return self.buffer.read()
+            if borrow and not self.borrowed:
+                self.move(self.buffer, borrowed=True)
+            return self.buffer if borrow else self.buffer.copy()
+
+    def set_value(self, new_value: Any, borrow: bool = False) -> None:
+        """Replace the value, by one of any shape that the type admits."""
+        value = dtypes.cast_value(new_value, self.dtype, f"the new value of {self}")
+        if not self.type.admits(value.shape):
+            raise TypeError(f"{self} is {self.type}, so it cannot take shape {value.shape}")
+        with LOCK:
+            if value.shape != self.buffer.shape:
+                self._adopt(value, borrow)
+            elif not isinstance(self.buffer, np.ndarray):
+                self.buffer.write(value)
+            elif borrow or self.borrowed:
+                self._adopt(value, borrow)
+            else:
+                self.buffer[...] = value
+
+    def on_host(self) -> Array:
+        """The current copy, moved to the host if it was elsewhere."""
+        if not isinstance(self.buffer, np.ndarray):
+            self.move(aligned_copy(self.buffer.read()))
+        assert isinstance(self.buffer, np.ndarray)
+        return self.buffer
+
+    def move(self, buffer: Array | DeviceArray, borrowed: bool = False) -> None:
+        self.buffer, self.borrowed = buffer, borrowed
+        SharedVariable.moves += 1
+
+    def _adopt(self, value: Array, borrow: bool) -> None:
+        borrow = borrow and value.flags.writeable
+        self.move(value if borrow else aligned_copy(value), borrow)
+
+
+def shared(
+    value: Any,
+    name: str | None = None,
+    borrow: bool = False,
+    broadcastable: Sequence[bool] | None = None,
+) -> SharedVariable:
+    """A shared variable with the dtype and rank of `value`. Its extents may change later.
+
+    The value is copied, unless `borrow` allows the variable to use (and update) the array itself.
+
+    >>> shared([1.0, 2.0], name="v").get_value()
+    array([1., 2.])
+    """
+    if isinstance(value, Variable):
+        raise TypeError(f"shared needs an array or a number, not the symbolic variable {value}")
+    array = np.asarray(value)
+    type = TensorType(array.dtype, broadcastable=broadcastable or [False] * array.ndim)
+    if not type.admits(array.shape):
+        raise ValueError(f"broadcastable={broadcastable} does not fit shape {array.shape}")
+    return SharedVariable(type, dtypes.cast_value(array, type.dtype, "the value"), name, borrow)

@@ -1,0 +1,28 @@
+"""Tests that take `device` run on the CPU and with NumPy, or on SYMFX_TEST_DEVICE if it is set."""
+
+import os
+
+import pytest
+
+CHOSEN = os.environ.get("SYMFX_TEST_DEVICE")
+
+
+@pytest.fixture(params=[CHOSEN] if CHOSEN else ["cpu", "numpy"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[CHOSEN or "cpu"])
+def target(request):
+    """A device that compiles."""
+    return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """With a chosen device, leave out the tests that it would not change."""
+    if CHOSEN:
+        items[:] = [
+            item
+            for item in items
+            if {"device", "target"} & set(item.fixturenames) or item.path.parent.name == "cases"
+        ]

@@ -1,0 +1,32 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from support import output_of, python
+
+PROGRAM = """
+import sys, symfx as sx, symfx.tensor as T
+x = T.vector("x")
+print(sx.function([x], T.sum(x * x), device=sys.argv[1])([3, 4]), "numba" in sys.modules)
+"""
+
+
+def test_processes_share_a_cache_and_a_warm_one_needs_no_compiler(tmp_path, target):
+    def start(_):
+        return output_of("-c", PROGRAM, target, SYMFX_CACHE_DIR=tmp_path).split()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert [value for value, _ in pool.map(start, range(3))] == ["25.0"] * 3
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".bin", ".py"]
+    assert start(0) == ["25.0", "False"]
+
+    (entry,) = tmp_path.glob("*.bin")
+    data = bytearray(entry.read_bytes())
+    data[len(data) // 2] ^= 1
+    entry.write_bytes(data)
+    assert start(0) == ["25.0", "True"]
+
+
+def test_an_unusable_cache_is_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    result = python("-c", PROGRAM, "cpu", SYMFX_CACHE_DIR=tmp_path / "file" / "cache")
+    assert result.stdout.split() == ["25.0", "True"]
+    assert result.stderr.count("RuntimeWarning: cannot write to the kernel cache") == 1

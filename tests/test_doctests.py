@@ -1,0 +1,41 @@
+"""The examples in docstrings, in the docs and in examples/ all run."""
+
+import doctest
+import re
+import sys
+
+import pytest
+from support import ROOT, output_of
+
+import symfx.cli  # noqa: F401
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+def test_docstrings():
+    results = [
+        doctest.testmod(sys.modules[name])
+        for name in list(sys.modules)
+        if name.startswith("symfx.")
+    ]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page, tmp_path):
+    """A page's blocks run as one program. A `text` block after one shows what it prints."""
+    blocks = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.S)
+    (tmp_path / "page.py").write_text("\n".join(code for code, _ in blocks))
+    printed = output_of("page.py", cwd=tmp_path)
+    for _, expected in blocks:
+        assert expected in printed
+
+
+def test_the_maxout_example_learns():
+    errors = re.findall(r"test error (\d+\.\d+)%", output_of(ROOT / "examples" / "maxout.py"))
+    assert float(errors[-1]) < 20

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from scipy import stats
+
+import symfx as sx
+import symfx.tensor as T
+from symfx import ops
+
+
+def philox(counter, key):
+    """Philox4x32-10 in Python's integers."""
+    for _ in range(10):
+        (hi0, lo0), (hi1, lo1) = (
+            divmod(0xD2511F53 * counter[0], 2**32),
+            divmod(0xCD9E8D57 * counter[2], 2**32),
+        )
+        counter = [hi1 ^ counter[1] ^ key[0], lo1, hi0 ^ counter[3] ^ key[1], lo0]
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    return counter
+
+
+@pytest.mark.parametrize("count", [12, 11])
+def test_bits_are_philox_on_every_device(count, device):
+    assert philox([0] * 4, [0] * 2) == [
+        0x6627E8D5,
+        0xE169C58D,
+        0xBC57AC4C,
+        0x9B00DBD8,
+    ]  # Random123's vector
+    state = sx.shared(np.array([5 << 32 | 9, 3, 7], "uint64"))
+    bits = sx.function([], ops.RandomBits()(state, ops.run_time(count)), device=device)()
+    assert (
+        bits.tolist()
+        == [word for block in range(3) for word in philox([block, 3, 7, 0], [9, 5])][:count]
+    )
+
+
+def test_distributions(device):
+    rng, n = sx.RandomStreams(1), 4000
+    draws = [rng.uniform((n,), 1, 3), rng.normal((n,), 2, 0.5), rng.binomial((n,), n=4, p=0.25)]
+    uniform, normal, binomial = sx.function([], draws, device=device)()
+    assert [x.dtype for x in (uniform, normal, binomial)] == ["float32", "float32", "int64"]
+    assert stats.kstest(uniform, stats.uniform(1, 2).cdf).pvalue > 1e-3
+    assert stats.kstest(normal, stats.norm(2, 0.5).cdf).pvalue > 1e-3
+    assert (
+        stats.chisquare(np.bincount(binomial), n * stats.binom(4, 0.25).pmf(range(5))).pvalue > 1e-3
+    )
+
+
+def test_one_value_for_each_call_and_each_variable():
+    rng = sx.RandomStreams(1)
+    u, v = rng.uniform((4,)), rng.uniform((4,))
+    f = sx.function([], [u, u + 0, v], device="numpy")
+    frozen = sx.function([], u, no_default_updates=True, device="numpy")
+    first = frozen()
+    a, again, other = f()
+    assert_array_equal([a, again], [first, first])
+    assert (other != a).all() and (f()[0] != a).all()
+    rng.seed(1)
+    assert_array_equal(f()[0], a)
+
+
+def test_dropout_uses_one_mask_forward_and_backward(device):
+    x = T.matrix("x")
+    y = T.nnet.dropout(x, 0.75, sx.RandomStreams(2))
+    value, gradient = sx.function([x], [y, sx.grad(y.sum(), x)], device=device)(np.ones((50, 40)))
+    assert_array_equal(value, gradient)
+    assert set(value.ravel()) == {0, 4}
+    assert value.mean() == pytest.approx(1, abs=0.15)
