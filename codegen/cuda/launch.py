@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from symfx.extent import Varying
 from symfx.graph import Variable
 
 from ..writer import Routine
@@ -26,6 +25,7 @@ class Launch:
             alike.setdefault((routine.define("", ""), types, routine.units), []).append(routine)
         self.table: list[Variable | int] = []
         self.blocks = 0
+        self.varies = any(p.dtype is None for routine in routines for p in routine.parameters)
         self.shared_bytes = max(routine.scratch for routine in routines)
         self.tasks = list(alike.values())
         self.dispatch = ["block = int64(cuda.blockIdx.x)"]
@@ -33,7 +33,8 @@ class Launch:
             self._add(number, copies)
 
     def _number(self, n: int) -> str:
-        if not isinstance(n, Varying):
+        """A number of blocks, which is in the table if any extent varies."""
+        if not self.varies:
             return str(n)
         self.table.append(n)
         return f"table[{len(self.table) - 1}]"
