@@ -1,0 +1,102 @@
+"""What every reader returns, and what it raises."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from symfx.dtypes import Array
+
+
+class DataError(ValueError):
+    """A data file is missing, damaged or of the wrong kind. The message names it, and the cause."""
+
+
+class Dataset(NamedTuple):
+    """All the examples, and the rows of each part.
+
+    A network's input is `inputs.astype(float32) / divisor`. `notes` tell the user what was chosen
+    for them. `digest` is the same for the same examples, whichever kind of file held them.
+    """
+
+    inputs: Array
+    labels: Array
+    train: range
+    valid: range
+    test: range
+    classes: int
+    divisor: float
+    notes: tuple[str, ...]
+    digest: str
+
+
+def ranges(valid: int, test: int, count: int) -> tuple[range, range, range]:
+    """The rows of each part, given the sizes of the last two and of the whole."""
+    return (
+        range(count - valid - test),
+        range(count - valid - test, count - test),
+        range(count - test, count),
+    )
+
+
+def assemble(
+    inputs: Array,
+    labels: Array,
+    valid: int,
+    test: int,
+    *notes: str,
+    classes: int = 10,
+    divisor: float = 255.0,
+) -> Dataset:
+    """The last `test` rows test, and the `valid` rows before them validate."""
+    inputs, labels = np.ascontiguousarray(inputs), labels.astype("int32")
+    parts = ranges(valid, test, len(labels))
+    if not all(parts):
+        raise ValueError(f"{len(labels)} examples are too few to train, validate and test on")
+    digest = hashlib.sha256(repr((inputs.shape, inputs.dtype.name, valid, test)).encode())
+    digest.update(inputs.data)
+    digest.update(labels.data)
+    return Dataset(inputs, labels, *parts, classes, divisor, notes, digest.hexdigest())
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Blame the file `name` for whatever goes wrong in the block.
+
+    Given damaged bytes, zlib, zipfile, tarfile, pickle and SciPy raise nearly every exception
+    there is, so no list of them would be complete.
+    """
+    try:
+        yield
+    except DataError:
+        raise
+    except ValueError as error:
+        raise DataError(f"{name}: {error}") from error
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise DataError(f"cannot read {name}: {cause}") from error
+
+
+def whole_numbers(values: Array, what: str, low: int, high: int) -> Array:
+    """As bytes, after checking that the conversion changes nothing."""
+    if values.dtype.kind not in "iuf":
+        raise ValueError(f"its {what}s have dtype {values.dtype}, and are not numbers")
+    whole = values.dtype.kind != "f" or (values == np.rint(values)).all()
+    if values.size and not (whole and low <= values.min() and values.max() <= high):
+        wrong = values[(values < low) | (values > high) | (values != np.rint(values))][0]
+        raise ValueError(f"it holds the {what} {wrong:g}, not a whole number from {low} to {high}")
+    return values.astype("uint8", copy=False)
+
+
+def labels_for(images: Array, labels: Array, low: int = 0) -> Array:
+    """One of ten labels, counted from `low`, for each image."""
+    if labels.shape not in ((len(images),), (len(images), 1), (1, len(images))):
+        found = f"{len(labels)} labels" if labels.ndim == 1 else f"labels of shape {labels.shape}"
+        raise ValueError(f"it has {found} for {len(images)} images")
+    if not len(images):
+        raise ValueError("it holds no examples")
+    return whole_numbers(labels.ravel(), "label", low, low + 9)
