@@ -11,6 +11,8 @@ import numpy as np
 
 from symfx.dtypes import Array
 
+Part = tuple[Array, Array]  # inputs and their labels
+
 
 class DataError(ValueError):
     """A data file is missing, damaged or of the wrong kind. The message names it, and the cause."""
@@ -61,6 +63,18 @@ def assemble(
     digest.update(inputs.data)
     digest.update(labels.data)
     return Dataset(inputs, labels, *parts, classes, divisor, notes, digest.hexdigest())
+
+
+def join(parts: list[Part], one_in: int, *notes: str) -> Dataset:
+    """The last part tests. Of the others, the last rows validate: one row in `one_in`."""
+    images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    test = len(parts[-1][1])
+    return assemble(images, labels, (len(labels) - test) // one_in, test, *notes)
+
+
+def shuffled(count: int) -> Array:
+    """Always the same permutation: NumPy promises that RandomState's stream never changes."""
+    return np.random.RandomState(1234).permutation(count)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import io
 import re
+import shutil
 import tarfile
 import zipfile
 from collections import defaultdict
@@ -20,6 +21,10 @@ DEPTH = 5  # Kaggle's cache is OWNER/NAME/versions/1/FOLDER/FILE
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.I)
 # A folder of downloads holds many archives, and to list a tar is to unpack it.
 PROMISING = re.compile(r"mnist|cifar|svhn|digit|house|archive|data|train|test|t10k|extra", re.I)
+
+
+class NotFound(DataError):
+    """No file has the name of any part of the data set."""
 
 
 class File(NamedTuple):
@@ -79,6 +84,9 @@ class Copy(NamedTuple):
         first, *others = (file.path for file in self.files.values())
         return f"{first} and {len(others)} more" if others else str(first)
 
+    def content(self) -> str:
+        return " ".join(f"{role}:{file.sha256()}" for role, file in self.files.items())
+
     def read(self) -> Dataset:
         with reading(self):
             return self.form.read(self.files)
@@ -95,10 +103,10 @@ def _members(archive: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
             return
         with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as tar:
             for member in tar:
-                if member.isfile() and wanted(Path(member.name).name):
-                    content = cast(IO[bytes], tar.extractfile(member))
-                    pieces = iter(lambda file=content: file.read(1 << 20), b"")  # type: ignore[misc]
-                    yield File(archive / member.name.lstrip("/"), b"".join(pieces))
+                if member.isfile() and not member.issparse() and wanted(Path(member.name).name):
+                    content = io.BytesIO()  # filled piecewise, as the header's size may be false
+                    shutil.copyfileobj(cast(IO[bytes], tar.extractfile(member)), content)
+                    yield File(archive / member.name.lstrip("/"), content.getvalue())
         while stream.read(1 << 20):  # tarfile stops short of gzip's checksum
             pass
 
@@ -140,6 +148,7 @@ def find(path: Path, forms: Sequence[Form], expected: str) -> list[Copy]:
     if path.is_dir() and not wanted(path.name):
         files = list(_walk(path, wanted, DEPTH))
     elif wanted(ARCHIVE.sub("", path.name)):
+        path = path if path.parent.name else path.absolute()  # its folder's name matters
         files = list(_walk(home(path), wanted, 0))
     else:
         files = list(_members(path, wanted)) if ARCHIVE.search(path.name) else []
@@ -163,7 +172,7 @@ def find(path: Path, forms: Sequence[Form], expected: str) -> list[Copy]:
             }
             copies.append(Copy(form, chosen))
     if not copies:
-        raise DataError("; ".join(gaps) or f"found no {expected} in {path}")
+        raise DataError("; ".join(gaps)) if gaps else NotFound(f"found no {expected} in {path}")
     return copies
 
 

@@ -1,0 +1,65 @@
+"""Loading one of the paper's data sets from wherever a user keeps it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from symfx.data import cifar, mnist, preprocess, svhn
+from symfx.data.dataset import DataError, Dataset
+from symfx.data.search import Copy, NotFound, find
+from symfx.data.store import preprocessed
+
+SAMPLE = Path(__file__).parent / "sample"
+KINDS = {
+    "mnist": (mnist.FORMS, None, "MNIST (IDX files, mnist.npz, mnist.pkl.gz or mnist_train.csv)"),
+    "cifar10": (cifar.FORMS, preprocess.whiten, "CIFAR-10 (data_batch_1 and the rest)"),
+    "svhn": (svhn.FORMS, preprocess.normalise_locally, "SVHN (train_32x32.mat and test_32x32.mat)"),
+}
+
+
+def _signature(data: Dataset) -> bytes:
+    """The same for the same examples in any order, as in the CSV and IDX files of one archive."""
+    sums = data.inputs.reshape(len(data.labels), -1).sum(axis=1, dtype="int64")
+    return np.sort(10 * sums + data.labels).tobytes()
+
+
+def _agreed(copies: list[Copy]) -> Dataset:
+    """The first, provided that the others hold the same examples."""
+    data = copies[0].read()
+    if any(_signature(copy.read()) != _signature(data) for copy in copies[1:]):
+        listed = "".join(f"\n  {copy}" for copy in copies)
+        raise DataError(f"found different data sets; give the path of the one you mean:{listed}")
+    return data
+
+
+def load(name: str, path: Path) -> Dataset:
+    """The data set "mnist", "cifar10" or "svhn", split and preprocessed as in the paper.
+
+    `path` is a folder to search, an archive, or one of the files.
+
+    >>> data = load("mnist", SAMPLE)
+    >>> data.inputs.shape, data.valid
+    ((6400, 1, 28, 28), range(4500, 5400))
+    """
+    if name not in KINDS:
+        raise ValueError(f"there is no data set {name!r}; choose from {', '.join(KINDS)}")
+    forms, prepare, expected = KINDS[name]
+    try:
+        copies = find(path, forms, expected)
+    except NotFound:
+        if name == "cifar10":
+            for place in (path, path.parent, *(path.glob("*") if path.is_dir() else ())):
+                if re.match(r"cifar.?100", place.name, re.I):
+                    raise DataError(f"{place}: {cifar.CIFAR_100}") from None
+        raise
+    if prepare is None:
+        data = _agreed(copies)
+    else:
+        # An archive and what was unpacked from it are one, so they share a cache entry.
+        distinct = {copy.content(): copy for copy in reversed(copies)}
+        others = [copy for copy in distinct.values() if copy is not copies[0]]
+        data = preprocessed(name, sorted(distinct), lambda: _agreed([copies[0], *others]), prepare)
+    return data._replace(notes=(f"read {copies[0]}", *data.notes))
