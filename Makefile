@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.base
-	$(BIN)/symfx train pi_mnist
+	$(BIN)/symfx train pi_mnist --epochs 10
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist worksteal

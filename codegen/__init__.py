@@ -1,5 +1,5 @@
 """From a graph with known shapes to running kernels: fusion, lowering, and a folder per target."""
 
-from .targets import DeviceError, Executable, GuardFailed, choose_device, executable
+from .targets import DeviceError, Executable, GuardFailed, choose_device, executable, free_memory
 
-__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable"]
+__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable", "free_memory"]

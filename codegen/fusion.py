@@ -14,8 +14,8 @@ from symfx.graph import Apply, TensorType, Variable
 from symfx.rewrite import toposort, value_inputs
 from symfx.specialise import Concrete
 
-from .inlining import primitive
-from .lowering import Effect, Lowering, size_of
+from .inlining import primitive, size
+from .lowering import Effect, Lowering, Storage
 
 MAX_COST = 200
 MAX_BUFFERS = 40
@@ -62,8 +62,8 @@ def new_buffer(like: Variable) -> Variable:
 
 
 class Fusion:
-    def __init__(self, stored: Container[Variable], state: Container[Variable]) -> None:
-        self.stored, self.state = stored, state
+    def __init__(self, storage: Storage, state: Container[Variable]) -> None:
+        self.storage, self.state = storage, state
         self.groups: list[Group] = []
         self.writer: dict[Variable, Group] = {}
         self.readers: dict[Variable, list[Group]] = {}
@@ -72,9 +72,9 @@ class Fusion:
         self.edges: set[tuple[Group, Group]] = set()
 
     def add(self, effect: Effect, alone: bool = False) -> Group | None:
-        if not size_of(effect):
+        if not size(effect.domain):
             return None
-        trial = Lowering(self.stored, [size_of(effect)])
+        trial = Lowering(self.storage, [size(effect.domain)])
         trial.add(effect)
         reads = trial.reads()
         if effect.kind == "scatter":
@@ -83,13 +83,15 @@ class Fusion:
         own = [x for x, aligned in reads.items() if aligned and not alone]
         producers = [self.writer[x] for x in own if x in self.fusable]
         siblings = [group for x in own for group in self.readers.get(x, [])[-2:] if group.reads[x]]
-        siblings += [self.hosts[n] for n in trial.nodes if n in self.hosts and size_of(effect) == 1]
+        siblings += [
+            self.hosts[n] for n in trial.nodes if n in self.hosts and size(effect.domain) == 1
+        ]
         candidates = (
             g for kin in (producers, siblings) for g in sorted(kin, key=lambda g: -g.number)
         )
         group = next((g for g in candidates if self._can_join(g, trial, reads, before)), None)
         if group is None:
-            group = Group(len(self.groups), size_of(effect))
+            group = Group(len(self.groups), size(effect.domain))
             self.groups.append(group)
 
         group.effects.append(effect)

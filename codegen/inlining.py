@@ -47,7 +47,7 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
             limits = [allowance.get(x, MAX_COST)]
             if isinstance(op, ops.Contraction):
                 limits.append(operand_cost)
-            elif visits > size(x):
+            elif visits > size(x) and not isinstance(op, ops.Pad):
                 limits.append(0)
             if op.is_view:
                 limits.append(allowance.get(y, MAX_COST))
@@ -70,7 +70,7 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
             if size(y) == 1:
                 limit = max(limit, CHEAP)
             needs_kernel = is_anchor(node) or op.tallies or op.scatters(node)
-            if needs_kernel or (cost > limit and not op.is_view):
+            if needs_kernel or isinstance(op, ops.Contiguous) or (cost > limit and not op.is_view):
                 stored.add(y)
             else:
                 inlined[y] = members

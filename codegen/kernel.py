@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -64,9 +64,9 @@ class Kernel:
         return self.written + [load.attr for load in find("load", self.values)]
 
 
-def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
-    """Every expression behind `roots`, once."""
-    stack, seen = list(roots), set()
+def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:
+    """Every expression behind `roots`, once, but none that is only behind one of `skip`."""
+    stack, seen = list(roots), set(skip)
     while stack:
         if (value := stack.pop()) not in seen:
             seen.add(value)
@@ -83,6 +83,18 @@ def unit_strides(value: Scalar, loop: Scalar) -> int:
     return sum(
         abs(Index.of(load.args[0]).terms.get(loop, 0)) == 1 for load in find("load", [value])
     )
+
+
+def runs_of(loop: Scalar, values: Sequence[Scalar]) -> tuple[int, list[Scalar]]:
+    """The least number that `values` divide a loop by, and the quotients that are the same for so
+    many iterations in a row."""
+    own = Index(0, {loop: 1})
+    anchors = [free for value in values for free in value.free if free.op != "loop"]
+    found = [
+        q for q in walk(values, anchors) if q.op == "quotient" and Index.of(q.args[0]).same(own)
+    ]
+    run = min((q.attr[1] for q in found), default=1)
+    return run, [q for q in found if q.attr[1] % run == 0]
 
 
 def reads_across(kernel: Kernel) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -37,19 +37,37 @@ class Effect:
         return self.variable.owner
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.node.inputs[0] if self.kind == "tally" else self.variable).extents
+    def domain(self) -> Variable:
+        """The tensor whose elements are visited."""
+        return self.node.inputs[0] if self.kind == "tally" else self.variable
 
     @property
     def written(self) -> list[Variable]:
         return self.node.outputs if self.kind == "tally" else [self.buffer]
 
 
+@dataclass
+class Storage:
+    """The variables that have memory, and the order of axes, outermost first, where it is not C's."""
+
+    stored: Container[Variable]
+    orders: dict[Variable, tuple[int, ...]] = field(default_factory=dict)
+
+    def address(self, x: Variable, at: Position) -> Index:
+        order = self.orders.get(x, range(x.ndim))
+        return ravel([at[axis] for axis in order], [x.extents[axis] for axis in order])
+
+    def position(self, x: Variable, address: Index) -> Position:
+        order = self.orders.get(x, range(x.ndim))
+        digits = unravel(address, [x.extents[axis] for axis in order])
+        return [digits[order.index(axis)] for axis in range(x.ndim)]
+
+
 class Lowering:
     """Builds one kernel over `shape`. Its effects all visit the same number of elements."""
 
-    def __init__(self, stored: Container[Variable], shape: Sequence[int]) -> None:
-        self.stored = stored
+    def __init__(self, storage: Storage, shape: Sequence[int]) -> None:
+        self.storage = storage
         axes, position = loops(shape)
         self.flat = ravel(position, shape)
         self.kernel = Kernel(axes, [])
@@ -65,8 +83,8 @@ class Lowering:
                 return const(x.data.reshape(()), x.dtype)
             if x.dtype == "int64":
                 return const(Varying(x.data.item()), x.dtype)
-        if x.owner is None or x in self.stored:
-            return node("load", x.dtype, ravel(at, x.extents).scalar(), attr=x)
+        if x.owner is None or x in self.storage.stored:
+            return node("load", x.dtype, self.storage.address(x, at).scalar(), attr=x)
         return self.element(x, at)
 
     def readers(self, apply: Apply) -> list[Reader]:
@@ -83,7 +101,9 @@ class Lowering:
 
     def add(self, effect: Effect) -> None:
         kernel, x = self.kernel, effect.variable
-        at = unravel(self.flat, effect.shape)
+        at = self.storage.position(
+            effect.buffer if effect.kind == "copy" else effect.domain, self.flat
+        )
         if effect.kind == "scatter":
             apply = effect.node
             scatter: ops.Scatter = primitive(apply).scatter(apply, *self.readers(apply))
@@ -114,18 +134,16 @@ class Lowering:
         return found
 
 
-def lower(
-    effects: Sequence[Effect], stored: Container[Variable], needed: Container[Variable]
-) -> Kernel:
+def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variable]) -> Kernel:
     """The kernel for fused effects. Of the values that it computes, it stores those `needed`.
 
     It starts as one flat loop, and an axis is split wherever that saves a division.
     """
     first = effects[0]
     is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
-    shape = list(first.shape) if is_product else [size_of(first)]
+    shape = list(first.domain.extents) if is_product else [size(first.domain)]
     while True:
-        lowering = Lowering(stored, shape)
+        lowering = Lowering(storage, shape)
         for effect in effects:
             lowering.add(effect)
         kernel = lowering.kernel
@@ -138,10 +156,6 @@ def lower(
     names = dict.fromkeys(str(apply.op) for apply in lowering.nodes if not primitive(apply).is_view)
     kernel.label = ", ".join(names) or "copy"
     return kernel
-
-
-def size_of(effect: Effect) -> int:
-    return size(effect.node.inputs[0] if effect.kind == "tally" else effect.variable)
 
 
 def _split(kernel: Kernel) -> list[int] | None:

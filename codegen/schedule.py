@@ -12,7 +12,8 @@ from symfx.specialise import Concrete
 from .fusion import Fusion, Group, effects_of, new_buffer
 from .inlining import choose_stored
 from .kernel import Kernel
-from .lowering import Effect, lower
+from .lowering import Effect, Storage, lower
+from .ordering import choose_orders
 
 
 @dataclass
@@ -29,10 +30,11 @@ class Schedule:
 
 
 def schedule(graph: Concrete, operand_cost: int) -> Schedule:
-    stored = choose_stored(graph.roots, operand_cost)
+    storage = Storage(choose_stored(graph.roots, operand_cost))
     outputs, flag = [new_buffer(x) for x in graph.outputs], TensorType("int32")("failed")
-    fusion = Fusion(stored, graph.updates)
-    effects = list(effects_of(graph, stored, outputs, flag))
+    effects = list(effects_of(graph, storage.stored, outputs, flag))
+    choose_orders(effects, storage)
+    fusion = Fusion(storage, graph.updates)
     for effect in effects:
         fusion.add(effect)
     order: nx.DiGraph[Group] = nx.DiGraph()
@@ -45,7 +47,7 @@ def schedule(graph: Concrete, operand_cost: int) -> Schedule:
     }
     kernels = {}
     for group in fusion.groups:
-        kernel = kernels[group] = lower(group.effects, stored, needed)
+        kernel = kernels[group] = lower(group.effects, storage, needed)
         if graph.guards and any(store.buffer in graph.updates for store in kernel.stores):
             kernel.gate = flag
 

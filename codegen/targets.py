@@ -13,7 +13,7 @@ from symfx.specialise import Concrete
 
 from .errors import DeviceError, GuardFailed
 
-__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable"]
+__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable", "free_memory"]
 
 
 class Executable(Protocol):
@@ -58,6 +58,16 @@ def choose_device(device: str) -> str:
     if _missing_gpu() is None:
         warnings.warn(f"there is a GPU, but symfx uses the CPU: {problem}", stacklevel=3)
     return "cpu"
+
+
+def free_memory(device: str) -> int | None:
+    """The bytes that are free on a device with memory of its own."""
+    if device != "cuda":
+        return None
+    from .cuda.device import api, get_device
+
+    get_device().activate()
+    return int(api("cuMemGetInfo"))
 
 
 def executable(graph: Concrete, device: str) -> Executable:

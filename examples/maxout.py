@@ -4,10 +4,11 @@ import numpy as np
 
 import symfx as sx
 import symfx.tensor as T
-from symfx.paper import mnist
+from symfx.data import SAMPLE, load
 
-data, rng, masks = mnist.load(mnist.SAMPLE), np.random.default_rng(0), sx.RandomStreams(0)
-images, targets = data.images / np.float32(255), np.eye(10, dtype="float32")[data.labels]
+data, rng, masks = load("mnist", SAMPLE), np.random.default_rng(0), sx.RandomStreams(0)
+images = data.inputs.reshape(-1, 784) / np.float32(255)
+targets = np.eye(10, dtype="float32")[data.labels]
 
 x, t = T.matrix("x"), T.matrix("t")
 y, inferred, params = x, x, []
@@ -42,6 +43,5 @@ with precision.calibrating("paper"):
 for epoch in range(1, 9):
     for rows in rng.permutation(data.train).reshape(-1, 100):
         train(images[rows], targets[rows])
-    print(
-        f"epoch {epoch}: test error {np.mean(predict(images[data.test]) != data.labels[data.test]):.1%}"
-    )
+    error = np.mean(predict(images[data.test]) != data.labels[data.test])
+    print(f"epoch {epoch}: test error {error:.1%}")

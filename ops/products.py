@@ -15,7 +15,7 @@ from symfx.scalar import Scalar
 from .base import Primitive, common_extent
 from .elemwise import mul
 from .shapes import lengths, product_of
-from .views import reshape, shape_padleft, shape_padright
+from .views import reshape, shape_padaxis, shape_padleft, shape_padright, swapaxes
 
 
 class Contraction(Primitive):
@@ -28,35 +28,38 @@ class Contraction(Primitive):
 
 @dataclass(frozen=True)
 class Dot(Contraction):
-    """The product of two matrices. The order of each sum is not specified."""
+    """The product of two matrices, or of two stacks. The order of each sum is not specified."""
 
     def make_node(self, a: Any, b: Any) -> Apply:
         a, b = as_variable(a), as_variable(b)
-        (rows, depth), (other_depth, columns) = a.type.shape, b.type.shape
+        (*stack, rows, depth), (*other_stack, other_depth, columns) = a.type.shape, b.type.shape
         common_extent([depth, other_depth])
-        return self.node([a, b], dtypes.promote([a.dtype, b.dtype]), [rows, columns])
+        shape = [*map(common_extent, zip(stack, other_stack, strict=True)), rows, columns]
+        return self.node([a, b], dtypes.promote([a.dtype, b.dtype]), shape)
 
     def compute(self, node: Apply, a: Array, b: Array) -> Any:
         dtype = node.outputs[0].dtype
         return a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)
 
     def pullback(self, g: Variable, y: Variable, a: Variable, b: Variable) -> Sequence[Any]:
-        return [self(g, b.T), self(a.T, g)]
+        return [self(g, swapaxes(b, -1, -2)), self(swapaxes(a, -1, -2), g)]
 
     def terms(self, node: Apply) -> int:
-        return node.inputs[0].extents[1]
+        return node.inputs[0].extents[-1]
 
     def expand(self, node: Apply) -> Variable | None:
         """Integers, vectors and outer products would waste a tile."""
         (a, b), (y,) = node.inputs, node.outputs
-        if y.dtype in dtypes.FLOATS and min(*y.extents, self.terms(node)) > 1:
+        if y.dtype in dtypes.FLOATS and min(*y.extents[-2:], self.terms(node)) > 1:
             return None
-        return (shape_padright(a) * b).sum(1, y.dtype)
+        return (shape_padright(a) * shape_padaxis(b, -3)).sum(-2, y.dtype)
 
     def element(self, node: Apply, at: Position, a: Reader, b: Reader) -> Scalar:
-        (row, column), dtype = at, node.outputs[0].dtype
+        (*stack, row, column), dtype = at, node.outputs[0].dtype
         return product(
-            self.terms(node), lambda k: a([row, k]).to(dtype), lambda k: b([k, column]).to(dtype)
+            self.terms(node),
+            lambda k: a([*stack, row, k]).to(dtype),
+            lambda k: b([*stack, k, column]).to(dtype),
         )
 
 

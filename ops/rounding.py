@@ -24,7 +24,7 @@ class Owner(Protocol):
 
     name: str
 
-    def backward(self, g: Variable) -> Variable: ...
+    def backward(self, g: Variable, counts: bool) -> Variable: ...
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,12 @@ class Quantize(Pointwise):
     """Round the first input; the others are the format's grid. No format means no rounding.
 
     The gradient passes straight through, also where the value saturated, and is then rounded if
-    the site says so.
+    the site says so. Unless it `counts`, it borrows the site's range and has no say in it.
     """
 
     format: Format | None
     site: Owner | None = None
+    counts: bool = True
 
     @property
     def cost(self) -> int:
@@ -51,7 +52,7 @@ class Quantize(Pointwise):
         return inputs[0] if self.format is None else self.format.round(*inputs)
 
     def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
-        return [g if self.site is None else self.site.backward(g)]
+        return [g if self.site is None else self.site.backward(g, self.counts)]
 
     def __str__(self) -> str:
         return f"Quantize{{{f'{self.site.name}, ' if self.site else ''}{self.format or 'float'}}}"

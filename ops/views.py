@@ -11,10 +11,10 @@ import numpy as np
 
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable, show_shape
-from symfx.index import Index, Position, Reader, broadcast, ravel, unravel
+from symfx.index import Index, Position, Reader, broadcast, regroup
 from symfx.scalar import Scalar
 
-from .base import Primitive, normal_axes
+from .base import Pointwise, Primitive, normal_axes
 from .shapes import as_shape, lengths, product_of, static_shape
 
 
@@ -56,6 +56,14 @@ class DimShuffle(View):
 
     def __str__(self) -> str:
         return f"DimShuffle{{{','.join(map(str, self.order))}}}"
+
+
+@dataclass(frozen=True)
+class Contiguous(Pointwise):
+    """A copy in C order, for an expansion that needs a certain layout in memory."""
+
+    def formula(self, *inputs: Scalar) -> Scalar:
+        return inputs[0]
 
 
 class Shaping(Primitive):
@@ -100,7 +108,7 @@ class Reshape(Shaping, View):
         return [self(g, x.shape)]
 
     def element(self, node: Apply, at: Position, x: Reader, shape: Reader) -> Scalar:
-        return x(unravel(ravel(at, node.outputs[0].extents), node.inputs[0].extents))
+        return x(regroup(at, node.outputs[0].extents, node.inputs[0].extents))
 
 
 def _check_stretch(small: tuple[Any, ...], large: tuple[Any, ...]) -> None:

@@ -3,7 +3,8 @@
 from symfx import _checkout  # noqa: F401
 
 # isort: split
-from symfx import codegen, ops, tensor  # noqa: F401
+from symfx import codegen, nn, ops, optim, tensor  # noqa: F401
+from symfx.checkpoint import CheckpointError, load, save
 from symfx.codegen import DeviceError
 from symfx.compile import Function, function
 from symfx.formats import DynamicFixed, Fixed, Float, float_format
@@ -20,9 +21,10 @@ from symfx.verify import GradientError, verify_grad
 
 __version__ = "0.1.0"
 __all__ = [
-    "Apply", "Constant", "DeviceError", "DisconnectedInputError", "DynamicFixed", "Fixed", "Float",
-    "Function", "GradientError", "MissingInputError", "Op", "Overflow", "Precision", "Quantize",
-    "RandomStreams", "RangeUpdate", "SharedVariable", "Site", "UnusedInputError", "Variable",
-    "config", "dprint", "float_format", "function", "grad", "mark", "quantize", "shared",
-    "straight_through", "tensor", "to_networkx", "verify_grad",
+    "Apply", "CheckpointError", "Constant", "DeviceError", "DisconnectedInputError", "DynamicFixed",
+    "Fixed", "Float", "Function", "GradientError", "MissingInputError", "Op", "Overflow",
+    "Precision", "Quantize", "RandomStreams", "RangeUpdate", "SharedVariable", "Site",
+    "UnusedInputError", "Variable", "config", "dprint", "float_format", "function", "grad", "load",
+    "mark", "nn", "optim", "quantize", "save", "shared", "straight_through", "tensor",
+    "to_networkx", "verify_grad",
 ]  # fmt: skip

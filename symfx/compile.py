@@ -97,7 +97,7 @@ class Function:
     def _tracer(self) -> tuple[list[str], Program]:
         values: dict[str, Variable] = {}
         for node in self.graph.toposort():
-            if isinstance(node.op, ops.Quantize) and node.op.site is not None:
+            if isinstance(node.op, ops.Quantize) and node.op.site is not None and node.op.counts:
                 values.pop(node.op.site.name, None)  # a site that rounds twice shows the last
                 values[node.op.site.name] = node.outputs[0]
         return list(values), Program(Graph(self.graph.inputs, list(values.values())), self.device)

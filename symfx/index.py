@@ -59,6 +59,13 @@ class Index:
             return quotient + low // divisor
         if low < 0:
             quotient, rest, high = Index(), self, self.bounds()[1]
+        for unit in sorted(rest.terms.values(), reverse=True):  # drop the terms that never carry
+            if unit > 1 and divisor % unit == 0:
+                large = {atom: c // unit for atom, c in rest.terms.items() if c % unit == 0}
+                units = Index(rest.offset // unit, large)
+                least, most = (rest - units * unit).bounds()
+                if 0 <= least and most < unit:
+                    return quotient + units // (divisor // unit)
         attr = (high // divisor + 1, divisor)
         atom = node("quotient", "int64", rest.scalar(), const(divisor, "int64"), attr=attr)
         return quotient + Index(0, {atom: 1})
@@ -133,6 +140,29 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
         position.append(Index() if n == 1 else flat // stride)
         flat = flat - position[-1] * stride
     return position
+
+
+def regroup(position: Position, shape: Sequence[int], other: Sequence[int]) -> list[Index]:
+    """The same element in another shape. Axes that the two shapes do not mix are kept apart."""
+    result: list[Index] = []
+    flat, size, start = Index(), 1, 0
+    for index, n in zip(position, shape, strict=True):
+        flat, size = flat * n + index, size * n
+        stops = range(start + 1, len(other) + 1)
+        if stop := next((i for i in stops if math.prod(other[start:i]) == size), None):
+            result += unravel(flat, other[start:stop])
+            flat, size, start = Index(), 1, stop
+    return result + unravel(flat, other[start:])
+
+
+def confine(index: Index, n: int) -> tuple[Index, Scalar]:
+    """The nearest index in `range(n)`, and whether it was there already."""
+    (low, high), value, inside = index.bounds(), index.scalar(), const(True, "bool")
+    if low < 0:
+        inside, value = value >= 0, maximum(value, 0)
+    if high >= n:
+        inside, value = inside & (value < n), minimum(value, n - 1)
+    return Index.of(value, n), inside
 
 
 def broadcast(position: Position, shape: Sequence[int]) -> list[Index]:

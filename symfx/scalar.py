@@ -139,6 +139,8 @@ def apply(op: str, *values: Any) -> Scalar:
     args = _typed(values)
     if args[0].dtype == "bool":
         op = {"add": "or", "mul": "and"}.get(op, op)
+        if op == "and" and (true := const(True, "bool")) in args:
+            return args[args[0] is true]
     return _fold_or_build(op, "bool" if op in COMPARISONS else args[0].dtype, args)
 
 

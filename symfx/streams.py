@@ -80,10 +80,27 @@ class RandomStreams:
         return ops.cast(ops.sum(self._unit([n, *shape], "float32") < p, 0), dtype)
 
 
-def dropout(x: Any, p: Any, rng: RandomStreams, rescale: bool = True) -> Variable:
-    """Zero each element with probability `p`, and divide the rest by `1 - p` if `rescale`."""
+def dropout(
+    x: Any, p: Any, rng: RandomStreams, block: int = 1, rescale: bool = True, active: Any = True
+) -> Variable:
+    """Zero each element with probability `p`, and divide the rest by `1 - p` if `rescale`.
+
+    Each run of `block` elements along the last axis shares a draw. Unless `active`, which may be
+    symbolic, the result is the mean of all draws: `x`, or `x * (1 - p)` without `rescale`.
+    """
     x = as_variable(x)
     if not isinstance(p, Variable) and not 0 <= p < 1:
         raise ValueError(f"dropout: p must be at least 0 and below 1, not {p}")
-    kept = x * rng.binomial(x.shape, p=1 - p, dtype=x.dtype)
-    return kept / (1 - p) if rescale else kept
+    check_integer("dropout's block", block, 1, 2**31)
+    keep = ops.cast(1 - p, x.dtype) if x.dtype in dtypes.FLOATS else 1 - p
+    if not isinstance(active, Variable) and not (active and (isinstance(p, Variable) or p)):
+        return x if rescale else x * keep
+    if block > 1 and x.ndim:
+        *rows, n = ops.lengths(x)
+        draws = rng.binomial([*rows, (n + block - 1) // block], p=1 - p, dtype=x.dtype)
+        mask = draws[..., ops.arange(n) // block]
+    else:
+        mask = rng.binomial(x.shape, p=1 - p, dtype=x.dtype)
+    if isinstance(active, Variable):
+        return x * ops.switch(active, mask / keep if rescale else mask, 1 if rescale else keep)
+    return x * mask / keep if rescale else x * mask

@@ -7,6 +7,11 @@ import pytest
 CHOSEN = os.environ.get("SYMFX_TEST_DEVICE")
 
 
+@pytest.fixture(autouse=True)
+def no_downloaded_data(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SYMFX_DATA_DIR", str(tmp_path_factory.getbasetemp() / "no data"))
+
+
 @pytest.fixture(params=[CHOSEN] if CHOSEN else ["cpu", "numpy"])
 def device(request):
     return request.param

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import signal, special
 from support import fixed_point
 
 import symfx as sx
 import symfx.tensor as T
+from symfx import ops
+from symfx.tensor.signal.pool import pool_2d
 
 
 class Arg(NamedTuple):
@@ -34,6 +36,7 @@ CUBE, WIDE = Arg(("n", 4, 3)), Arg(("n", 70))
 INTS, DIVISORS = Arg(("n", 6), -90, 90, "int8"), Arg(("n", 6), -3, 4, "int8")
 BOOLS, LABELS = Arg(("n", 6), 0, 2, "bool"), Arg(("n",), 0, 6, "int32")
 PICKS = Arg((9,), -6, 6, "int64")
+IMAGES, FILTERS, MAPS = Arg(("n", 2, 4, 5)), Arg((3, 2, 2, 3)), Arg(("n", 3, 3, 3))
 
 
 def same(function, *args, **options):
@@ -61,6 +64,18 @@ def updating(key, *args, least=0):
         )
         for change, add in ((T.inc_subtensor, True), (T.set_subtensor, False))
     ]
+
+
+def sums_of(function, a, b, mode, size):
+    """For each row of `a` and of `b`, the sum over their second axis of a 2-D function."""
+    planes = [[sum(map(lambda *pair: function(*pair, mode), p, q)) for q in b] for p in a]
+    return np.reshape(np.asarray(planes, a.dtype), (len(a), len(b), *size))
+
+
+def windows(x, reduce):
+    """Of 3 by 2 cells, every 2, with the last cut short."""
+    cells = [[reduce(x[..., i : i + 3, j : j + 2], (2, 3)) for j in (0, 2, 4)] for i in (0, 2)]
+    return np.transpose(cells, (2, 3, 0, 1))
 
 
 TABLE = {
@@ -140,6 +155,34 @@ TABLE = {
     "dot_tensors": Row(T.dot, np.dot, (CUBE, Arg((2, 3, 2)))),
     "dot_integers": Row(T.dot, np.dot, (INTS, Arg((6, 3), -9, 9, "int8"))),
     "outer": Row(T.outer, np.outer, (X, V)),
+    "dot_stacked": Row(ops.Dot(), np.matmul, (CUBE, Arg(("n", 3, 5)))),
+    # Convolution and pooling. test_convolution.py varies their options.
+    "conv2d": Row(
+        lambda x, w: T.nnet.conv2d(x, w, border_mode="full", subsample=(2, 1)),
+        lambda x, w: sums_of(signal.convolve2d, x, w, "full", (5, 7))[:, :, ::2],
+        (IMAGES, FILTERS),
+    ),
+    "conv2d_grad_wrt_inputs": Row(
+        lambda g, w: ops.conv2d_grad_wrt_inputs(g, w, (None, 2, 4, 5), filter_flip=False),
+        lambda g, w: sums_of(signal.convolve2d, g, w.swapaxes(0, 1), "full", (4, 5)),
+        (MAPS, FILTERS),
+    ),
+    "conv2d_grad_wrt_weights": Row(
+        lambda x, g: ops.conv2d_grad_wrt_weights(x, g, (3, 2, 2, 3), filter_flip=False),
+        lambda x, g: sums_of(
+            signal.correlate2d, x.swapaxes(0, 1), g.swapaxes(0, 1), "valid", (2, 3)
+        ).swapaxes(0, 1),
+        (IMAGES, MAPS),
+        least=1,
+    ),
+    "max_pool": Row(
+        lambda x: pool_2d(x, (3, 2), stride=2), lambda x: windows(x, np.max), (IMAGES,)
+    ),
+    "average_pool": Row(
+        lambda x: pool_2d(x, (3, 2), stride=2, mode="average_exc_pad"),
+        lambda x: windows(x, np.mean),
+        (IMAGES,),
+    ),
     # Views and shapes
     "transpose": same(lambda a: a.transpose(2, 0, 1).swapaxes(0, 1), CUBE),
     "dimshuffle": Row(lambda a: a.dimshuffle(1, "x", 0), lambda a: a.T[:, None], (X,)),

@@ -51,7 +51,13 @@ def precision_for(config):
     )
 
 
-def activate(z, layer):
+def apply(layer, x, W, b):
+    if layer["kind"] == "conv":
+        images = x.reshape((x.shape[0], *layer["in_shape"]))
+        z = T.nnet.conv2d(images, W, border_mode=layer["pad"], filter_flip=False)
+        pooled = T.signal.pool.pool_2d(z, layer["pool"], stride=layer["pool_stride"])
+        return T.nnet.maxout(pooled + b[:, None, None], layer["n_pieces"], axis=1).flatten(2)
+    z = T.dot(x, W) + b
     if layer["kind"] == "softmax":
         return sx.straight_through(T.nnet.softmax(z), z)
     if layer["kind"] == "maxout":
@@ -70,8 +76,8 @@ class Network:
         for i, layer in enumerate(layers):
             W, b = (sx.shared(trace[f"{p}0_{i}"], name=f"{p}{i}") for p in "Wb")
             self.parameters += [W, b]
-            y = activate(T.dot(y * masks[i], W) + b, layer)
-            inferred = activate(T.dot(inferred, W * layer["scale"]) + b * layer["scale"], layer)
+            y = apply(layer, y * masks[i], W, b)
+            inferred = apply(layer, inferred, W * layer["scale"], b * layer["scale"])
 
         grads = sx.grad(None, self.parameters, known_grads={y: (y - t) / t.shape[1]})
         updates = []

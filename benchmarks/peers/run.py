@@ -29,7 +29,7 @@ WORKLOADS = ("pi_mnist", "mnist_conv", "cifar10")
 FORMATS = {"dfxp": "tf32", "float32": "float32", "tf32": "tf32", "bf16": "bf16"}
 TOLERANCE = {"dfxp": 0.1, "float32": 1e-2, "tf32": 0.1, "bf16": 0.3}
 CHUNK = 32  # a round on a GPU is a multiple of this many steps
-DENSE_ONLY = ("pytensor_numba", "symfx_step")
+DENSE_ONLY = ("pytensor_numba",)
 SETTLE_S = 0.15  # lets the previous peer's worker threads stop spinning
 
 

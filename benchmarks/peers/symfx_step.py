@@ -20,25 +20,32 @@ SITES = {
 }
 
 
+def forward(layer, x, w, b):
+    if layer.kind == "conv":  # the peers' data is NHWC and HWIO
+        images, filters = x.dimshuffle(0, 3, 1, 2), w.dimshuffle(3, 2, 0, 1)
+        z = T.nnet.conv2d(images, filters, border_mode=layer.pad, filter_flip=False)
+        z = T.signal.pool.pool_2d(z, layer.pool, stride=2, ties="first").dimshuffle(0, 2, 3, 1) + b
+    else:
+        z = T.dot(x, w) + b
+    if layer.kind == "softmax":
+        return sx.straight_through(T.nnet.softmax(z), z)
+    return z.reshape((*list(z.shape)[:-1], layer.pieces, layer.units)).max(axis=-2)
+
+
 class Peer:
     def __init__(self, workload, dfxp):
         layers = workload.layers
-        if any(layer.kind == "conv" for layer in layers):
-            raise NotImplementedError("symfx has no convolution layers")
         self.params = [
             {key: sx.shared(value, f"{key}{i}") for key, value in state.items()}
             for i, state in enumerate(initial_state(workload))
         ]
         lr, momentum = (sx.shared(np.float32(v)) for v in (workload.lr, workload.momentum))
-        x, t, masks = T.matrix("x"), T.matrix("t"), [T.matrix("mask") for _ in layers]
-
-        y = x
+        x, *masks = (
+            T.TensorType("float32", [None, *layer.in_shape])() for layer in (layers[0], *layers)
+        )
+        t, y = T.matrix("t"), x
         for layer, p, mask in zip(layers, self.params, masks, strict=True):
-            z = T.dot(y * mask, p["w"]) + p["b"]
-            if layer.kind == "softmax":
-                y = sx.straight_through(T.nnet.softmax(z), z)
-            else:
-                y = z.reshape((z.shape[0], layer.pieces, layer.units)).max(axis=1)
+            y = forward(layer, y.reshape(mask.shape) * mask, p["w"], p["b"])
 
         wrt = [p[key] for p in self.params for key in "wb"]
         grads = dict(
@@ -50,7 +57,7 @@ class Peer:
                 updates[p["v" + key]] = momentum * p["v" + key] - lr * grads[p[key]]
                 updates[p[key]] = p[key] + updates[p["v" + key]]
             w = updates[p["w"]]
-            norm = T.sqrt(T.sum(w * w, axis=0))
+            norm = T.sqrt(T.sum(w * w, axis=-1 if layer.kind == "conv" else 0, keepdims=True))
             updates[p["w"]] = w * (T.minimum(norm, layer.max_norm) / (1e-7 + norm))
 
         formats = (sx.DynamicFixed(bits + 1, interval=None) for bits in (PROP_BITS, PARAM_BITS))

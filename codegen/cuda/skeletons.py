@@ -129,13 +129,15 @@ def _reduction(w: CudaWriter) -> Routine:
 
 def _product(w: CudaWriter, multiprocessors: int) -> Routine:
     """A block owns a square tile of the result, and each thread `span` by `span` sums of it."""
-    anchor, (row, column) = w.kernel.anchor, w.kernel.axes
+    anchor, (*stack, row, column) = w.kernel.anchor, w.kernel.axes
     assert anchor is not None
     (a, b), (_, (term,)), dtype = anchor.args, anchor.attr, anchor.dtype
     m, n, k = (w.number(extent(axis)) for axis in (row, column, term))
 
     def blocks(span: int) -> int:
-        return ceil_div(typical([row]), SIDE * span) * ceil_div(typical([column]), SIDE * span)
+        return typical(stack) * math.prod(
+            ceil_div(typical([x]), SIDE * span) for x in (row, column)
+        )
 
     span = next(
         (
@@ -147,17 +149,18 @@ def _product(w: CudaWriter, multiprocessors: int) -> Routine:
         1,
     )
     tile, cells = SIDE * span, list(itertools.product(range(span), repeat=2))
-    across = ceil_div(extent(column), tile)
     for name in ("left", "right"):
         w.shared(name, dtype, DEPTH * (tile + 1))  # the spare column spreads writes over the banks
     w.shared("sums", dtype, tile * tile)
+    w.line(f"down, across = quotient({m} + {tile - 1}, {tile}), quotient({n} + {tile - 1}, {tile})")
+    w.bind_flat(stack, "quotient(block, down * across)")
     w.line(
-        f"top = quotient(block, {w.number(across)}) * {tile}",
-        f"first = remainder(block, {w.number(across)}) * {tile}",
+        f"top = remainder(quotient(block, across), down) * {tile}",
+        f"first = remainder(block, across) * {tile}",
         f"y, x = quotient(thread, {SIDE}), remainder(thread, {SIDE})",
         *(f"sum{r}{c} = {dtype}(0)" for r, c in cells),
     )
-    with w.block(f"for step in range({w.number(ceil_div(extent(term), DEPTH))}):"):
+    with w.block(f"for step in range(quotient({k} + {DEPTH - 1}, {DEPTH})):"):
         for name, value, axis, start, stop in (
             ("left", a, row, "top", m),
             ("right", b, column, "first", n),
@@ -185,4 +188,5 @@ def _product(w: CudaWriter, multiprocessors: int) -> Routine:
         with w.block(f"if (row < {m}) & (column < {n}):", {row: "row", column: "column"}):
             w.bind(anchor, f"sums[cell * {THREADS} + thread]", "total")
             w.effects()
-    return w.finish(ceil_div(extent(row), tile) * across)
+    tiles = math.prod(ceil_div(extent(axis), tile) for axis in (row, column))
+    return w.finish(math.prod(map(extent, stack)) * tiles)

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from symfx.data.layout import LABEL_NAMES
-from symfx.data.numerals import MISSING, numeric
+from symfx.data.numerals import MISSING, numeric, tidy
 from symfx.data.sheet import Sheet
 from symfx.dtypes import Array
 
@@ -57,7 +57,7 @@ def label_column(sheet: Sheet, columns: list[int], label: str | None) -> tuple[i
     names = sheet.names or [""] * sheet.values.shape[1]
     lowered = [name.casefold() for name in names]
     if label is not None:
-        wanted = " ".join(label.split())
+        wanted = tidy(label)
         found = [i for i in sheet.used() if names[i] == wanted]
         found = found or [i for i in sheet.used() if lowered[i] == wanted.casefold()]
         found = found or [i for i in sheet.used() if str(i + 1) == wanted]
@@ -83,7 +83,7 @@ def label_column(sheet: Sheet, columns: list[int], label: str | None) -> tuple[i
     if len(texts) == 1:
         return texts[0], "the only one of text"
     first, last = columns[0], columns[-1]
-    if not texts and _discrete(sheet, first) and not _discrete(sheet, last):
+    if not (texts or sheet.names) and _discrete(sheet, first) and not _discrete(sheet, last):
         return first, "the first, as the last does not look like classes"
     return last, "the last"
 
@@ -99,9 +99,11 @@ def _discrete(sheet: Sheet, column: int) -> bool:
 
 
 def _categories(sheet: Sheet, column: int) -> Array:
-    """The cells as text, where `Yes` and `YES` are one. Single letters keep their case."""
+    """The cells as text, where `Yes`, `YES` and `yes.` are one. Single letters keep their case."""
     cells = [sheet.cell(row, column) for row in range(len(sheet.lines))]
-    return np.array([cell.casefold() if len(cell) > 1 else cell for cell in cells])
+    return np.array(
+        [cell.casefold().removesuffix(".") if len(cell) > 1 else cell for cell in cells]
+    )
 
 
 def require_numbers(sheet: Sheet, column: int) -> None:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from symfx.data.numerals import AMBIGUOUS, MISSING, bare, decimal_mark, numeric
+from symfx.data.numerals import AMBIGUOUS, MISSING, bare, decimal_mark, numeric, tidy
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 HEAD_ROWS, HEAD_CELLS = 1000, 40_000  # how much of a file decides its layout
@@ -71,6 +71,11 @@ def _rows(data: bytes, encoding: str, separator: str, strict: bool = True) -> It
 
 def filled(cells: list[str]) -> list[str]:
     return [cell for cell in map(str.strip, cells) if cell]
+
+
+def is_comment(first: str) -> bool:
+    """By a row's first cell. Neither #DIV/0! nor #12 is one."""
+    return first.startswith("#") and not re.fullmatch(r"#[\w/#]+[!?]?", first)
 
 
 def _head(rows: Iterator[Row]) -> list[Row]:
@@ -133,20 +138,23 @@ def _header(head: list[Row]) -> tuple[int | None, int]:
     numbers = [i for i in range(width) if 2 * sum(numeric(row[i]) for row in full) >= len(full)]
     header = None
     for index, cells in enumerate(grid):
-        values = filled(cells)
+        values, length = filled(cells), len(head[index][1])
         words = sum(cells[i].lower() not in MISSING and not numeric(cells[i]) for i in numbers)
         figures = sum(numeric(cells[i]) for i in numbers)
-        sparse = 2 * len(values) <= usual or len(head[index][1]) < usual - 1
-        if words > figures and not sparse:
-            # Of several, such as groups above names or units below them, the fullest.
+        if (
+            2 * len(values) <= usual or length < usual - 1
+        ):  # a title, unless it is an example with holes
+            if numeric(values[0]) or (figures > (header is None) and not is_comment(values[0])):
+                return header, index
+        elif words > figures and (header is None or not figures):
+            # Of several, such as groups above names, the fullest.
             if header is None or len(values) > len(filled(grid[header])):
                 header = index
-        elif numeric(values[0]) and not sparse or not (sparse or values[0].startswith("#")):
-            if header is None and _names_columns(cells, grid[index + 1 :], numbers):
-                return index, index + 1
-            return header, index
-        elif sparse and (numeric(values[0]) or figures > 1 or header is not None and figures):
-            return header, index  # an example with holes, which is no title
+        elif header is None and _names_columns(cells, grid[index + 1 :], numbers):
+            return index, index + 1
+        elif figures or header is None or len(numbers) < 2:  # or else units, or a rule of dashes
+            if not (is_comment(values[0]) and length != len(head[-1][1])):
+                return header, index
     return header, len(grid)
 
 
@@ -169,14 +177,13 @@ def _decimal(body: list[Row], separator: str, notes: list[str]) -> str:
 def lay_out(data: bytes) -> Layout:
     encoding = _encoding(data)
     separator = _separator(data, encoding)
-    rows = (
-        row for row in _rows(data, encoding, separator) if not row[1][0].lower().startswith("sep=")
-    )
+    marks = ("sep=", "```")  # Excel's hint, and a fence left from Markdown
+    rows = (r for r in _rows(data, encoding, separator) if not r[1][0].lower().startswith(marks))
     head = _head(rows)
     header, start = _header(head)
     body = head[start:]
-    if not body:
-        raise ValueError("it has no rows of data")
+    if not body or len(head) == 1:
+        raise ValueError("it has no rows of data, or only one")
     notes = [
         f"skipped line {line}, above the table: {' '.join(filled(cells))[:40]!r}"
         for index, (line, cells) in enumerate(head[:start])
@@ -186,7 +193,7 @@ def lay_out(data: bytes) -> Layout:
     names = None
     if header is not None:
         line, cells = head[header]
-        names = [" ".join(cell.split()) for cell in cells]
+        names = [tidy(cell) for cell in cells]
         if separator == " " and names[0] == "#":  # np.savetxt comments its header out
             del names[0]
         names[0] = names[0].removeprefix("# ")

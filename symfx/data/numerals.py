@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -13,12 +14,18 @@ SWAP = str.maketrans(",.", ".,")
 AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, '’])(\d{2,3}\1)*\d{3}(\.\d*)?")
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _UNIT = re.compile(r"\s*([$€£¥₹%]|\b(USD|EUR|GBP|CHF)\b)\s*")
+
+
+def tidy(cell: str) -> str:
+    """One spelling for text that looks the same."""
+    return " ".join(unicodedata.normalize("NFKC", cell).translate(_INVISIBLE).split())
 
 
 def bare(cell: str) -> str:
     """Without currency, Excel's guards around text, or a typographer's or accountant's minus."""
-    text = _UNIT.sub("", " ".join(cell.split())).lstrip("'=").strip('"')
+    text = _UNIT.sub("", tidy(cell)).lstrip("'=").strip('"')
     return re.sub(r"^[−–](.+)|^\((.+)\)$|^(.+)-$", r"-\1\2\3", text)
 
 
@@ -28,7 +35,8 @@ def number(cell: str, decimal: str) -> float | None:
     >>> number("$1,234.50", "."), number("1 234,5", ","), number("12%", "."), number("1,5", ".")
     (1234.5, 1234.5, 0.12, None)
     """
-    text = bare(cell)
+    # NFKC would make 10² into 102.
+    text = "" if re.search("[²³¹⁰-₉]", cell) else bare(cell)
     text = text.translate(SWAP) if decimal == "," else text
     if grouped := _GROUPED.fullmatch(text):
         text = text.replace(grouped[1], "")

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from symfx.data.layout import Layout, Row, filled, lay_out
-from symfx.data.numerals import SWAP, number, numeric
+from symfx.data.layout import Layout, Row, filled, is_comment, lay_out
+from symfx.data.numerals import SWAP, number, numeric, tidy
 from symfx.data.search import File
 from symfx.dtypes import Array
 
 BLOCK_CELLS = 200_000
+_DIGITS = bytes(0 if i == 0 else ord("0" if i in b"0123456789" else "x") for i in range(256))
 SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.I)
 
 
@@ -56,10 +57,8 @@ def _examples(layout: Layout) -> Iterator[Row]:
         first = next(filter(None, map(str.strip, cells)))
         if not first.isdecimal() or names[:1] == [first]:
             values = filled(cells)
-            if (
-                first.startswith("#")
-                and (len(cells) != width or first[:2] == "# ")
-                or values == names
+            if values == names or (
+                is_comment(first) and (len(cells) != width or not any(map(numeric, values)))
             ):
                 layout.notes.append(f"skipped line {line}, a comment or a repeated header")
                 continue
@@ -94,13 +93,17 @@ def _fitted(row: Row, width: int) -> Row:
 def _plain(rows: Sequence[Sequence[str]], decimal: str) -> Array | None:
     """The fast way, for cells that are all ordinary numbers."""
     lines = ["\0".join(cells) for cells in rows]
+    if not all(map(str.strip, lines)):  # which loadtxt would skip
+        return None
     lines = [line.translate(SWAP) for line in lines] if decimal == "," else lines
+    # Integers parse several times faster, but must not overflow.
+    shapes = "\0".join(lines).encode().translate(_DIGITS)
+    dtype = "float64" if b"x" in shapes or b"0" * 19 in shapes else "int64"
     try:
-        values = np.loadtxt(lines, delimiter="\0", comments=None, ndmin=2) if all(lines) else None
+        values = np.loadtxt(lines, dtype, comments=None, delimiter="\0", ndmin=2)
     except ValueError:
         return None
-    whole = values is not None and values.shape == (len(rows), len(rows[0]))
-    return values if values is not None and whole and np.isfinite(values).all() else None
+    return values.astype("float64") if np.isfinite(values).all() else None
 
 
 def _convert(rows: Sequence[list[str]], decimal: str) -> tuple[Array, dict[int, Array]]:
@@ -113,11 +116,7 @@ def _convert(rows: Sequence[list[str]], decimal: str) -> tuple[Array, dict[int, 
                 continue
             numbers = {cell: number(cell, decimal) for cell in set(cells)}
             values[:, column] = [numbers[cell] or 0 for cell in cells]
-            texts = {
-                cell: sys.intern(" ".join(cell.split()))
-                for cell in numbers
-                if numbers[cell] is None
-            }
+            texts = {cell: sys.intern(tidy(cell)) for cell in numbers if numbers[cell] is None}
             if texts:
                 words[column] = np.array([texts.get(cell) for cell in cells], object)
     small = values.clip(0, 255).astype("uint8")

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from symfx.codegen import cache
+from symfx.codegen import cache  # type: ignore[attr-defined, unused-ignore]
 from symfx.data.dataset import Dataset, ranges
 from symfx.data.preprocess import VERSION
 from symfx.dtypes import Array

@@ -117,14 +117,23 @@ def _flat_labels(labels: Array, name: str) -> Array:
     )
 
 
+def _listed(kinds: Array, most: int) -> str:
+    names = [
+        f"{kind:.15g}" if isinstance(kind, float) else str(kind) for kind in kinds[:most].tolist()
+    ]
+    return ", ".join(names + ["..."] * (len(kinds) > most))
+
+
 def _check_classes(labels: Array, source: str) -> None:
     kinds = np.unique(labels)
     fractions = kinds.dtype.kind == "f" and (kinds % 1).any()
     if len(kinds) < 2:
-        raise ValueError(f"every label in {source} is {kinds[0]}; choose the label with --label")
+        raise ValueError(
+            f"every label in {source} is {_listed(kinds, 1)}; choose the label with --label"
+        )
     if 3 * len(kinds) > max(len(labels), 9) or (fractions and len(kinds) > 10):
         raise ValueError(
-            f"{source} has {len(kinds)} different values in {len(labels)} rows ({kinds[0]}, {kinds[1]}, ...), "
+            f"{source} has {len(kinds)} different values in {len(labels)} rows ({_listed(kinds, 3)}), "
             "so it looks continuous, not like classes; symfx classifies: choose the label with --label"
         )
 
@@ -168,10 +177,12 @@ def _split(parts: Parts, notes: list[str]) -> Dataset:
         notes.append(f"set aside {share} rows {purpose}, at random with a fixed seed")
     inputs, labels = (np.concatenate([parts[part][i] for part in PARTS]) for i in (0, 1))
     kinds, codes = np.unique(labels, return_inverse=True)
-    names = [f"{kind:.15g}" if isinstance(kind, float) else str(kind) for kind in kinds.tolist()]
-    notes.append(f"{len(names)} classes: {', '.join(names[:12])}{', ...' * (len(names) > 12)}")
-    if unseen := sorted(set(range(len(kinds))) - set(codes[: len(order)].tolist())):
-        notes.append(f"no training row has the label {', '.join(names[i] for i in unseen[:5])}")
+    notes.append(f"{len(kinds)} classes: {_listed(kinds, 12)}")
+    counts = np.bincount(codes)
+    if (counts == 1).any():  # as a slip of the pen, or a last line cut short, would leave
+        notes.append(f"only one row has the label {_listed(kinds[counts == 1], 5)}")
+    if len(unseen := np.setdiff1d(kinds[counts > 1], labels[: len(order)])):
+        notes.append(f"no training row has the label {_listed(unseen, 5)}")
     valid, test = (len(parts[part][1]) for part in ("valid", "test"))
     parts.clear()
     inputs = _standardise(inputs, len(order))

@@ -1,95 +1,88 @@
-"""The paper's dense maxout network, as an ordinary graph: no quantizer is placed by hand."""
+"""The paper's networks as ordinary graphs: no quantizer is placed by hand."""
 
 from __future__ import annotations
 
 import hashlib
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
+from dataclasses import replace
 
 import symfx as sx
 import symfx.tensor as T
-from symfx.paper.mnist import CLASSES, Dataset
+from symfx import nn, optim
+from symfx.paper.feed import Feed
+from symfx.paper.tasks import Settings, Task
 
 MAX_NORM = 1.9365
-
-
-class Layer(NamedTuple):
-    units: int
-    pieces: int | None  # None for the softmax
-    keep: float  # the probability that dropout keeps an input
-    scale: float  # what inference multiplies the weights and biases by
-
-
-PI_MNIST = (Layer(240, 5, 0.8, 1.0), Layer(240, 5, 0.5, 0.5), Layer(CLASSES, None, 0.5, 0.5))
-
-
-def _activation(z: sx.Variable, layer: Layer) -> sx.Variable:
-    if layer.pieces is None:  # the paper sends the output's error straight to the softmax's input
-        return sx.straight_through(T.nnet.softmax(z), z)
-    return T.nnet.maxout(z, layer.pieces)
+FIRST_FILTER_NORM = 0.9
 
 
 class Network:
-    """`train(rows, rate, momentum)` takes a step, and `errors(rows)` counts mistakes.
+    """`train(rows, rate, momentum)` takes a step, and `predict(rows)` gives classes.
 
-    The data set lives on the device, so a call sends only the numbers of its rows.
+    Training adds to `mistakes`, and to `sound_steps` unless the output holds NaN. Both stay on the
+    device, so that no step has to wait for it.
     """
 
-    def __init__(
-        self,
-        layers: Sequence[Layer],
-        data: Dataset,
-        precision: sx.Precision | None,
-        device: str,
-        rng: np.random.RandomState,
-    ) -> None:
+    def __init__(self, task: Task, settings: Settings, feed: Feed, device: str) -> None:
+        self.oddities, data = settings.oddities, feed.data
+        ties = "all" if "pool-ties" in self.oddities else "first"
+        layers = [replace(x, ties=ties) if isinstance(x, nn.ConvMaxout) else x for x in task.hidden]
+        layers.append(nn.Softmax(data.classes))
+        layers = [replace(x, dropout=task.dropout[i > 0]) for i, x in enumerate(layers)]
+        self.model = model = nn.Sequential(data.inputs.shape[1:], layers, settings.seed)
+
         rows, rate, momentum = T.ivector("rows"), T.scalar("rate"), T.scalar("momentum")
-        x = sx.shared(data.images, "images", borrow=True)[rows].astype("float32") / 255
-        labels = sx.shared(data.labels, "labels", borrow=True)[rows]
-
-        self.parameters: list[sx.SharedVariable] = []
-        y, inferred, inputs = x, x, data.images.shape[1]
-        for i, layer in enumerate(layers, 1):
-            shape = inputs, layer.units * (layer.pieces or 1)
-            bound = math.sqrt(6 / sum(shape))
-            start = rng.uniform(-bound, bound, shape) if layer.pieces else np.zeros(shape)
-            W = sx.shared(start.astype("float32"), f"W{i}")
-            b = sx.shared(np.zeros(shape[1], "float32"), f"b{i}")
-            self.parameters += [W, b]
-            masks = sx.RandomStreams(rng.randint(2**30))
-            y = _activation(
-                T.dot(T.nnet.dropout(y, 1 - layer.keep, masks, rescale=False), W) + b, layer
-            )
-            inferred = _activation(T.dot(inferred, W * layer.scale) + b * layer.scale, layer)
-            inputs = layer.units
-
-        targets = T.eq(labels[:, None], T.arange(CLASSES))
-        grads = sx.grad(None, self.parameters, known_grads={y: (y - targets) / CLASSES})
-        self.momenta = [
-            sx.shared(np.zeros_like(p.get_value()), f"v{p.name}") for p in self.parameters
+        x, labels = feed.inputs[rows].astype("float32") / data.divisor, feed.labels[rows]
+        y, inferred = self._outputs(x)
+        error = y - T.eq(labels[:, None], T.arange(data.classes))
+        divisor = data.classes if "class-gradient" in self.oddities else settings.batch
+        grads = sx.grad(None, model.params, known_grads={y: error / divisor})
+        rates = [
+            rate * task.conv_rate if W.ndim == 4 else rate for W in model.weights for _ in "Wb"
         ]
-        updates = []
-        for parameter, velocity, g in zip(self.parameters, self.momenta, grads, strict=True):
-            step = momentum * velocity - rate * g
-            new = parameter + step
-            if parameter.ndim == 2:
-                norm = T.sqrt(T.sum(T.sqr(new), axis=0))
-                new = (new * T.minimum(norm, MAX_NORM)) / (1e-7 + norm)
-            updates += [(velocity, step), (parameter, new)]
+        updates = optim.momentum(grads, model.params, rates, momentum)
+        self.momenta = [v for v in updates if v not in model.params]
+        for i, W in enumerate(model.weights):
+            limit = FIRST_FILTER_NORM if (i, W.ndim) == (0, 4) else MAX_NORM
+            updates[W] = self._max_norm(updates[W], limit)
 
-        self.precision = precision
+        self.mistakes, self.sound_steps = sx.shared(0, "mistakes"), sx.shared(0, "sound_steps")
+        updates[self.mistakes] = self.mistakes + T.sum(T.neq(T.argmax(y, axis=1), labels))
+        updates[self.sound_steps] = self.sound_steps + ~T.isnan(T.sum(y))
+        self.precision = precision = settings.precision()
         self.train = sx.function([rows, rate, momentum], [], updates, None, precision, device)
-        mistakes = T.sum(T.neq(T.argmax(inferred, axis=1), labels))
-        self.errors = sx.function([rows], mistakes, precision=precision, device=device)
+        self.predict = sx.function(
+            [rows], T.argmax(inferred, 1), precision=precision, device=device
+        )
+
+    def _outputs(self, x: sx.Variable) -> tuple[sx.Variable, sx.Variable]:
+        """In training, and in inference."""
+        model, y, inferred = self.model, x, x
+        late = "inference-scale" in self.oddities
+        for i, (layer, W, b) in enumerate(
+            zip(model.layers, model.weights, model.biases, strict=True)
+        ):
+            z = layer.linear(nn.dropout(y, layer.dropout, model.streams, rescale=not late), W, b)
+            y = layer.activate(z)
+            scaled = [p * (1 - layer.dropout) if late and i else p for p in (W, b)]
+            inferred = layer.activate(layer.linear(inferred, *scaled))
+        # The error of the rounded output goes straight to the softmax's input.
+        return sx.straight_through(y, z), inferred
+
+    def _max_norm(self, W: sx.Variable, limit: float) -> sx.Variable:
+        axis = (1, 2, 3) if W.ndim == 4 and "filter-norm" not in self.oddities else 0
+        if "norm-epsilon" not in self.oddities:
+            return optim.max_norm(W, limit, axis)
+        norm = T.sqrt(T.sum(T.sqr(W), axis, keepdims=True))
+        return (W * T.minimum(norm, limit)) / (1e-7 + norm)
+
+    @property
+    def sites(self) -> list[sx.Site]:
+        return list(self.precision.sites.values()) if self.precision else []
 
     def state_sha256(self) -> str:
         """A hash of the parameters, the momenta and the ranges. A zero's sign does not count."""
         digest = hashlib.sha256()
-        for variable in (*self.parameters, *self.momenta):
+        for variable in (*self.model.params, *self.momenta):
             digest.update((variable.get_value() + 0).astype("<f4").tobytes())
-        sites = self.precision.sites if self.precision else {}
-        digest.update(repr(sorted((name, site.range) for name, site in sites.items())).encode())
+        digest.update(repr(sorted((site.name, site.range) for site in self.sites)).encode())
         return digest.hexdigest()

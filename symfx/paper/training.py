@@ -1,100 +1,233 @@
-"""The paper's protocol: formats, schedules, range initialisation, and selection by validation."""
+"""One run: calibration, epochs, evaluation and checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 import symfx as sx
+from symfx import checkpoint, codegen, files
+from symfx.data import Dataset
 from symfx.dtypes import Array
-from symfx.paper.mnist import DataError, Dataset
-from symfx.paper.model import PI_MNIST, Network
+from symfx.paper import protocol
+from symfx.paper.feed import Feed
+from symfx.paper.model import Network
+from symfx.paper.tasks import TASKS, Settings
 
-FORMATS = ("float32", "float16", "fixed", "dfxp")
-EPOCHS = 800
-BATCH = 100
-RATE = 0.05
-MOMENTUM = (0.5, 0.7)
-CALIBRATION_EPOCHS = 2
-INTERVAL = 100
+CHECK_STEPS = 100  # between looks for NaN, each of which waits for the device
+SAVE_SECONDS = 600  # between checkpoints within a long epoch
 
-Progress = Callable[[Array, str], Iterable[Array]]
-"""Wraps an epoch's batches, given its title."""
+Epoch = dict[str, Any]
+"""A line of metrics.jsonl."""
 
 
-class Epoch(NamedTuple):
-    number: int
-    valid_error: float
-    test_error: float
+class Diverged(ArithmeticError):
+    """Training produced NaN or infinity."""
 
 
-def precision_for(format: str, batches: int) -> sx.Precision | None:
-    """The paper's formats. On a small data set, ranges still move five times in each epoch."""
-    if format == "float32":
-        return None
-    if format == "float16":
-        return sx.Precision(sx.float_format("float16"))
-    if format == "fixed":
-        return sx.Precision(sx.Fixed(20, 14, rounding="away", symmetric=True))
-    interval = max(1, min(INTERVAL, batches // 5))
-    return sx.Precision(
-        sx.DynamicFixed(10, interval=interval), sx.DynamicFixed(12, interval=interval)
-    )
+@dataclass
+class Progress:
+    """What a checkpoint holds beside the network's state."""
 
-
-def schedule(epochs: int) -> Iterator[tuple[float, float]]:
-    """Each epoch's rate and momentum. The rate falls to a tenth in half of the epochs, and the
-    momentum rises in a quarter; both by the paper's recurrence, which may overshoot once."""
-    rate, last_rate = RATE, RATE / 10
-    momentum, last_momentum = MOMENTUM
-    fall = (last_rate - rate) / max(1, epochs // 2)
-    rise = (last_momentum - momentum) / max(1, epochs // 4)
-    for _ in range(epochs):
-        yield rate, momentum
-        rate = rate + fall if rate > last_rate else last_rate
-        momentum = momentum + rise if momentum < last_momentum else last_momentum
-
-
-def batches_of(rows: range | Array) -> Array:
-    """Whole batches only."""
-    return np.asarray(rows, "int32")[: len(rows) // BATCH * BATCH].reshape(-1, BATCH)
+    schedule_epochs: int  # those of the run's first start
+    steps: int = 0  # with those of calibration
+    history: list[Epoch] = field(default_factory=list)
 
 
 class Run:
-    def __init__(self, data: Dataset, format: str, device: str, seed: int) -> None:
-        for name, part in (
-            ("training", data.train),
-            ("validation", data.valid),
-            ("test", data.test),
-        ):
-            if len(part) < BATCH:
-                raise DataError(
-                    f"the {name} set has {len(part)} examples, less than a batch of {BATCH}"
+    """If `path` exists, the run goes on from there. Data of more than `memory` bytes streams."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        data: Dataset,
+        device: str,
+        path: Path | None = None,
+        memory: int | None = None,
+    ) -> None:
+        self.settings, self.data, self.path = settings, data, path
+        self.task, self.device = TASKS[settings.task], codegen.choose_device(device)
+        self.batches = len(data.train) // settings.batch  # in an epoch
+        self.resumed = path is not None and path.exists()
+        self.progress = self._earlier(path) if path and self.resumed else Progress(settings.epochs)
+        if memory is None and (free := codegen.free_memory(self.device)) is not None:
+            memory = free // 2
+        self.feed = Feed(data, settings.batch, memory)
+        self.network = Network(self.task, settings, self.feed, self.device)
+        self._saved_at = time.monotonic()
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        """What must not change when a run resumes."""
+        settings = {name: x for name, x in asdict(self.settings).items() if name != "epochs"}
+        return json.loads(json.dumps(settings | {"data": self.data.digest[:16]}))
+
+    def _earlier(self, path: Path) -> Progress:
+        extra = checkpoint.read_extra(path)
+        if not isinstance(extra, dict) or not {"run", "progress"} <= extra.keys():
+            raise sx.CheckpointError(f"{path} was not written by the symfx command")
+        for name, value in extra["run"].items():
+            if (own := self._identity.get(name)) != value:
+                raise sx.CheckpointError(
+                    f"{path} belongs to another run: it has {name.replace('_', ' ')} {value}, "
+                    f"and this one has {own}"
                 )
-        self.data, self.format, self.rng = data, format, np.random.RandomState(seed)
-        precision = precision_for(format, len(data.train) // BATCH)
-        self.network = Network(PI_MNIST, data, precision, device, self.rng)
+        progress = Progress(**extra["progress"])
+        begun = -(-progress.steps // self.batches) - self.settings.calibration_epochs
+        if begun > self.settings.epochs:
+            raise sx.CheckpointError(
+                f"{path} is at epoch {begun}, past the {self.settings.epochs} that were asked for"
+            )
+        return progress
 
-    def epochs(self, count: int, progress: Progress) -> Iterator[Epoch]:
-        """The errors before training, and after each epoch."""
-        network, precision = self.network, self.network.precision
-        if self.format == "dfxp" and precision is not None:
-            with precision.calibrating("paper", restore=network.parameters):
-                for number in range(1, CALIBRATION_EPOCHS + 1):
-                    title = f"finding ranges {number}/{CALIBRATION_EPOCHS}"
-                    for rows in progress(batches_of(self.data.train), title):
-                        network.train(rows, RATE, MOMENTUM[0])
-        yield self._evaluate(0)
-        for number, (rate, momentum) in enumerate(schedule(count), 1):
-            order = self.rng.permutation(len(self.data.train))
-            for rows in progress(batches_of(order), f"epoch {number}/{count}"):
-                network.train(rows, rate, momentum)
-            yield self._evaluate(number)
+    def epochs(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Epoch]:
+        """Train to the end, and yield each new epoch's metrics once it is saved.
 
-    def _evaluate(self, number: int) -> Epoch:
-        parts = batches_of(self.data.valid), batches_of(self.data.test)
-        return Epoch(
-            number, *(int(sum(map(self.network.errors, part))) / part.size for part in parts)
+        If `stopping()` after a step, the run is saved and raises KeyboardInterrupt.
+        """
+        settings, history, self._stopping = self.settings, self.progress.history, stopping
+        schedule = protocol.schedule(
+            settings.rate, self.progress.schedule_epochs, self.task.warming
         )
+        steps = list(itertools.islice(schedule, max(1, settings.epochs)))
+        if history:
+            self._start()
+        else:
+            self._calibrate(*steps[0])
+            yield self._finish_epoch({"epoch": 0})
+        for epoch in range(len(history), settings.epochs + 1):
+            rate, momentum = steps[epoch - 1]
+            batches = protocol.shuffled_batches(
+                self.data.train, settings.batch, self.task.block, settings.seed, epoch
+            )
+            self._train(settings.calibration_epochs + epoch - 1, batches, rate, momentum)
+            error = int(self.network.mistakes.get_value()) / batches.size
+            yield self._finish_epoch(
+                dict(epoch=epoch, rate=rate, momentum=momentum, train_error=error)
+            )
+
+    def _start(self) -> None:
+        """Load the checkpoint; or write one, so that a bad path fails before any work is done."""
+        if self.path is None:
+            return
+        files.remove_drafts(self.path)
+        if self.resumed:
+            sx.load(self.path, self.network.train, [self.feed.inputs, self.feed.labels])
+        else:
+            self._save()
+
+    def _calibrate(self, rate: float, momentum: float) -> None:
+        """Find ranges by training at 32 bits, then go back to the first weights."""
+        network, settings = self.network, self.settings
+        leaks = "calibration-leak" in settings.oddities
+        block: AbstractContextManager[None] = nullcontext()
+        if settings.calibration_epochs and network.precision:
+            restore = network.model.params + ([] if leaks else network.momenta)
+            block = network.precision.calibrating("paper", restore)
+        with block:
+            self._start()
+            batches = protocol.whole_batches(self.data.train, settings.batch)
+            for number in range(settings.calibration_epochs):
+                self._train(number, batches, rate, momentum)
+                self._save()
+        for site in () if leaks else network.sites:
+            site.over = site.over_half = 0.0
+
+    def _title(self, number: int) -> str:
+        """Of a pass over the data, counted from 0 with those of calibration."""
+        before = self.settings.calibration_epochs
+        if number < before:
+            return f"calibration epoch {number + 1}/{before}"
+        return f"epoch {number - before + 1}/{self.settings.epochs}"
+
+    def _train(self, number: int, batches: Array, rate: float, momentum: float) -> None:
+        """Take those steps of one pass that remain."""
+        network, settings, progress = self.network, self.settings, self.progress
+        done = progress.steps - number * self.batches
+        if done == 0:
+            network.mistakes.set_value(0)
+        if "epoch-interval" in settings.oddities:
+            origin = number * self.batches
+        else:
+            origin = (
+                0
+                if number < settings.calibration_epochs
+                else settings.calibration_epochs * self.batches
+            )
+        remaining = self.feed.rows(batches[done:])
+        shown = dict(initial=min(done, self.batches), total=self.batches, unit="step", leave=False)
+        with tqdm(remaining, self._title(number), disable=None, **shown) as bar:  # type: ignore[call-overload]
+            for rows in bar:
+                network.train(rows, rate, momentum)
+                progress.steps += 1
+                if settings.interval and (progress.steps - origin) % settings.interval == 0:
+                    assert network.precision is not None
+                    network.precision.update_ranges(settings.interval)
+                if progress.steps % CHECK_STEPS == 0:
+                    self._check_output()
+                if self._stopping():
+                    self._save()
+                    raise KeyboardInterrupt
+                if time.monotonic() > self._saved_at + SAVE_SECONDS:
+                    self._save()
+
+    def _finish_epoch(self, metrics: Epoch) -> Epoch:
+        self._check_state()
+        metrics["valid_error"], metrics["test_error"] = map(
+            self._error, (self.data.valid, self.data.test)
+        )
+        metrics["ranges"] = {x.name: x.range for x in self.network.sites if x.range is not None}
+        self.progress.history.append(metrics)
+        self._save()
+        return metrics
+
+    def _error(self, part: range) -> float:
+        """The paper counts whole batches only. A table, or a part without one, counts in full."""
+        batch = self.settings.batch
+        whole = len(part) // batch * batch
+        count = whole if whole and self.task.data else len(part)
+        batches = np.resize(np.asarray(part[:count], "int32"), (-(-count // batch), batch))
+        found = np.concatenate([self.network.predict(rows) for rows in self.feed.rows(batches)])
+        return float(np.mean(found[:count] != self.data.labels[part[:count]]))
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        if self.path is not None:
+            self._check_state()
+            extra = {"run": self._identity, "progress": vars(self.progress)}
+            sx.save(self.path, self.network.train, extra, [self.feed.inputs, self.feed.labels])
+
+    def _check_output(self) -> None:
+        if (sound := int(self.network.sound_steps.get_value())) < self.progress.steps:
+            raise self._diverged(sound, "the network's output")
+
+    def _check_state(self) -> None:
+        self._check_output()
+        for x in (*self.network.momenta, *self.network.model.params):
+            if not np.isfinite(x.get_value()).all():
+                raise self._diverged(self.progress.steps - 1, str(x))
+
+    def _diverged(self, step: int, tensor: str) -> Diverged:
+        """The sites' counters know better where it began."""
+        seen = [(x.first_nonfinite, x.name) for x in self.network.sites]
+        known = [(at, name) for at, name in seen if at is not None]
+        step, tensor = min([*known, (step, tensor)], key=lambda pair: pair[0])
+        number, within = divmod(step, self.batches)
+        return Diverged(
+            f"training diverged in {self._title(number)}, at step {within + 1} of {self.batches}: "
+            f"{tensor} held NaN or infinity"
+        )
+
+    @property
+    def best(self) -> Epoch:
+        """The first epoch with the lowest validation error."""
+        return min(self.progress.history, key=lambda epoch: epoch["valid_error"])

@@ -26,13 +26,14 @@ class Spot(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    """A product, or a sum of products, with its biases."""
+    """A product, or a sum of products, with its biases and max pooling."""
 
     end: Variable
     weights: list[str]
     products: list[Apply]
     name: str = ""
     is_last: bool = True
+    unpooled: Variable | None = None
 
 
 class Layers:
@@ -44,6 +45,7 @@ class Layers:
         name_of: Callable[[SharedVariable], str],
         is_data: Callable[[SharedVariable], bool],
         differentiated: Collection[Variable],
+        differentiates: bool,
     ) -> None:
         self.flow, self.name_of, self.is_data = flow, name_of, is_data
         self.parameters: dict[SharedVariable, str] = {}  # "weight" or "bias"
@@ -52,6 +54,7 @@ class Layers:
         self.inputs: dict[Edge, Spot] = {}
         self.values: dict[Variable, Spot] = {}
         self.unrounded: dict[Variable, list[Apply]] = {}  # readers that skip a value's site
+        self.pooled: set[Variable] = set()  # values that borrow the site from before pooling
         self._taken: Counter[str] = Counter()
         self._weights: set[Edge] = set()
 
@@ -66,6 +69,10 @@ class Layers:
                     self._add(y, layer.name, "activation")
                     self.unrounded[y] = logs
         self._apply_marks()
+        for layer in layers if differentiates else ():
+            if layer.name and layer.unpooled is not None:
+                self.values[layer.unpooled] = self.values[layer.end]
+                self.pooled.add(layer.end)
 
     def _parameter(self, source: Source, role: str) -> str:
         assert isinstance(source.variable, SharedVariable)
@@ -73,6 +80,11 @@ class Layers:
         if not source.marked:
             self.uses[source.edge] = source.variable
         return self.name_of(source.variable)
+
+    def _bias(self, node: Apply, position: int) -> bool:
+        """Whether an input of a sum is a parameter, which is then noted as a bias."""
+        source = self.flow.source((node, position))
+        return is_float_state(source.variable) and bool(self._parameter(source, "bias"))
 
     def _weights_of(self, node: Apply) -> list[str]:
         is_product = isinstance(node.op, ops.Contraction)
@@ -93,6 +105,7 @@ class Layers:
         layers: dict[Layer, None] = {}
         linear: dict[Variable, Layer] = {}  # a layer's end, and views of it
         ends: dict[Variable, Variable] = {}
+        summed: set[Variable] = set()  # pooled in a way that leaves the layer's range
         for node in self.flow.nodes:
             y = node.outputs[0]
             if y in self.flow.backward or y.dtype not in FLOATS:
@@ -105,26 +118,29 @@ class Layers:
                     layers[linear[y]] = None
             elif is_view(node) and node.inputs[0] in linear:
                 linear[y], ends[y] = linear[node.inputs[0]], ends[node.inputs[0]]
+            elif isinstance(node.op, ops.Pool) and (layer := linear.get(x := node.inputs[0])):
+                alone = all(len(self.flow.readers[z]) == 1 for z in (x, ends[x]))
+                if node.op.kind == "max" and layer.end is ends[x] and alone:
+                    layer.unpooled = layer.end if layer.unpooled is None else layer.unpooled
+                    linear[y], ends[y], layer.end = layer, y, y
+                else:
+                    summed.add(y)
+            elif summed.intersection(node.inputs):
+                if is_view(node) or self.flow.scaled_input(node) is not None:
+                    summed.add(y)
+                elif node.op in (ops.add, ops.sub):
+                    self._bias(node, int(node.inputs[0] in summed))
             elif node.op in (ops.add, ops.sub):
                 parts = [linear.get(x) for x in node.inputs]
                 found = [
                     p for p, x in zip(parts, node.inputs, strict=True) if p and p.end is ends[x]
                 ]
-                if len(set(found)) == 2 and all(
-                    len(self.flow.readers[x]) == 1 for x in node.inputs
-                ):
+                alone = all(len(self.flow.readers[x]) == 1 for x in node.inputs)
+                if len(set(found)) == 2 and alone and all(p.unpooled is None for p in found):
                     found[0].weights += found[1].weights
                     found[0].products += found[1].products
                     del layers[found[1]]
-                elif (
-                    found
-                    and None in parts
-                    and is_float_state(
-                        (bias := self.flow.source((node, parts.index(None)))).variable
-                    )
-                ):
-                    self._parameter(bias, "bias")
-                else:
+                elif not (found and None in parts and self._bias(node, parts.index(None))):
                     continue
                 linear[y], ends[y], found[0].end = found[0], y, y
         return list(layers)

@@ -70,7 +70,7 @@ class Placement:
             return x not in self.parameters and (x not in trained if requests else x in self.data)
 
         named = {x for r in requests if r.cost is not None for x in (*r.wrt, *r.known)}
-        layers = Layers(flow, self.precision._name_of, is_data, named)
+        layers = Layers(flow, self.precision._name_of, is_data, named, bool(requests))
         self.parameters = layers.parameters | self.parameters
         self.data |= layers.data
         self.trains = bool(requests) or any(x in self.parameters for x in graph.updates)
@@ -90,7 +90,7 @@ class Placement:
                 "the precision matches nothing in this function: no product reads a float shared "
                 "variable, and no value is declared with sx.mark"
             )
-        return self._rounded(graph, edges, values, layers.unrounded)
+        return self._rounded(graph, edges, values, layers)
 
     def _find_stored(
         self, graph: Graph, optimiser: Optimiser, values: dict[Variable, list[Site]]
@@ -130,7 +130,7 @@ class Placement:
         graph: Graph,
         edges: dict[Edge, Site],
         values: dict[Variable, list[Site]],
-        unrounded: dict[Variable, list[Apply]],
+        layers: Layers,
     ) -> Graph:
         plain: Substitution = {}
 
@@ -138,13 +138,13 @@ class Placement:
             for i, x in enumerate(node.inputs):
                 if (node, i) in edges:
                     inputs[i] = edges[node, i].forward(inputs[i])
-                elif node in unrounded.get(x, ()):
+                elif node in layers.unrounded.get(x, ()):
                     inputs[i] = plain[x]
             outputs = list(remake(node, inputs))
             plain.update(zip(node.outputs, outputs, strict=True))
             for i, y in enumerate(node.outputs):
                 for site in values.get(y, ()):
-                    outputs[i] = site.forward(outputs[i])
+                    outputs[i] = site.forward(outputs[i], y not in layers.pooled)
             return outputs
 
         result = graph.mapped(rebuild(graph.roots, visit))
@@ -165,8 +165,8 @@ class Placement:
         """A result of `grad`. That of a parameter is rounded here, once for all its uses."""
         if isinstance(x, SharedVariable) and x in self.parameters:
             return self._of(x, "gradient").forward(g)
-        site = site_of(x.owner)
-        return g if site is None else site.backward(g)
+        op = producer(x)
+        return op.site.backward(g, op.counts) if isinstance(op, ops.Quantize) and op.site else g
 
     def count(self, graph: Graph, rule: str | None = None) -> Graph:
         """Add the counters and the range rule. `rule` gives the graph of a calibration."""
@@ -179,7 +179,8 @@ class Placement:
             outputs = inputs[:1] if site and rule == "peak" else remake(node, inputs)
             if site in self.stored:  # the paper counts state as it was before the step
                 seen[site][self.stored[site]] = None
-            if site and (site not in self.stored or rule == "peak"):
+            counts = isinstance(node.op, ops.Quantize) and node.op.counts
+            if site and ((counts and site not in self.stored) or rule == "peak"):
                 seen[site][outputs[0]] = None
             return outputs
 

@@ -131,14 +131,14 @@ class Site:
         scale = math.ldexp(1, -format.frac_bits_at(self.bits, self._range))
         return codes.astype(f"{'int' if format.signed else 'uint'}{width}"), scale
 
-    def forward(self, x: Variable) -> Variable:
+    def forward(self, x: Variable, counts: bool = True) -> Variable:
         """`x`, rounded by this site."""
-        result: Variable = ops.Quantize(self.format, self)(x, *self._grid)
+        result: Variable = ops.Quantize(self.format, self, counts)(x, *self._grid)
         return result
 
-    def backward(self, g: Variable) -> Variable:
+    def backward(self, g: Variable, counts: bool = True) -> Variable:
         """The gradient `g` of this site's value, rounded by its own site."""
-        return g if self._gradient is None else self._gradient.forward(g)
+        return g if self._gradient is None else self._gradient.forward(g, counts)
 
     def _covering_range(self) -> int | None:
         """The least range whose largest value is above the peak, if the peak tells."""

@@ -81,7 +81,7 @@ from symfx.ops import (
 from symfx.ops import add_all as add
 from symfx.ops import mul_all as mul
 from symfx.tensor import inputs as _inputs
-from symfx.tensor import nnet
+from symfx.tensor import nnet, signal
 from symfx.tensor.inputs import (
     col,
     constant,
@@ -105,7 +105,7 @@ __all__ = [
     "log2", "lt", "matrix", "max", "maximum", "mean", "min", "minimum", "mod", "mul", "neg", "neq",
     "nnet", "ones", "ones_like", "or_", "outer", "pow", "power", "prod", "reshape", "round", "row",
     "scalar", "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft", "shape_padright",
-    "sin", "sqr", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "swapaxes", "switch",
+    "signal", "sin", "sqr", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "swapaxes", "switch",
     "tan", "tanh", "tensor3", "tensor4", "tensor5", "transpose", "true_div", "trunc", "var",
     "vector", "where", "xor", "zeros", "zeros_like",
 ]  # fmt: skip

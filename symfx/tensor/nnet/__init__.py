@@ -1,8 +1,9 @@
-"""Nonlinearities, dropout and losses."""
+"""Convolution, nonlinearities, dropout and losses."""
 
 from symfx.ops import (
     binary_crossentropy,
     categorical_crossentropy,
+    conv2d,
     logsoftmax,
     maxout,
     relu,
@@ -11,10 +12,13 @@ from symfx.ops import (
     softplus,
 )
 from symfx.streams import dropout
+from symfx.tensor.nnet import abstract_conv
 
 __all__ = [
+    "abstract_conv",
     "binary_crossentropy",
     "categorical_crossentropy",
+    "conv2d",
     "dropout",
     "logsoftmax",
     "maxout",

@@ -1,0 +1,53 @@
+"""The order in memory of a temporary's axes.
+
+A tensor is laid out like the largest one that it is computed from. So whatever follows a
+convolution keeps the channels last, and fuses with it, although its shape says otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from symfx import ops
+from symfx.graph import Variable
+from symfx.index import Index, loops
+from symfx.scalar import Scalar
+
+from .inlining import primitive, size
+from .kernel import find
+from .lowering import Effect, Lowering, Storage
+
+
+def choose_orders(effects: Iterable[Effect], storage: Storage) -> None:
+    """Matrices stay as they are, since products read either order."""
+    for effect in effects:
+        x = effect.domain
+        if effect.kind == "copy" or x.ndim < 3 or not size(x) or x in storage.orders:
+            continue
+        if x.owner is None or (effect.kind != "compute" and x in storage.stored):
+            continue
+        if isinstance(x.owner.op, (ops.Contraction, ops.Contiguous)):
+            continue
+        if not primitive(x.owner).scatters(x.owner) and (order := _order_of_reads(x, storage)):
+            storage.orders[x] = order
+
+
+def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
+    """The axes by falling stride in the largest buffers read, if those agree."""
+    _, at = loops(x.extents)
+    loads = find("load", [Lowering(storage, []).element(x, at)])
+    largest = max((size(load.attr) for load in loads), default=0)
+    moving = [axis for axis, index in enumerate(at) if index.terms]
+    orders = set()
+    for load in (load for load in loads if size(load.attr) == largest):
+        strides = {axis: _stride(load.args[0], *at[axis].terms) for axis in moving}
+        if all(strides.values()):
+            ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
+            orders.add(tuple(next(ranked) if axis in moving else axis for axis in range(x.ndim)))
+    return orders.pop() if len(orders) == 1 else None
+
+
+def _stride(address: Scalar, loop: Scalar) -> int:
+    """The shortest step that the address takes with the loop, or with a function of it."""
+    terms = Index.of(address).terms
+    return min((abs(factor) for atom, factor in terms.items() if loop in atom.free), default=0)

@@ -1,0 +1,322 @@
+"""Convolution in any number of dimensions, and its two adjoints.
+
+Images are `(batch, channels, *space)` and filters `(filters, channels / groups, *window)`. Each op
+expands to a matrix product that loads patches from a padded copy with the channels last, so that
+a row of a window is one run in memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symfx import dtypes
+from symfx.dtypes import Array
+from symfx.formats import check_choice, check_integer
+from symfx.graph import Apply, Shape, Variable, as_variable, show_shape
+
+from .base import common_extent
+from .products import Contraction, Dot
+from .shapes import as_shape, static_shape
+from .views import Contiguous, reshape
+from .windows import Pad, Patches, Slide, flipped, per_axis, taps
+
+
+@dataclass(frozen=True)
+class Geometry:
+    border: str | tuple[int, ...]  # "full", "half", or the zeros on each side of each axis
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    flip: bool
+
+    def slide(self, axis: int, size: int) -> Slide:
+        bare = Slide(size, self.stride[axis], 0, self.dilation[axis])
+        if isinstance(self.border, str):
+            return bare._replace(pad=bare.reach - 1 if self.border == "full" else bare.reach // 2)
+        return bare._replace(pad=self.border[axis])
+
+    def slides(self, filters: Sequence[int]) -> list[Slide]:
+        return [self.slide(axis, size) for axis, size in enumerate(filters[2:])]
+
+    def output(self, images: Shape, filters: Shape) -> Shape:
+        """The result's shape, after checking the operands'."""
+        rank = len(self.stride) + 2
+        if (len(images), len(filters)) != (rank, rank):
+            raise TypeError(f"images and filters must both have rank {rank}")
+        (batch, channels, *space), (count, depth, *window) = images, filters
+        if count is not None and count % self.groups:
+            raise ValueError(f"{count} filters do not divide into {self.groups} groups")
+        if channels is not None and depth is not None and channels != depth * self.groups:
+            groups = f" in each of {self.groups} groups" * (self.groups > 1)
+            raise ValueError(f"the images have {channels} channels, the filters {depth}{groups}")
+        counts = [
+            None if n is None or size is None else size and self.slide(axis, size).whole(n)
+            for axis, (n, size) in enumerate(zip(space, window, strict=True))
+        ]
+        if 0 in counts:
+            sizes = show_shape(tuple(window)), show_shape(tuple(space))
+            raise ValueError("a filter of size {} does not fit in an image of {}".format(*sizes))
+        return batch, count, *counts
+
+
+def _channels_last(x: Variable) -> Variable:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def _channels_second(x: Variable) -> Variable:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def _split(x: Any, axis: int, groups: int) -> Any:
+    """An array or a variable with one axis divided into groups."""
+    shape = x.extents if isinstance(x, Variable) else x.shape
+    return x.reshape((*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
+
+
+@dataclass(frozen=True)
+class Convolving(Contraction):
+    """One of the three ways to contract two of (images, filters, result) into the other."""
+
+    geometry: Geometry
+
+    def _taps(self, x: Array, w: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """For each cell of the filters, the views of the three arrays that it connects."""
+        groups, slides = self.geometry.groups, self.geometry.slides(w.shape)
+        w = _split(flipped(w) if self.geometry.flip else w, 0, groups)
+        for cell, windows, places in taps(slides, x.shape[2:], y.shape[2:]):
+            yield _split(x, 1, groups)[places], w[cell], _split(y, 1, groups)[windows]
+
+    def _operands(self, node: Apply, *arrays: Array) -> list[Array]:
+        """The first two arrays, and zeros for the output, all in its dtype."""
+        dtype = node.outputs[0].dtype
+        a, b, *shape = arrays
+        extents: Any = shape[0] if shape else self.geometry.output(a.shape, b.shape)
+        return [a.astype(dtype, copy=False), b.astype(dtype, copy=False), np.zeros(extents, dtype)]
+
+    def _patches(self, padded: Variable, slides: Sequence[Slide]) -> Variable:
+        """A matrix for each group, with a row for each window."""
+        patches = Patches(tuple(s._replace(pad=0) for s in slides))(Contiguous()(padded))
+        shape, middle = patches.extents, len(slides) + 1
+        rows, cells = math.prod(shape[:middle]), math.prod(shape[middle:-1])
+        groups, depth = self.geometry.groups, shape[-1] // self.geometry.groups
+        grouped = reshape(patches, [rows, cells, groups, depth]).transpose(2, 0, 1, 3)
+        return reshape(grouped, [groups, rows, cells * depth])
+
+    def _image_patches(self, x: Variable, filters: Sequence[int]) -> Variable:
+        slides, x = self.geometry.slides(filters), _channels_last(x)
+        pads = [0, *(slide.pad for slide in slides), 0]
+        places = tuple((pad, 1, n + 2 * pad) for pad, n in zip(pads, x.extents, strict=True))
+        return self._patches(Pad(places)(x), slides)
+
+    def _apply(self, patches: Variable, filters: Variable, shape: Sequence[int]) -> Variable:
+        """Images of `shape`, from filters that are `(groups, outputs, inputs, *window)`."""
+        matrices = Contiguous()(filters.transpose(0, *range(3, filters.ndim), 2, 1))
+        groups, _, terms = patches.extents
+        product = Dot()(patches, reshape(matrices, [groups, terms, filters.extents[1]]))
+        pixels = product.transpose(1, 0, 2)
+        return _channels_second(reshape(pixels, [shape[0], *shape[2:], shape[1]]))
+
+
+@dataclass(frozen=True)
+class Conv(Convolving):
+    def make_node(self, x: Any, w: Any) -> Apply:
+        x, w = as_variable(x), as_variable(w)
+        shape = self.geometry.output(x.type.shape, w.type.shape)
+        return self.node([x, w], dtypes.promote([x.dtype, w.dtype]), shape)
+
+    def compute(self, node: Apply, *arrays: Array) -> Any:
+        x, w, y = self._operands(node, *arrays)
+        for image, cell, result in self._taps(x, w, y):
+            result += np.einsum("bgc...,gfc->bgf...", image, cell, optimize=True)
+        return y
+
+    def pullback(self, g: Variable, y: Variable, x: Variable, w: Variable) -> Sequence[Any]:
+        return [
+            ConvInputGrad(self.geometry)(g, w, x.shape),
+            ConvFilterGrad(self.geometry)(x, g, w.shape),
+        ]
+
+    def expand(self, node: Apply) -> Variable:
+        (x, w), (y,) = node.inputs, node.outputs
+        filters = _split(flipped(w) if self.geometry.flip else w, 0, self.geometry.groups)
+        return self._apply(self._image_patches(x, w.extents), filters, y.extents)
+
+
+@dataclass(frozen=True)
+class ConvAdjoint(Convolving):
+    """Its third input is its output's shape, which a stride would hide."""
+
+    @property
+    def shape_inputs(self) -> tuple[int, ...]:
+        return (2,)
+
+    def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
+        """The shapes of the images, the filters and the convolution's result."""
+        raise NotImplementedError
+
+    def make_node(self, a: Any, b: Any, shape: Any) -> Apply:
+        a, b, shape = as_variable(a), as_variable(b), as_shape(shape)
+        images, filters, result = self.roles(a.type.shape, b.type.shape, static_shape(shape))
+        expected = self.geometry.output(images, filters)
+        try:
+            for pair in zip(expected, result, strict=True):
+                common_extent(pair)
+        except ValueError:
+            shapes = map(show_shape, (images, filters, expected, result))
+            raise ValueError("images {} and filters {} give {}, not {}".format(*shapes)) from None
+        return self.node([a, b, shape], dtypes.promote([a.dtype, b.dtype]), static_shape(shape))
+
+
+@dataclass(frozen=True)
+class ConvInputGrad(ConvAdjoint):
+    """The transposed convolution, of a result's gradient and the filters."""
+
+    def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
+        return output, b, a
+
+    def compute(self, node: Apply, *arrays: Array) -> Any:
+        g, w, x = self._operands(node, *arrays)
+        for image, cell, result in self._taps(x, w, g):
+            image += np.einsum("bgf...,gfc->bgc...", result, cell, optimize=True)
+        return x
+
+    def pullback(self, h: Variable, x: Variable, *inputs: Variable) -> Sequence[Any]:
+        g, w, _ = inputs
+        return [Conv(self.geometry)(h, w), ConvFilterGrad(self.geometry)(h, g, w.shape)]
+
+    def expand(self, node: Apply) -> Variable:
+        (g, w, _), shape = node.inputs, node.outputs[0].extents
+        slides = self.geometry.slides(w.extents)
+        places = [
+            (s.reach - 1 - s.pad, s.stride, n + s.reach - 1)
+            for s, n in zip(slides, shape[2:], strict=True)
+        ]
+        spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.extents[0])))(_channels_last(g))
+        patches = self._patches(spread, [s._replace(stride=1) for s in slides])
+        filters = _split(w if self.geometry.flip else flipped(w), 0, self.geometry.groups)
+        return self._apply(patches, filters.transpose(0, 2, 1, *range(3, filters.ndim)), shape)
+
+
+@dataclass(frozen=True)
+class ConvFilterGrad(ConvAdjoint):
+    """The filters' gradient, of the images and a result's gradient."""
+
+    def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
+        return a, output, b
+
+    def compute(self, node: Apply, *arrays: Array) -> Any:
+        x, g, w = self._operands(node, *arrays)
+        space = "xyz"[: x.ndim - 2]
+        for image, cell, result in self._taps(x, w, g):
+            cell += np.einsum(f"bgf{space},bgc{space}->gfc", result, image, optimize=True)
+        return w
+
+    def pullback(self, h: Variable, w: Variable, *inputs: Variable) -> Sequence[Any]:
+        x, g, _ = inputs
+        return [ConvInputGrad(self.geometry)(g, h, x.shape), Conv(self.geometry)(x, h)]
+
+    def expand(self, node: Apply) -> Variable:
+        (x, g, _), shape = node.inputs, node.outputs[0].extents
+        patches, groups = self._image_patches(x, shape), self.geometry.groups
+        pixels = reshape(_channels_last(g), [patches.extents[1], groups, shape[0] // groups])
+        product = Dot()(pixels.transpose(1, 2, 0), patches)
+        w = _channels_second(reshape(product, [shape[0], *shape[2:], shape[1]]))
+        return flipped(w) if self.geometry.flip else w
+
+
+def _geometry(border_mode: Any, subsample: Any, flip: Any, dilation: Any, groups: Any) -> Geometry:
+    if isinstance(border_mode, str):
+        check_choice("border_mode, unless it is a number,", border_mode, ("valid", "full", "half"))
+    if not isinstance(border_mode, str) or border_mode == "valid":
+        border_mode = per_axis(
+            "border_mode", 0 if isinstance(border_mode, str) else border_mode, 2, 0
+        )
+    check_integer("num_groups", groups, 1, 2**31)
+    steps = per_axis("subsample", subsample, 2, 1), per_axis("filter_dilation", dilation, 2, 1)
+    return Geometry(border_mode, *steps, int(groups), bool(flip))
+
+
+def _declared(name: str, value: Any, shape: Any) -> Variable:
+    """Theano's optional shapes only helped it choose an algorithm, so they are merely checked."""
+    x = as_variable(value)
+    known = [None if isinstance(n, Variable) else n for n in shape or ()]
+    if known and not x.type.admits(tuple(known)):
+        raise ValueError(f"{name} is {shape}, but the tensor is {x.type}")
+    return x
+
+
+def conv2d(
+    input: Any,
+    filters: Any,
+    input_shape: Any = None,
+    filter_shape: Any = None,
+    border_mode: Any = "valid",
+    subsample: Any = (1, 1),
+    filter_flip: bool = True,
+    image_shape: Any = None,
+    filter_dilation: Any = (1, 1),
+    num_groups: int = 1,
+) -> Variable:
+    """Images `(B, C, H, W)` convolved with filters `(F, C / num_groups, kh, kw)`.
+
+    With `k` the dilated size, the border of zeros is 0 ("valid"), `k - 1` ("full"), `k // 2`
+    ("half"), or the given number. An axis has `(n + 2 * border - k) // stride + 1` outputs.
+
+    >>> from symfx import function
+    >>> y = conv2d(np.float32([[[[0, 1, 2]]]]), np.float32([[[[1, 10]]]]))
+    >>> function([], y, device="numpy")()
+    array([[[[ 1., 12.]]]], dtype=float32)
+    """
+    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups)
+    x = _declared("input_shape", input, input_shape or image_shape)
+    return Conv(geometry)(x, _declared("filter_shape", filters, filter_shape))
+
+
+def _full_shape(name: str, shape: Any, inferred: Sequence[Any]) -> Variable:
+    """The first two extents follow from the operands, so they may be None."""
+    if isinstance(shape, Variable):
+        return as_shape(shape, 4)
+    if len(shape) != 4 or any(n is None for n in shape[2:]):
+        raise ValueError(f"{name} must have four extents, of which the last two are known: {shape}")
+    return as_shape([inferred[axis] if n is None else n for axis, n in enumerate(shape)])
+
+
+def conv2d_grad_wrt_inputs(
+    output_grad: Any,
+    filters: Any,
+    input_shape: Any,
+    filter_shape: Any = None,
+    border_mode: Any = "valid",
+    subsample: Any = (1, 1),
+    filter_flip: bool = True,
+    filter_dilation: Any = (1, 1),
+    num_groups: int = 1,
+) -> Variable:
+    """The transposed convolution. The options are those of the forward one."""
+    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups)
+    g, w = as_variable(output_grad), _declared("filter_shape", filters, filter_shape)
+    shape = _full_shape("input_shape", input_shape, [g.shape[0], w.shape[1] * num_groups])
+    return ConvInputGrad(geometry)(g, w, shape)
+
+
+def conv2d_grad_wrt_weights(
+    input: Any,
+    output_grad: Any,
+    filter_shape: Any,
+    input_shape: Any = None,
+    border_mode: Any = "valid",
+    subsample: Any = (1, 1),
+    filter_flip: bool = True,
+    filter_dilation: Any = (1, 1),
+    num_groups: int = 1,
+) -> Variable:
+    """The gradient of `conv2d` with respect to its filters."""
+    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups)
+    x, g = _declared("input_shape", input, input_shape), as_variable(output_grad)
+    shape = _full_shape("filter_shape", filter_shape, [g.shape[1], x.shape[1] // num_groups])
+    return ConvFilterGrad(geometry)(x, g, shape)

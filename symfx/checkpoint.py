@@ -1,0 +1,193 @@
+"""Saving and loading the state of functions.
+
+A checkpoint is an npz file without pickles. Each shared variable is an array under its name, and
+the array "@manifest" holds JSON: the format's version, each array's shape and dtype, each site's
+format, and the caller's extra data.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from symfx import ops
+from symfx.compile import Function
+from symfx.dtypes import Array
+from symfx.files import atomic
+from symfx.precision.placement import site_of
+from symfx.rewrite import leaves
+from symfx.state import LOCK, SharedVariable
+
+VERSION = 1
+MANIFEST = "@manifest"
+TUNING = ("initial_range", "max_overflow", "interval")  # of a format; they may change between runs
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, or belongs to another model."""
+
+
+class _State:
+    """The shared variables behind some functions, by key, and what describes them."""
+
+    def __init__(self, sources: Any, exclude: Iterable[SharedVariable]) -> None:
+        sources = list(sources) if isinstance(sources, (list, tuple)) else [sources]
+        for source in sources:
+            if not isinstance(source, (Function, SharedVariable)):
+                raise TypeError(f"expected compiled functions or shared variables, not {source!r}")
+        functions = [f for f in sources if isinstance(f, Function)]
+        self.has_function, self.updates = bool(functions), any(f.graph.updates for f in functions)
+        found = list(sources)
+        trained: set[object] = set()
+        self.formats: dict[str, dict[str, Any]] = {}
+        for f in functions:
+            found += leaves([*f.graph.roots, *f.graph.updates])
+            for node in f.passes["input"].toposort():
+                if isinstance(node.op, ops.Gradient):
+                    trained.update(node.op.request(node.inputs).wrt)
+            for site in filter(None, map(site_of, f.graph.toposort())):
+                fields = _fields(site.format)
+                self.formats[site.name] = {"format": type(site.format).__name__, **fields}
+
+        # Variables with one name are told apart by the order in which they were made.
+        variables = {x for x in found if isinstance(x, SharedVariable)}.difference(exclude)
+        names = {
+            x: quote(x.name or "unnamed", safe="")
+            for x in sorted(variables, key=lambda x: x.serial)
+        }
+        totals, seen = Counter(names.values()), Counter[str]()
+        self.variables: dict[str, SharedVariable] = {}
+        for x, name in names.items():
+            seen[name] += 1
+            self.variables[f"{name}#{seen[name]}of{totals[name]}" if totals[name] > 1 else name] = x
+        self.arrays = {
+            key: {"dtype": x.dtype, "shape": list(x.buffer.shape), "trained": x in trained}
+            for key, x in self.variables.items()
+        }
+
+    def differences(self, manifest: dict[str, Any]) -> Iterator[str]:
+        arrays, formats = manifest["arrays"], manifest["formats"]
+        for key, own in self.arrays.items():
+            if key in arrays and _describe(arrays[key]) != _describe(own):
+                yield f"{key} is {_describe(arrays[key])} in the file, but {_describe(own)} here"
+        for name in self.formats.keys() & formats.keys():
+            for field, value in formats[name].items():
+                if (here := self.formats[name].get(field)) != value:
+                    yield f"site {name} has {field} {value!r} in the file, but {here!r} here"
+                    break
+        yield from (f"the file has no {key}" for key in self.arrays if key not in arrays)
+        for key, entry in arrays.items():
+            if key not in self.arrays and (
+                self.updates or (self.has_function and entry["trained"])
+            ):
+                yield f"the model has no {key}"
+
+
+def _fields(format: Any) -> dict[str, Any]:
+    fields = dataclasses.asdict(format) if dataclasses.is_dataclass(type(format)) else {}
+    return json.loads(_dumps({k: v for k, v in fields.items() if k not in TUNING}))
+
+
+def _describe(entry: dict[str, Any]) -> str:
+    return f"{entry['dtype']}{tuple(entry['shape'])}"
+
+
+def _dumps(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if not isinstance(item, (np.generic, np.ndarray)):
+            raise TypeError(f"a checkpoint's extra data must be JSON, which {item!r} is not")
+        return item.tolist()
+
+    return json.dumps(value, default=plain)
+
+
+def save(
+    path: str | os.PathLike[str],
+    sources: Any,
+    extra: Any = None,
+    exclude: Iterable[SharedVariable] = (),
+) -> None:
+    """Write every shared variable that `sources` read or update, atomically.
+
+    `sources` is a function, a shared variable or a list of them. That covers parameters, momenta,
+    ranges, counters and random state. `exclude` leaves variables out, such as a data set. `extra`
+    is anything that JSON can hold, and `load` returns it.
+    """
+    with LOCK:
+        state = _State(sources, exclude)
+        manifest = dict(version=VERSION, arrays=state.arrays, formats=state.formats, extra=extra)
+        arrays = {MANIFEST: np.frombuffer(_dumps(manifest).encode(), "uint8")}
+        arrays |= {key: x.get_value() for key, x in state.variables.items()}
+    with atomic(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+
+
+def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVariable] = ()) -> Any:
+    """Set the state of `sources` from a checkpoint, on any device, and return its extra data.
+
+    Functions that update anything need exactly the file's variables, and those that only infer
+    need all its trained parameters. Shared variables alone take just their own values. If the file
+    does not fit, `CheckpointError` names the difference and nothing changes.
+    """
+    with LOCK, _opened(path) as (archive, manifest):
+        state = _State(sources, exclude)
+        if differences := sorted(state.differences(manifest), key=lambda d: d.startswith("the ")):
+            more = f"; and {len(differences) - 3} more" * (len(differences) > 3)
+            listed = "; ".join(differences[:3])
+            raise CheckpointError(f"{path} belongs to another model: {listed}{more}")
+        values = {x: _read(archive, key) for key, x in state.variables.items()}
+        for x, value in values.items():
+            if (value.dtype.name, value.shape) != (x.dtype, x.buffer.shape):
+                raise ValueError(f"{x} is not as the manifest describes it")
+        for x, value in values.items():
+            x.set_value(value)
+        return manifest["extra"]
+
+
+def read_extra(path: str | os.PathLike[str]) -> Any:
+    with _opened(path) as (_, manifest):
+        return manifest["extra"]
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    """The archive and its manifest. Damage can raise almost anything, so all is blamed on it."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if f"{MANIFEST}.npy" not in archive.namelist():
+                    raise CheckpointError(f"{path} is not a symfx checkpoint: it has no manifest")
+                manifest = json.loads(_read(archive, MANIFEST).tobytes())
+                if manifest["version"] != VERSION:
+                    raise CheckpointError(
+                        f"{path} has checkpoint version {manifest['version']}, and this symfx "
+                        f"reads version {VERSION}"
+                    )
+                yield archive, manifest
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise CheckpointError(f"{path} is damaged, or is not a checkpoint: {error}") from error
+
+
+def _read(archive: zipfile.ZipFile, key: str) -> Array:
+    """An array, with its checksum tested. Its header cannot claim more than the member holds."""
+    data = archive.read(f"{key}.npy")
+    header = io.BytesIO(data)
+    np.lib.format.read_magic(header)
+    shape, fortran, dtype = np.lib.format.read_array_header_1_0(header)
+    values = np.frombuffer(data, dtype, offset=header.tell())
+    return values.reshape(shape, order="F" if fortran else "C")

@@ -1,0 +1,236 @@
+"""The command's options, and the checks that need no data."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import symfx as sx
+from symfx.data import SOURCES
+from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS
+
+ALIASES = {"flp": "float32", "hflp": "float16", "fxp": "fixed"}
+BUILT_IN = [name for name, task in TASKS.items() if task.data]
+SWEEPS: dict[str, tuple[str, dict[str, Sequence[float]]]] = {
+    "bits": ("bits", {"fixed": range(10, 23, 2), "dfxp": range(6, 14)}),
+    "storage-bits": ("storage_bits", {"fixed": range(12, 25, 2), "dfxp": range(8, 16)}),
+    "range": ("initial_range", {"fixed": range(0, 9), "dfxp": range(-3, 14, 2)}),
+    "max-overflow": ("max_overflow", {"dfxp": (0.0, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)}),
+}
+"""For each choice of --vary: the setting, and its usual values in each format."""
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if low <= (value := kind(text)) <= high and math.isfinite(value):
+                return value
+        except (ValueError, OverflowError):
+            pass
+        limits = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        what = "an integer" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {what} {limits}, not {text!r}")
+
+    return parse
+
+
+def _format(text: str) -> str:
+    if (name := ALIASES.get(text.lower(), text.lower())) not in FORMATS:
+        raise argparse.ArgumentTypeError(f"{text!r} is no format; choose from {', '.join(FORMATS)}")
+    return name
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+class Setting(NamedTuple):
+    parse: Callable[[str], Any]
+    help: str
+
+
+SETTINGS = {
+    "epochs": Setting(_number(int, 0, 10**6), "the schedules scale to it (default: the paper's)"),
+    "seed": Setting(_number(int, 0, 2**32 - 1), "of weights, masks and order (default: 1234)"),
+    "batch": Setting(_number(int, 1), "examples in a step (default: the paper's)"),
+    "rate": Setting(_number(float, 1e-30, 1e30), "the first learning rate (default: the paper's)"),
+    "bits": Setting(_number(int, 2, 32), "width with the sign (default: 10 in dfxp, 20 in fixed)"),
+    "storage_bits": Setting(_number(int, 2, 32), "of stored parameters (default: 2 more in dfxp)"),
+    "initial_range": Setting(
+        _number(int, -64, 64), "values lie below 2 to this power (default: 5)"
+    ),
+    "interval": Setting(_number(int, 1, 10**9), "steps between range updates (default: 100)"),
+    "max_overflow": Setting(_number(float, 0, 1), "share that may overflow (default: 0.0001)"),
+    "calibration_epochs": Setting(_number(int, 0, 10**6), "to find the first ranges (default: 2)"),
+}
+POSITIONAL = (
+    "initial_range",
+    "bits",
+    "storage_bits",
+    "interval",
+    "max_overflow",
+    "calibration_epochs",
+)
+"""What follows the format in the original program's form."""
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
+    parser.add_argument("task", help=f"{', '.join(BUILT_IN)}, or your own FILE.csv or FILE.npz")
+    add = parser.add_argument_group("data and results").add_argument
+    add("--data", type=_path, metavar="PATH", help="a folder, an archive or one of the files")
+    add("--label", metavar="NAME", help="the column or array of a table that holds the classes")
+    add(
+        "--data-memory",
+        type=_number(float, 0),
+        metavar="MB",
+        help="stream a data set that is larger (default: half of a GPU's free memory)",
+    )
+    add("--device", choices=["auto", "cpu", "cuda", "numpy"], default="auto")
+    add("--out", type=_path, metavar="DIR", help=out)
+    add("--json", action="store_true", help="print the result as JSON, and the rest on stderr")
+    add = parser.add_argument_group("training").add_argument
+    for name, setting in SETTINGS.items():
+        add(_flag(name), type=setting.parse, metavar="N", help=setting.help)
+    add(
+        "--without",
+        action="extend",
+        nargs="+",
+        choices=[*ODDITIES, "all"],
+        metavar="ODDITY",
+        help="leave out oddities of the original program, or all. "
+        + "; ".join(f"{name}: {text}" for name, text in ODDITIES.items()),
+    )
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="symfx", description="Train networks in low precision.")
+    parser.add_argument("--version", action="version", version=f"symfx {sx.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        description = f"{about[0].upper()}{about[1:]}."
+        return commands.add_parser(name, help=about, description=description, allow_abbrev=False)
+
+    train = command("train", "train a maxout network of Courbariaux, Bengio and David")
+    _add_run_options(train, "write the metrics and the plots here")
+    train.add_argument(
+        "original",
+        nargs="*",
+        default=[],
+        metavar="FORMAT ...",
+        help="the original program's form, whose widths leave out the sign: "
+        "FLP, HFLP, FXP 5 19 19 or DFXP 5 9 11 100 0.0001 2",
+    )
+    train.add_argument("--format", type=_format, help=f"{', '.join(FORMATS)} (default: dfxp)")
+    train.add_argument(
+        "--checkpoint",
+        type=_path,
+        metavar="FILE",
+        help="save after every epoch and at Ctrl-C, and resume if FILE exists",
+    )
+
+    kept = "the folder of results, from which it resumes (default: symfx-results/TASK)"
+    _add_run_options(command("reproduce", "train in the four formats, and print the table"), kept)
+
+    sweep = command("sweep", "plot the error against a width or the range")
+    _add_run_options(sweep, kept)
+    sweep.add_argument("--vary", choices=SWEEPS, default="bits", help="default: bits")
+    sweep.add_argument("--values", nargs="+", metavar="N", help="default: around the paper's")
+    sweep.add_argument(
+        "--format",
+        type=_format,
+        nargs="+",
+        help="fixed, dfxp or both (default: fixed for the range, and otherwise dfxp)",
+    )
+
+    data = command("data", "download a data set, and check it")
+    data.add_argument("name", type=lambda text: text.lower().removeprefix("pi_"), choices=SOURCES)
+    data.add_argument("--to", type=_path, metavar="DIR", help="default: where train looks for it")
+    data.add_argument("--mirror", metavar="URL", help="a folder that holds the published files")
+    return parser, commands.choices
+
+
+def _read_original(args: argparse.Namespace) -> None:
+    name, *numbers = args.original
+    values = {"format": _format(name)}
+    count = len(OPTIONS[values["format"]])
+    if len(numbers) not in (0, min(3, count), count):
+        wanted = ", ".join(x.replace("_", " ") for x in POSITIONAL[:count])
+        raise argparse.ArgumentTypeError(f"{name} takes {count} numbers: {wanted or 'none'}")
+    for setting, text in zip(POSITIONAL, numbers, strict=False):
+        unsigned = setting.endswith("bits")
+        values[setting] = (
+            _number(int, 1, 31)(text) + 1 if unsigned else SETTINGS[setting].parse(text)
+        )
+    for setting, value in values.items():
+        if getattr(args, setting) not in (None, value):
+            raise argparse.ArgumentTypeError(
+                f"{_flag(setting)} contradicts {' '.join(args.original)}"
+            )
+        setattr(args, setting, value)
+
+
+def _read_sweep(args: argparse.Namespace) -> None:
+    args.setting, usual = SWEEPS[args.vary]
+    if getattr(args, args.setting) is not None:
+        raise argparse.ArgumentTypeError(f"{_flag(args.setting)} is what varies: use --values")
+    parts = [part for text in args.values or () for part in text.split(",") if part]
+    values = sorted({SETTINGS[args.setting].parse(part) for part in parts})
+    args.lines = {}
+    for format in args.format or ["fixed" if args.vary == "range" else "dfxp"]:
+        if format not in usual:
+            raise argparse.ArgumentTypeError(f"{format} has no {args.vary} to vary")
+        args.lines[format] = values or list(usual[format])
+
+
+def _complete(args: argparse.Namespace) -> None:
+    """Set `task` and `table`, and `chosen` to the settings that were given."""
+    args.table = None
+    if args.task.lower() in BUILT_IN:
+        args.task = args.task.lower()
+        if args.label is not None:
+            raise argparse.ArgumentTypeError(f"--label is for your own table, not for {args.task}")
+    elif not (_path(args.task).suffix or _path(args.task).is_file()):
+        raise argparse.ArgumentTypeError(
+            f"{args.task!r} is no task; choose from {', '.join(BUILT_IN)}, or give a .csv or .npz file"
+        )
+    elif args.data or args.without:
+        raise argparse.ArgumentTypeError("--data and --without are for the paper's tasks")
+    else:
+        args.table, args.task = _path(args.task), "table"
+
+    formats: Sequence[str] = FORMATS
+    if args.command == "train":
+        if args.original:
+            _read_original(args)
+        args.format = args.format or "dfxp"
+        formats = [args.format]
+    elif args.command == "sweep":
+        _read_sweep(args)
+        formats = list(args.lines)
+    args.chosen = {name: x for name in SETTINGS if (x := getattr(args, name)) is not None}
+    for name in POSITIONAL:
+        if name in args.chosen and not any(name in OPTIONS[format] for format in formats):
+            raise argparse.ArgumentTypeError(f"{_flag(name)} has no meaning in {formats[0]}")
+    if args.without:
+        args.chosen["without"] = list(ODDITIES) if "all" in args.without else args.without
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, commands = _parsers()
+    args = parser.parse_args(argv)
+    try:
+        if args.command != "data":
+            _complete(args)
+    except argparse.ArgumentTypeError as error:
+        commands[args.command].error(str(error))
+    return args

@@ -1,0 +1,137 @@
+"""What the commands that train share: finding the data, stopping safely, and saying how it goes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from symfx import data, files
+from symfx.paper import results
+from symfx.paper.tasks import TASKS, Settings, settings_for
+from symfx.paper.training import Diverged, Run
+
+SAMPLE_EPOCHS = 10
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """A first Ctrl-C or SIGTERM is only noted, so that the step can end and be saved."""
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    main = threading.current_thread() is threading.main_thread()
+    before = {x: signal.signal(x, note) for x in (signal.SIGINT, signal.SIGTERM) if main}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class Session:
+    """Runs on one data set."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.chosen = args, dict(args.chosen)
+        self.name = args.table.stem if args.table else args.task
+        self.source = args.table or args.data or self._usual_place()
+        kind = TASKS[args.task].data
+        self.data = (
+            data.load(kind, self.source) if kind else data.load_table(args.table, args.label)
+        )
+        for note in self.data.notes if self.source != data.SAMPLE else ():
+            self.say(f"Data: {note}")
+        parts = (len(part) for part in (self.data.train, self.data.valid, self.data.test))
+        self.say("Data: {:,} training, {:,} validation and {:,} test examples".format(*parts))
+
+    def _usual_place(self) -> Path:
+        kind = TASKS[self.args.task].data or ""
+        if (folder := data.default_folder(kind)).exists():
+            return folder
+        advice = f"give --data, or download it with `symfx data {kind}`"
+        if kind != "mnist":
+            raise data.DataError(f"there is no {kind} in {folder}; {advice}")
+        self.say(f"Training on a small bundled sample of MNIST. For all of it, {advice}.")
+        self.chosen.setdefault("epochs", SAMPLE_EPOCHS)
+        return data.SAMPLE
+
+    def say(self, text: str) -> None:
+        print(text, file=sys.stderr if self.args.json else sys.stdout, flush=True)
+
+    def conclude(self, result: Any, text: str) -> None:
+        self.say(text)
+        if self.args.json:
+            print(json.dumps(result))
+
+    def settings(self, format: str, **changes: Any) -> Settings:
+        return settings_for(self.args.task, format, self.data, self.chosen | changes)
+
+    def train(
+        self, settings: Settings, checkpoint: Path | None, out: Path | None
+    ) -> tuple[Run, dict[str, Any]]:
+        """The finished run and its result. `out` gets what there is, however the run ends."""
+        start, title = time.perf_counter(), f"{self.name} in {settings.describe()}"
+        memory = None if self.args.data_memory is None else int(self.args.data_memory * 1e6)
+        run = Run(settings, self.data, self.args.device, checkpoint, memory)
+        history = run.progress.history
+        self.say(f"{title}, on {run.device}" + ", streaming the data" * run.feed.streams)
+        if run.resumed:
+            self.say(f"Resuming from {checkpoint}, after {run.progress.steps:,} steps.")
+            if (planned := run.progress.schedule_epochs) != settings.epochs:
+                self.say(f"The schedules stay those of {planned} epochs, with which the run began.")
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+            results.write_metrics(out, history)
+        try:
+            self._epochs(run, out)
+        finally:
+            if out and history:
+                results.write_plots(out, title, history)
+        result = results.summary(run) | {
+            "data": "sample" if self.source == data.SAMPLE else str(self.source),
+            "seconds": round(time.perf_counter() - start, 2),
+        }
+        if out:
+            files.write_text(out / "result.json", json.dumps(result) + "\n")
+        return run, result
+
+    def _epochs(self, run: Run, out: Path | None) -> None:
+        try:
+            with _stop_requests() as received:
+                for epoch in run.epochs(lambda: bool(received)):
+                    self.say(results.epoch_line(epoch, run.settings.epochs))
+                    if out:
+                        results.write_metrics(out, run.progress.history)
+                if received:
+                    raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            if run.path and run.path.exists():
+                raise KeyboardInterrupt(f"; the same command resumes from {run.path}") from None
+            raise
+
+    def trial(self, settings: Settings, parent: Path) -> dict[str, Any]:
+        """The result of one run among many. Its folder is named by all that decides it."""
+        folder = parent / results.trial_name(settings, self.data)
+        if (result := results.read_result(folder)) is None:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                result = self.train(settings, folder / "checkpoint.npz", folder)[1]
+            except Diverged as error:
+                self.say(f"Stopped: {error}")
+                result = results.divergence(settings, str(error))
+                files.write_text(folder / "result.json", json.dumps(result) + "\n")
+        else:
+            self.say(f"{self.name} in {settings.describe()}: finished earlier")
+        return result | {"folder": str(folder)}

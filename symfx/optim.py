@@ -1,0 +1,93 @@
+"""Learning rules, constraints and schedules.
+
+A rule takes a scalar loss or a list of gradients, and the parameters. It returns a dict of updates
+for `function`. A learning rate is a number, a symbolic scalar, or a list with one per parameter.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symfx import ops
+from symfx.gradient import grad
+from symfx.graph import Variable, as_variable
+from symfx.state import SharedVariable, shared
+
+__all__ = ["exponential_schedule", "linear_schedule", "max_norm", "momentum", "sgd"]
+
+Updates = dict[SharedVariable, Variable]
+
+
+def _terms(
+    loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any
+) -> list[tuple[SharedVariable, Variable, Any]]:
+    """Each parameter with its gradient and its learning rate."""
+    params = list(params)
+    for p in params:
+        if not isinstance(p, SharedVariable):
+            raise TypeError(f"parameters must be shared variables, not {p!r}")
+    if len(set(params)) < len(params):
+        raise ValueError(f"a parameter is listed twice in {params}")
+    many = (list, tuple)
+    grads = loss_or_grads if isinstance(loss_or_grads, many) else grad(loss_or_grads, params)
+    rates = rate if isinstance(rate, many) else [rate] * len(params)
+    for what, items in (("gradients", grads), ("learning rates", rates)):
+        if len(items) != len(params):
+            raise ValueError(f"there are {len(items)} {what} for {len(params)} parameters")
+    return list(zip(params, grads, rates, strict=True))
+
+
+def sgd(loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any) -> Updates:
+    """`p -= learning_rate * g`"""
+    return {p: p - rate * g for p, g, rate in _terms(loss_or_grads, params, learning_rate)}
+
+
+def momentum(
+    loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any, momentum: Any = 0.9
+) -> Updates:
+    """`v = momentum * v - learning_rate * g`, then `p += v`. Each `v` starts at zero."""
+    updates: Updates = {}
+    for p, g, rate in _terms(loss_or_grads, params, learning_rate):
+        zeros = np.zeros_like(p.get_value())
+        velocity = shared(zeros, f"{p.name or 'param'}.velocity", broadcastable=p.broadcastable)
+        updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
+        updates[p] = p + updates[velocity]
+    return updates
+
+
+def max_norm(w: Any, limit: Any, axis: Any = 0) -> Variable:
+    """`w`, with each slice whose L2 norm over `axis` exceeds `limit` scaled down to it.
+
+    The other slices are unchanged, bit for bit. For filters, use `axis=(1, 2, 3)`.
+    """
+    if not isinstance(limit, Variable) and not limit > 0:
+        raise ValueError(f"max_norm: the limit must be positive, not {limit}")
+    w = as_variable(w)
+    norm = ops.sqrt(ops.sum(ops.sqr(w), axis, keepdims=True))
+    return ops.cast(w * ops.switch(norm > limit, limit / norm, 1), w.dtype)
+
+
+def _share(t: Any, length: float) -> Any:
+    if not length > 0:
+        raise ValueError(f"a schedule's length must be positive, not {length}")
+    return ops.minimum(t / length, 1) if isinstance(t, Variable) else min(t / length, 1)
+
+
+def linear_schedule(t: Any, start: float, end: float, length: float) -> Any:
+    """From `start` at `t = 0` to `end` at `length`, and constant after. `t` may be symbolic.
+
+    >>> [linear_schedule(epoch, 1.0, 0.5, 2) for epoch in range(4)]
+    [1.0, 0.75, 0.5, 0.5]
+    """
+    share = _share(t, length)
+    return start * (1 - share) + end * share
+
+
+def exponential_schedule(t: Any, start: float, end: float, length: float) -> Any:
+    """As `linear_schedule`, but by the same factor in each step."""
+    if not (start > 0 and end > 0):
+        raise ValueError(f"an exponential schedule needs positive ends, not {start} and {end}")
+    return start * (end / start) ** _share(t, length)

@@ -1,0 +1,142 @@
+"""What runs leave behind: metrics, summaries, tables and plots.
+
+`plots` is imported where it is used, since Matplotlib takes half a second to load.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from symfx.data import Dataset
+from symfx.files import write_text
+from symfx.paper.tasks import Settings
+from symfx.paper.training import Epoch, Run
+
+VERSION = 1  # of result.json
+Result = dict[str, Any]
+NAMES = {
+    "float32": "Single-precision floating point",
+    "float16": "Half-precision floating point",
+    "fixed": "Fixed point",
+    "dfxp": "Dynamic fixed point",
+}
+LABELS = {
+    "bits": "bits in propagations, with the sign",
+    "storage_bits": "bits of stored parameters, with the sign",
+    "initial_range": "initial range: values lie below 2 to this power",
+    "max_overflow": "share of values that may overflow",
+}
+
+
+def summary(run: Run) -> Result:
+    """The settings, the errors at the best epoch by validation, and a hash of the last state."""
+    return {
+        "version": VERSION,
+        **run.settings.used(),
+        "device": run.device,
+        "best_epoch": run.best["epoch"],
+        **{key: run.best.get(key) for key in ("train_error", "valid_error", "test_error")},
+        "state_sha256": run.network.state_sha256(),
+    }
+
+
+def divergence(settings: Settings, where: str) -> Result:
+    errors = dict.fromkeys(("best_epoch", "valid_error", "test_error"))
+    return {"version": VERSION, **settings.used(), **errors, "diverged": where}
+
+
+def trial_name(settings: Settings, data: Dataset) -> str:
+    digest = hashlib.sha256(json.dumps([asdict(settings), data.digest]).encode()).hexdigest()
+    widths = f"-{settings.bits}-{settings.storage_bits}" if settings.bits else ""
+    return f"{settings.format}{widths}-{digest[:8]}"
+
+
+def read_result(folder: Path) -> Result | None:
+    """None if it is absent or damaged: the checkpoint beside it gives it again."""
+    try:
+        result = json.loads((folder / "result.json").read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return result if isinstance(result, dict) and result.get("version") == VERSION else None
+
+
+def epoch_line(epoch: Epoch, epochs: int) -> str:
+    train = f"training {epoch['train_error']:6.2%}" if "train_error" in epoch else " " * 15
+    rest = "validation {valid_error:6.2%}  test {test_error:6.2%}".format(**epoch)
+    return f"epoch {epoch['epoch']:{len(str(epochs))}}  errors: {train}  {rest}"
+
+
+def write_metrics(folder: Path, history: Sequence[Epoch]) -> None:
+    write_text(folder / "metrics.jsonl", "".join(json.dumps(epoch) + "\n" for epoch in history))
+
+
+def write_plots(folder: Path, title: str, history: Sequence[Epoch]) -> None:
+    from symfx.paper import plots
+
+    plots.learning_curves(folder / "curves.png", title, history)
+    if history[0]["ranges"]:
+        plots.ranges(folder / "ranges.png", title, history)
+    else:
+        (folder / "ranges.png").unlink(missing_ok=True)  # another run's
+
+
+def write_comparison(path: Path, title: str, trials: Sequence[Result]) -> None:
+    from symfx.paper import plots
+
+    metrics = {trial["format"]: Path(trial["folder"], "metrics.jsonl") for trial in trials}
+    lines = {name: file.read_text().splitlines() for name, file in metrics.items()}
+    plots.comparison(path, title, {name: list(map(json.loads, x)) for name, x in lines.items()})
+
+
+def _markdown(heads: Sequence[str], trials: Sequence[Result], cells: Sequence[list[Any]]) -> str:
+    """A row for each trial: its cells, then its errors."""
+    rows = [[*heads, "Best epoch", "Validation error", "Test error"]]
+    for trial, row in zip(trials, cells, strict=True):
+        if "diverged" in trial:
+            rows.append([*row, "", "diverged", "diverged"])
+        else:
+            errors = (f"{trial[key]:.2%}" for key in ("valid_error", "test_error"))
+            rows.append([*row, trial["best_epoch"], *errors])
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    padded = (map(str.ljust, map(str, row), widths) for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+
+def _format_cells(trial: Result) -> list[Any]:
+    widths = (trial.get(key, trial["format"][-2:]) for key in ("bits", "storage_bits"))
+    return [NAMES[trial["format"]], *widths]
+
+
+def formats_table(trials: Sequence[Result]) -> str:
+    return _markdown(
+        ["Format", "Propagations", "Updates"], trials, list(map(_format_cells, trials))
+    )
+
+
+def write_sweep(
+    stem: Path, title: str, setting: str, baseline: Result, trials: list[Result]
+) -> str:
+    """Write the plot and the table, and return the table."""
+    from symfx.paper import plots
+
+    heads, every = ["Format", "Propagations", "Updates"], [baseline, *trials]
+    cells = list(map(_format_cells, every))
+    if not setting.endswith("bits"):
+        heads.append(setting.replace("_", " ").capitalize())
+        cells = [[*row, trial.get(setting, "")] for row, trial in zip(cells, every, strict=True)]
+    table = _markdown(heads, every, cells)
+    write_text(stem.with_suffix(".md"), table + "\n")
+    lines: dict[str, tuple[list[float], list[float | None]]] = {}
+    for trial in trials:
+        values, errors = lines.setdefault(trial["format"], ([], []))
+        values.append(trial[setting])
+        errors.append(trial["test_error"])
+    level = {} if "diverged" in baseline else {"float32": baseline["test_error"]}
+    plots.sweep(stem.with_suffix(".png"), title, LABELS[setting], lines, level)
+    return table

@@ -1,0 +1,5 @@
+"""Pooling, where Theano has it."""
+
+from symfx.ops import pool_2d
+
+__all__ = ["pool_2d"]

@@ -1,0 +1,185 @@
+"""Users' own tables, as people and spreadsheets write them."""
+
+import gzip
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from symfx.data import DataError, layout, load_table, sheet
+
+RANDOM = np.random.default_rng(0)
+CODES = np.arange(150) // 50
+X = (RANDOM.normal(size=(150, 3)) * [1, 2, 900] + [5, 0, 5000]).round(2)
+KINDS = np.array(["ash", "birch", "épicéa"])[CODES]
+HEADER = "length,width,mass,tree\n"
+
+
+def table(form="{0},{1},{2},{kind}", header=HEADER):
+    rows = (form.format(*X[i], kind=KINDS[i], code=CODES[i], i=i, odd=i % 2) for i in range(150))
+    return header + "".join(f"{row}\n" for row in rows)
+
+
+TEXT = table()
+LINES = TEXT.splitlines(keepends=True)
+GERMAN = str.maketrans(",.", ";,")
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    # Several blocks, and rows beyond those that decide the layout.
+    monkeypatch.setattr(sheet, "BLOCK_CELLS", 200)
+    monkeypatch.setattr(layout, "HEAD_ROWS", 120)
+
+    def read(content, label=None):
+        path = tmp_path / ("mine.npz" if isinstance(content, dict) else "mine.csv")
+        if isinstance(content, dict):
+            np.savez(path, **content)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_table(path, label)
+
+    return read
+
+
+def check(data, inputs=X):
+    """Each row is there once, with its label, standardised by the training rows."""
+    rows = np.empty(150, int)
+    rows[np.argsort(data.inputs[:, 2])] = np.argsort(inputs[:, 2])
+    train = inputs[rows[data.train]]
+    assert_allclose(data.inputs, (inputs[rows] - train.mean(axis=0)) / train.std(axis=0), atol=1e-6)
+    assert_array_equal(data.labels, CODES[rows].astype("int32"), strict=True)
+    assert (data.classes, data.divisor, data.inputs.dtype) == (3, 1, "float32")
+    assert data.inputs.flags.c_contiguous
+    return rows
+
+
+SPELLINGS = {
+    "plain": TEXT,
+    "gzip": gzip.compress(TEXT.encode()),
+    **{code: TEXT.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "crlf": TEXT.replace("\n", "\r\n"),
+    "cr": TEXT.replace("\n", "\r"),
+    "tabs": TEXT.replace(",", "\t"),
+    "spaces": TEXT.replace(",", "   "),
+    "padded": table(' {0} , {1}, {2} , "{kind}" '),
+    "excel's hint": "sep=;\n" + TEXT.replace(",", ";"),
+    "decimal commas": TEXT.translate(GERMAN),
+    "thousands": table('{0},{1},"${2:,.2f}",{kind}'),
+    "german thousands": table("{0};{1};{2:,.2f};{kind}", HEADER.replace(",", ";")).translate(
+        str.maketrans(",.", ".,")
+    ),
+    "quoted": table('"{0}","{1}","{2}","{kind}"'),
+    "titles": "Trees of 2024,,,\nRows:,150\n\n" + TEXT + "\nSource: the forest\n",
+    "units and total": HEADER + "m,m,kg,\n" + table(header="") + "Total,1,2,\n",
+    "blank rows": TEXT.replace("ash\n", "ash\n\n,,,\n"),
+    "trailing separators": TEXT.replace("\n", ",\n"),
+    "joined": "".join([*LINES[:70], HEADER, "# more trees\n", *LINES[70:]]),
+    "case and accents": TEXT.replace("ash", "ASH.", 3).replace("é", "e\u0301", 3),
+    "no header": table(header=""),
+    "no header, label first": table("{code},{0},{1},{2}", ""),
+    "numbered header": table("{0},{1},{2},{code}", "0,1,2,3\n"),
+    "years": table(header="2019,2020,2021,tree\n"),
+    "savetxt": table("{0:e} {1:e} {2:e} {code:e}", "# a b c d\n"),
+    "pandas": table("{i},{0},{1},{2},{kind}", "," + HEADER),
+    "r": table('"r{i}",{0},{1},{2},{kind}'),
+    "identifiers": table("{i}7,tree {i},{code},{0},{1},{2}", "TreeId,name,Class,a,b,c\n"),
+    "1 and 1.0": table("{0},{1},{2},{code}").replace(",1\n", ",1.0\n", 9),
+    "npz": {"X": X, "y": KINDS},
+    "sklearn": {"data": X, "target": CODES * 2 - 1, "names": np.array([None])},
+    "unnamed, one-hot images": {"arr_0": X.reshape(150, 1, 3), "arr_1": np.eye(3)[CODES]},
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_gives_the_same_table(spelling, read):
+    data = read(SPELLINGS[spelling])
+    check(data)
+    assert data[2:5] == (range(100), range(100, 125), range(125, 150))
+    assert set(data.labels[data.test]) == {0, 1, 2}  # although the file is sorted
+    assert data.digest == read(TEXT).digest
+
+
+@pytest.mark.parametrize("label", ["Kind", "kind", "1"])
+def test_the_label_can_be_chosen(label, read):
+    data = read(table("{code},{0},{1},{2},{odd}", "Kind,a,b,c,class\n"), label)
+    check(data, np.c_[X, np.arange(150) % 2])
+    assert "the label is column 1 ('Kind'), as asked" in data.notes
+
+
+def test_categories_become_one_input_each(read):
+    data = read(table("{0},{1},{2},side {odd},{kind}", "a,b,c,side,label\n"))
+    check(data, np.c_[X, np.eye(2)[np.arange(150) % 2]])
+    assert any("column 4 ('side') is text" in note for note in data.notes)
+
+
+def test_constant_columns_and_large_offsets_are_safe(read):
+    data = read({"x": np.c_[X + 1e8, np.full(150, 0.1)], "y": CODES})
+    assert not data.inputs[:, 3].any()
+    check(data._replace(inputs=data.inputs[:, :3].copy()))
+
+
+def test_given_parts_are_kept(read):
+    arrays = {"x_train": X[:120], "y_train": CODES[:120], "x_test": X[120:], "y_test": CODES[120:]}
+    data = read(arrays)
+    assert check(data)[data.test].tolist() == list(range(120, 150)) and len(data.valid) == 20
+    arrays |= {
+        "x_train": X[:110],
+        "y_train": CODES[:110],
+        "X_val": X[110:120],
+        "y_val": CODES[110:120],
+    }
+    data = read(arrays)
+    assert check(data)[data.valid].tolist() == list(range(110, 120))
+    check(read({"x": X, "y": X[:, 0], "tree": KINDS}, "tree"))
+
+
+def with_line(number, text):
+    return "".join([*LINES[: number - 1], f"{text}\n", *LINES[number:]])
+
+
+REFUSALS = [
+    (b"", "is empty"),
+    (HEADER, "no rows of data"),
+    ("Just a sentence.\nAnd\nmore\n", "no table"),
+    (b"PK\x03\x04", "workbook"),
+    (gzip.compress(TEXT.encode())[:-30], "cannot read"),
+    (TEXT.encode() + bytes(99), "not text"),
+    (with_line(140, "1,oops,3,ash"), "line 140, column 2 ('width') holds 'oops'"),
+    (with_line(2, "#DIV/0!,2,3,ash"), "line 2, column 1 ('length') holds '#DIV/0!'"),
+    (with_line(2, "1,,3,ash"), "line 2, column 2 ('width') is empty"),
+    (with_line(9, "1,2,NaN,ash"), "line 9, column 3 ('mass') holds 'NaN'"),
+    (with_line(9, "1,2,1_0,ash"), "holds '1_0'"),
+    (with_line(9, '1,2,"3,5",ash'), "same decimal mark"),
+    (with_line(9, "1,2,3,"), "line 9, column 4 ('tree') is empty: every row needs a label"),
+    (with_line(9, "1,2,3,5,ash"), "line 9 has 5 cells"),
+    (with_line(9, '1,2,3,"ash'), "line 9 has a quote"),
+    (with_line(151, "1,2"), "line 151"),
+    ("1,?,3,ash\n" + table(header=""), "line 1, column 2 holds '?'"),
+    (table("{0},{1},{2},{code}") + "1,2,3,x\n", "line 152, column 4 ('tree') holds 'x'"),
+    (table("{odd};1.{i:03};{kind}", "a;b;c\n"), "line 2: '1.000' may have thousands or decimals"),
+    (table(header="a,b,c,d,e\n"), "the header on line 1 has 5 columns"),
+    (table("{odd},{1},{2}", "a,b,price\n"), "looks continuous"),
+    (table("{0},{1},{2},ash"), "every label"),
+    (table("{i},{kind}", "id,label\n"), "no column of numbers"),
+    ("".join(LINES[::40]), "too few"),
+    ({"a": X, "b": X, "c": X}, "it has a, b, c"),
+    ({"x": X, "y": CODES[1:]}, "x has 150 rows, but y has 149"),
+    ({"x": np.where(X == X[7, 2], np.nan, X), "y": CODES}, "x[7, 2] is nan"),
+    ({"x": X * 1e200, "y": CODES}, "too large"),
+    ({"x": X, "y": X}, "one-hot"),
+    ({"x": X, "y": KINDS.astype(object)}, "Python objects"),
+    ({"x": X, "y": CODES, "x_test": X[:, :2], "y_test": CODES}, "test has 2 features"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSALS, ids=[text for _, text in REFUSALS])
+def test_a_bad_table_is_named_with_its_cause(content, message, read):
+    with pytest.raises(DataError) as caught:
+        read(content)
+    assert message in str(caught.value) and "mine." in str(caught.value)
+
+
+def test_an_unknown_label_lists_the_columns(read):
+    with pytest.raises(DataError, match="from 1 to 4, or one of 'length', 'width'"):
+        read(TEXT, "height")
