@@ -1,5 +1,21 @@
 """From a graph with known shapes to running kernels: fusion, lowering, and a folder per target."""
 
-from .targets import DeviceError, Executable, GuardFailed, choose_device, executable, free_memory
+from .targets import (
+    DeviceError,
+    Executable,
+    GuardFailed,
+    choose_device,
+    container,
+    executable,
+    free_memory,
+)
 
-__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable", "free_memory"]
+__all__ = [
+    "DeviceError",
+    "Executable",
+    "GuardFailed",
+    "choose_device",
+    "container",
+    "executable",
+    "free_memory",
+]

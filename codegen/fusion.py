@@ -7,7 +7,7 @@ the update that follow it.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 
 from symfx.graph import Apply, TensorType, Variable
@@ -31,6 +31,11 @@ class Group:
     """The buffers read, and whether only at the position being visited."""
     ancestors: int = 0
     """The groups that must run first, as a set of bits."""
+    sealed: bool = False
+    followers: dict[Group, None] = field(default_factory=dict)
+
+    def precedes(self, other: Group) -> bool:
+        return bool(other.ancestors >> self.number & 1)
 
 
 def effects_of(
@@ -62,14 +67,19 @@ def new_buffer(like: Variable) -> Variable:
 
 
 class Fusion:
-    def __init__(self, storage: Storage, state: Container[Variable]) -> None:
-        self.storage, self.state = storage, state
+    def __init__(
+        self, storage: Storage, state: Container[Variable], seals: Callable[[Apply], bool]
+    ) -> None:
+        self.storage, self.state, self.seals = storage, state, seals
         self.groups: list[Group] = []
         self.writer: dict[Variable, Group] = {}
         self.readers: dict[Variable, list[Group]] = {}
         self.fusable: set[Variable] = set()  # complete at each position as soon as it is visited
         self.hosts: dict[Apply, Group] = {}  # that compute a scalar node with several outputs
-        self.edges: set[tuple[Group, Group]] = set()
+
+    def new_group(self, size: int) -> Group:
+        self.groups.append(Group(len(self.groups), size))
+        return self.groups[-1]
 
     def add(self, effect: Effect, alone: bool = False) -> Group | None:
         if not size(effect.domain):
@@ -91,8 +101,7 @@ class Fusion:
         )
         group = next((g for g in candidates if self._can_join(g, trial, reads, before)), None)
         if group is None:
-            group = Group(len(self.groups), size(effect.domain))
-            self.groups.append(group)
+            group = self.new_group(size(effect.domain))
 
         group.effects.append(effect)
         group.nodes.update(trial.nodes)
@@ -102,10 +111,11 @@ class Fusion:
             if x not in group.reads:
                 self.readers.setdefault(x, []).append(group)
             group.reads[x] = group.reads.get(x, True) and aligned
-        self._order(before - {group}, group)
+        self.order(before - {group}, group)
         if effect.buffer not in self.state and effect.kind != "guard":  # readers want old state
             self.writer.update(dict.fromkeys(effect.written, group))
         if effect.kind == "compute":
+            group.sealed = self.seals(effect.node)
             self.fusable.add(effect.buffer)
         return group
 
@@ -114,19 +124,20 @@ class Fusion:
     ) -> bool:
         inside = [x for x in reads if self.writer.get(x) is group]
         return (
-            all(reads[x] and x in self.fusable for x in inside)
-            and not any(other.ancestors >> group.number & 1 for other in before)
+            not group.sealed
+            and all(reads[x] and x in self.fusable for x in inside)
+            and not any(map(group.precedes, before))
             and sum(primitive(node).cost for node in {*group.nodes, *trial.nodes}) <= MAX_COST
             and len({*group.reads, *reads}) + len(group.effects) < MAX_BUFFERS
         )
 
-    def _order(self, before: set[Group], group: Group) -> None:
-        self.edges.update((other, group) for other in before)
+    def order(self, before: set[Group], group: Group) -> None:
         gained = 0
         for other in before:
+            other.followers[group] = None
             gained |= other.ancestors | 1 << other.number
-        if gained & ~group.ancestors:
-            group.ancestors |= gained
-            for other in self.groups if len(group.effects) > 1 else ():
-                if other.ancestors >> group.number & 1:
-                    other.ancestors |= gained
+        pending = [group]
+        while pending:
+            if gained & ~(later := pending.pop()).ancestors:
+                later.ancestors |= gained
+                pending += later.followers

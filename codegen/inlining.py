@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from symfx import ops
-from symfx.graph import Apply, Variable
+from symfx.graph import Apply, Variable, producer
 from symfx.index import is_long
+from symfx.ops.codes import HALF
 from symfx.rewrite import toposort, value_inputs
 
 MAX_COST = 120
@@ -19,6 +20,13 @@ CHEAP = 24
 
 def size(x: Variable) -> int:
     return math.prod(x.extents)
+
+
+def footprint(x: Variable) -> tuple[int, ...]:
+    """The extents in memory. Each row of a matrix for tensor cores starts on a line of 128 bytes."""
+    if x.ndim == 2 and x.dtype == HALF and isinstance(producer(x), ops.Encode):
+        return x.extents[0], x.extents[1] + -x.extents[1] % 64
+    return x.extents
 
 
 def primitive(node: Apply) -> ops.Primitive:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
@@ -24,7 +25,8 @@ class Definer:
         self.intrinsic, self.types = intrinsic, types
 
     def __call__(self, emit: Emit, result: Any = None) -> Any:
-        """`result` is a Numba type, the position of an argument that has that type, or None."""
+        """`result` is a Numba type, the position of an argument that has that type, a function
+        of the arguments' types, or None."""
         types = self.types
 
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -35,6 +37,7 @@ class Definer:
         def resolve(typing: Any, *args: Any) -> Any:
             args = tuple(map(types.unliteral, args))
             returned = args[result] if isinstance(result, int) else result or types.none
+            returned = returned(*args) if isinstance(returned, FunctionType) else returned
             return returned(types.StarArgTuple.from_types(args)), lower
 
         return self.intrinsic(resolve)

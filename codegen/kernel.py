@@ -18,6 +18,13 @@ class Store(NamedTuple):
     value: Scalar
     add: bool = False
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it stores what is there already."""
+        value = self.value
+        same = value.op == "load" and value.attr is self.buffer and value.args[0] is self.address
+        return same and not self.add
+
 
 class Tally(NamedTuple):
     """A boolean to count in an int64, or an int32 whose maximum goes to a 32-bit buffer."""
@@ -45,10 +52,21 @@ class Kernel:
     serial: list[Scalar] = field(default_factory=list)
     gate: Variable | None = None
     label: str = ""
+    ordered: bool = False  # whether a float sum must take its terms one by one
+    sealed: bool = False  # whether it was kept free of other effects
 
     @property
     def size(self) -> int:
         return math.prod(map(extent, self.axes))
+
+    @property
+    def over(self) -> list[Scalar]:
+        """The loops within an iteration."""
+        return self.serial if self.anchor is None else self.anchor.attr[1]
+
+    @property
+    def is_product(self) -> bool:
+        return self.anchor is not None and self.anchor.op == "product"
 
     @property
     def values(self) -> list[Scalar]:
@@ -74,8 +92,26 @@ def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scala
             yield value
 
 
-def find(op: str, roots: Iterable[Scalar]) -> list[Scalar]:
-    return [value for value in walk(roots) if value.op == op]
+def substitute(
+    root: Scalar, old: Scalar, new: Scalar, memo: dict[Scalar, Scalar] | None = None
+) -> Scalar:
+    """`root`, with one loop or anchor in place of another. Calls with one `memo` share their work."""
+    done = {} if memo is None else memo
+    done[old] = new
+
+    def visit(value: Scalar) -> Scalar:
+        if value not in done and old in value.free:
+            done[value] = copy = Scalar(
+                value.op, value.dtype, tuple(map(visit, value.args)), value.attr
+            )
+            copy.free = value.free - {old} | {new}
+        return done.get(value, value)
+
+    return visit(root)
+
+
+def find(op: str, roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> list[Scalar]:
+    return [value for value in walk(roots, skip) if value.op == op]
 
 
 def unit_strides(value: Scalar, loop: Scalar) -> int:

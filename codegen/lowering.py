@@ -13,7 +13,7 @@ from symfx.graph import Apply, Constant, Variable, producer
 from symfx.index import Index, Position, Reader, extent, loops, ravel, unravel
 from symfx.scalar import Scalar, const, node, select
 
-from .inlining import primitive, size
+from .inlining import footprint, primitive, size
 from .kernel import Kernel, Store, Tally, find
 
 
@@ -48,14 +48,17 @@ class Effect:
 
 @dataclass
 class Storage:
-    """The variables that have memory, and the order of axes, outermost first, where it is not C's."""
+    """The variables that have memory, and how."""
 
     stored: Container[Variable]
     orders: dict[Variable, tuple[int, ...]] = field(default_factory=dict)
+    """The order of axes, outermost first, where it is not C's."""
+    homes: dict[Variable, Variable] = field(default_factory=dict)
+    """Temporaries that use the memory of a shared variable."""
 
     def address(self, x: Variable, at: Position) -> Index:
         order = self.orders.get(x, range(x.ndim))
-        return ravel([at[axis] for axis in order], [x.extents[axis] for axis in order])
+        return ravel([at[axis] for axis in order], [footprint(x)[axis] for axis in order])
 
     def position(self, x: Variable, address: Index) -> Position:
         order = self.orders.get(x, range(x.ndim))
@@ -84,7 +87,8 @@ class Lowering:
             if x.dtype == "int64":
                 return const(Varying(x.data.item()), x.dtype)
         if x.owner is None or x in self.storage.stored:
-            return node("load", x.dtype, self.storage.address(x, at).scalar(), attr=x)
+            address = self.storage.address(x, at).scalar()
+            return node("load", x.dtype, address, attr=self.storage.homes.get(x, x))
         return self.element(x, at)
 
     def readers(self, apply: Apply) -> list[Reader]:
@@ -120,15 +124,23 @@ class Lowering:
             kernel.stores.append(Store(effect.buffer, self.flat.scalar(), self.read(x, at)))
         else:
             value = self.computed[x] = self.element(x, at)
-            kernel.stores.append(Store(x, self.flat.scalar(), value))
+            kernel.stores.append(Store(x, self._own_address(x).scalar(), value))
             kernel.anchor = next((v for v in value.free if v.op != "loop"), kernel.anchor)
+
+    def _own_address(self, x: Variable) -> Index:
+        """Of the element being visited."""
+        if footprint(x) == x.extents:
+            return self.flat
+        return self.storage.address(x, self.storage.position(x, self.flat))
 
     def reads(self) -> dict[Variable, bool]:
         """The buffers read, and whether each is read only at the position being visited."""
-        kernel, flat = self.kernel, self.flat
+        kernel = self.kernel
         found: dict[Variable, bool] = {}
         for load in find("load", kernel.values):
-            aligned = size(load.attr) == kernel.size and Index.of(load.args[0]).same(flat)
+            aligned = size(load.attr) == kernel.size and Index.of(load.args[0]).same(
+                self._own_address(load.attr)
+            )
             simple = kernel.anchor is None and not kernel.serial
             found[load.attr] = found.get(load.attr, True) and aligned and simple
         return found
@@ -139,6 +151,8 @@ def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variabl
 
     It starts as one flat loop, and an axis is split wherever that saves a division.
     """
+    if not effects:
+        return Kernel([], [])
     first = effects[0]
     is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
     shape = list(first.domain.extents) if is_product else [size(first.domain)]
@@ -152,7 +166,12 @@ def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variabl
             break
         shape = finer
     unused = {e.buffer for e in effects if e.kind == "compute" and e.buffer not in needed}
-    kernel.stores = [store for store in kernel.stores if store.buffer not in unused]
+    stores = [
+        s._replace(buffer=storage.homes.get(s.buffer, s.buffer))
+        for s in kernel.stores
+        if s.buffer not in unused
+    ]
+    kernel.stores = [store for store in stores if not store.is_idle]
     names = dict.fromkeys(str(apply.op) for apply in lowering.nodes if not primitive(apply).is_view)
     kernel.label = ", ".join(names) or "copy"
     return kernel

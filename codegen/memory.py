@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
 from symfx.graph import Constant, Variable
 
-from .inlining import size
+from .inlining import footprint
 from .kernel import Kernel
 
 ALIGNMENT = 128
 
 
 def nbytes(x: Variable) -> int:
-    return int(size(x)) * np.dtype(x.dtype).itemsize
+    return int(math.prod(footprint(x))) * np.dtype(x.dtype).itemsize
 
 
 def padded(count: int, multiple: int = ALIGNMENT) -> int:

@@ -13,7 +13,15 @@ from symfx.specialise import Concrete
 
 from .errors import DeviceError, GuardFailed
 
-__all__ = ["DeviceError", "Executable", "GuardFailed", "choose_device", "executable", "free_memory"]
+__all__ = [
+    "DeviceError",
+    "Executable",
+    "GuardFailed",
+    "choose_device",
+    "container",
+    "executable",
+    "free_memory",
+]
 
 
 class Executable(Protocol):
@@ -68,6 +76,15 @@ def free_memory(device: str) -> int | None:
 
     get_device().activate()
     return int(api("cuMemGetInfo"))
+
+
+def container(device: str) -> str | None:
+    """The dtype in which a target multiplies codes: int16, or a float16's bits for tensor cores."""
+    if device != "cuda":
+        return "int16"
+    from .cuda.device import get_device
+
+    return "uint16" if get_device().capability >= (8, 0) else None
 
 
 def executable(graph: Concrete, device: str) -> Executable:

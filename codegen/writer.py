@@ -42,10 +42,18 @@ class Routine(NamedTuple):
     units: int
     scratch: int  # bytes
     label: str
+    setup: str = ""  # source that goes before the definition
 
-    def define(self, name: str, first: str) -> str:
+    def define(self, name: str, first: str, decorator: str = "") -> str:
         names = ", ".join([first, *(parameter.name for parameter in self.parameters)])
-        return "".join([f"def {name}({names}):\n", *(f"    {line}\n" for line in self.body)])
+        return "".join(
+            [
+                self.setup,
+                decorator,
+                f"def {name}({names}):\n",
+                *(f"    {line}\n" for line in self.body),
+            ]
+        )
 
     @property
     def comment(self) -> str:
@@ -111,10 +119,14 @@ class Writer:
 
     @contextmanager
     def block(self, header: str, names: Mapping[Scalar, str] = {}) -> Iterator[None]:
-        """An indented block, in which `names` stand for loops or anchors."""
+        """An indented block, in which `names` stand for loops or anchors.
+
+        Without a header, it is only a scope for them.
+        """
         self.blocks.append(Block(names=dict(names)))
         yield
-        self.blocks[-2].lines += [header, *(f"    {line}" for line in self.blocks.pop().lines)]
+        lines = self.blocks.pop().lines
+        self.line(*([header, *(f"    {line}" for line in lines)] if header else lines))
 
     def bind(self, value: Scalar, text: str, prefix: str = "i") -> str:
         """Say what a loop or an anchor is, for the rest of the current block."""
@@ -158,6 +170,9 @@ class Writer:
             elif add:
                 text = f"{value.dtype}({target} + {text})"
             self.line(f"{target} = {text}")
+        self.tally()
+
+    def tally(self) -> None:
         for total, tally in zip(self.totals, self.kernel.tallies, strict=True):
             self.line(
                 f"{total} = {'count' if tally.counts else 'larger'}({total}, {self.value(tally.value)})"

@@ -1,6 +1,7 @@
 """The built-in ops, one file for each family. Programs use them through `symfx.tensor`."""
 
 from .base import Pointwise, Primitive
+from .codes import CodeDot, Decode, Encode, JoinLimbs
 from .convolution import Conv, conv2d, conv2d_grad_wrt_inputs, conv2d_grad_wrt_weights
 from .creation import Iota, alloc, arange, ones, ones_like, zeros, zeros_like
 from .elemwise import (
@@ -112,21 +113,22 @@ from .views import (
 from .windows import Flip, Pad, Patches, Slide
 
 __all__ = [
-    "ArgExtreme", "Broadcast", "Cast", "Contiguous", "Contraction", "Conv", "DimShuffle", "Dot",
-    "Elemwise", "Flip", "Gradient", "Identity", "IncSubtensor", "Iota", "Join", "LogSoftmax",
-    "Mark", "Overflow", "Pack", "Pad", "Patches", "Pointwise", "Pool", "Primitive", "Quantize",
-    "RandomBits", "RangeUpdate", "Record", "Reduce", "Request", "Reshape", "RunTime", "Scatter",
-    "ShapeOf", "SliceBounds", "Slide", "Softmax", "StraightThrough", "Subtensor", "SumTo", "abs_",
-    "add", "add_all", "all", "alloc", "and_", "any", "arange", "argmax", "argmin", "as_shape",
-    "binary_crossentropy", "broadcast_to", "cast", "categorical_crossentropy", "ceil", "clip",
-    "concatenate", "conv2d", "conv2d_grad_wrt_inputs", "conv2d_grad_wrt_weights", "cos",
-    "dimshuffle", "dot", "eq", "exp", "expm1", "flatten", "floor", "gate", "ge", "gt",
-    "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "le", "lengths", "log", "log10",
-    "log1p", "log2", "logsoftmax", "lt", "mark", "matmul", "max", "maximum", "maxout", "mean",
-    "min", "minimum", "mod", "mul", "mul_all", "neg", "neq", "ones", "ones_like", "operands_of",
-    "or_", "outer", "pool_2d", "pow", "prod", "product_of", "quantize", "rectify", "relu",
-    "reshape", "round", "run_time", "set_subtensor", "sgn", "shape", "shape_padaxis",
-    "shape_padleft", "shape_padright", "sigmoid", "sin", "size", "softmax", "softplus", "sqr",
-    "sqrt", "squeeze", "stack", "std", "straight_through", "sub", "subtensor", "sum", "swapaxes",
-    "switch", "tan", "tanh", "transpose", "true_div", "trunc", "var", "xor", "zeros", "zeros_like",
+    "ArgExtreme", "Broadcast", "Cast", "CodeDot", "Contiguous", "Contraction", "Conv", "Decode",
+    "DimShuffle", "Dot", "Elemwise", "Encode", "Flip", "Gradient", "Identity", "IncSubtensor",
+    "Iota", "Join", "JoinLimbs", "LogSoftmax", "Mark", "Overflow", "Pack", "Pad", "Patches",
+    "Pointwise", "Pool", "Primitive", "Quantize", "RandomBits", "RangeUpdate", "Record", "Reduce",
+    "Request", "Reshape", "RunTime", "Scatter", "ShapeOf", "SliceBounds", "Slide", "Softmax",
+    "StraightThrough", "Subtensor", "SumTo", "abs_", "add", "add_all", "all", "alloc", "and_",
+    "any", "arange", "argmax", "argmin", "as_shape", "binary_crossentropy", "broadcast_to", "cast",
+    "categorical_crossentropy", "ceil", "clip", "concatenate", "conv2d", "conv2d_grad_wrt_inputs",
+    "conv2d_grad_wrt_weights", "cos", "dimshuffle", "dot", "eq", "exp", "expm1", "flatten", "floor",
+    "gate", "ge", "gt", "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "le",
+    "lengths", "log", "log10", "log1p", "log2", "logsoftmax", "lt", "mark", "matmul", "max",
+    "maximum", "maxout", "mean", "min", "minimum", "mod", "mul", "mul_all", "neg", "neq", "ones",
+    "ones_like", "operands_of", "or_", "outer", "pool_2d", "pow", "prod", "product_of", "quantize",
+    "rectify", "relu", "reshape", "round", "run_time", "set_subtensor", "sgn", "shape",
+    "shape_padaxis", "shape_padleft", "shape_padright", "sigmoid", "sin", "size", "softmax",
+    "softplus", "sqr", "sqrt", "squeeze", "stack", "std", "straight_through", "sub", "subtensor",
+    "sum", "swapaxes", "switch", "tan", "tanh", "transpose", "true_div", "trunc", "var", "xor",
+    "zeros", "zeros_like",
 ]  # fmt: skip

@@ -78,6 +78,13 @@ class Primitive(Op):
         """
         raise NotImplementedError
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        """Inputs of which each element of the output is one, up to its sign, unless it is zero.
+
+        The format analysis follows grids through them.
+        """
+        return (0,) if self.is_view else ()
+
     def terms(self, node: Apply) -> int:
         """How many terms are reduced into each element."""
         return 1

@@ -68,10 +68,6 @@ def _channels_last(x: Variable) -> Variable:
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
-def _channels_second(x: Variable) -> Variable:
-    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
-
-
 def _split(x: Any, axis: int, groups: int) -> Any:
     """An array or a variable with one axis divided into groups."""
     shape = x.extents if isinstance(x, Variable) else x.shape
@@ -98,28 +94,44 @@ class Convolving(Contraction):
         extents: Any = shape[0] if shape else self.geometry.output(a.shape, b.shape)
         return [a.astype(dtype, copy=False), b.astype(dtype, copy=False), np.zeros(extents, dtype)]
 
-    def _patches(self, padded: Variable, slides: Sequence[Slide]) -> Variable:
-        """A matrix for each group, with a row for each window."""
-        patches = Patches(tuple(s._replace(pad=0) for s in slides))(Contiguous()(padded))
-        shape, middle = patches.extents, len(slides) + 1
-        rows, cells = math.prod(shape[:middle]), math.prod(shape[middle:-1])
+    def _patches(
+        self, x: Variable, pad: Pad, slides: Sequence[Slide]
+    ) -> tuple[Variable, list[int]]:
+        """A matrix for each group, with a row for each window of the padded images; and the order
+        of the axes that its rows run through.
+
+        Where there is padding, the batch comes last, so that blocks of rows meet it together and
+        products can skip it. That cuts a window's rows into cells, which needs many channels.
+        """
+        x, space = _channels_last(x), range(1, x.ndim - 1)
+        padded, last = pad(x), x.ndim - 1
+        batch_last = padded.extents != x.extents and x.extents[-1] >= 16 * self.geometry.groups
+        order = [*space, 0] if batch_last else [0, *space]
+        stored = Contiguous()(padded.transpose(*order, last))
+        stored = stored.transpose(np.argsort([*order, last]))
+        patches = Patches(tuple(s._replace(pad=0) for s in slides))(stored)
+        patches = patches.transpose(*order, *range(last, patches.ndim))
+        shape = patches.extents
+        rows, cells = math.prod(shape[:last]), math.prod(shape[last:-1])
         groups, depth = self.geometry.groups, shape[-1] // self.geometry.groups
         grouped = reshape(patches, [rows, cells, groups, depth]).transpose(2, 0, 1, 3)
-        return reshape(grouped, [groups, rows, cells * depth])
+        return reshape(grouped, [groups, rows, cells * depth]), [a and a + 1 for a in order]
 
-    def _image_patches(self, x: Variable, filters: Sequence[int]) -> Variable:
-        slides, x = self.geometry.slides(filters), _channels_last(x)
-        pads = [0, *(slide.pad for slide in slides), 0]
-        places = tuple((pad, 1, n + 2 * pad) for pad, n in zip(pads, x.extents, strict=True))
-        return self._patches(Pad(places)(x), slides)
+    def _image_patches(self, x: Variable, filters: Sequence[int]) -> tuple[Variable, list[int]]:
+        slides = self.geometry.slides(filters)
+        pads = zip([0, *(slide.pad for slide in slides), 0], _channels_last(x).extents, strict=True)
+        return self._patches(x, Pad(tuple((pad, 1, n + 2 * pad) for pad, n in pads)), slides)
 
-    def _apply(self, patches: Variable, filters: Variable, shape: Sequence[int]) -> Variable:
+    @staticmethod
+    def _apply(
+        patches: Variable, order: list[int], filters: Variable, shape: Sequence[int]
+    ) -> Variable:
         """Images of `shape`, from filters that are `(groups, outputs, inputs, *window)`."""
         matrices = Contiguous()(filters.transpose(0, *range(3, filters.ndim), 2, 1))
         groups, _, terms = patches.extents
         product = Dot()(patches, reshape(matrices, [groups, terms, filters.extents[1]]))
-        pixels = product.transpose(1, 0, 2)
-        return _channels_second(reshape(pixels, [shape[0], *shape[2:], shape[1]]))
+        pixels = reshape(product.transpose(1, 0, 2), [shape[axis] for axis in (*order, 1)])
+        return pixels.transpose(np.argsort([*order, 1]))
 
 
 @dataclass(frozen=True)
@@ -144,7 +156,7 @@ class Conv(Convolving):
     def expand(self, node: Apply) -> Variable:
         (x, w), (y,) = node.inputs, node.outputs
         filters = _split(flipped(w) if self.geometry.flip else w, 0, self.geometry.groups)
-        return self._apply(self._image_patches(x, w.extents), filters, y.extents)
+        return self._apply(*self._image_patches(x, w.extents), filters, y.extents)
 
 
 @dataclass(frozen=True)
@@ -196,10 +208,10 @@ class ConvInputGrad(ConvAdjoint):
             (s.reach - 1 - s.pad, s.stride, n + s.reach - 1)
             for s, n in zip(slides, shape[2:], strict=True)
         ]
-        spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.extents[0])))(_channels_last(g))
-        patches = self._patches(spread, [s._replace(stride=1) for s in slides])
+        spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.extents[0])))
+        patches = self._patches(g, spread, [s._replace(stride=1) for s in slides])
         filters = _split(w if self.geometry.flip else flipped(w), 0, self.geometry.groups)
-        return self._apply(patches, filters.transpose(0, 2, 1, *range(3, filters.ndim)), shape)
+        return self._apply(*patches, filters.transpose(0, 2, 1, *range(3, filters.ndim)), shape)
 
 
 @dataclass(frozen=True)
@@ -222,10 +234,11 @@ class ConvFilterGrad(ConvAdjoint):
 
     def expand(self, node: Apply) -> Variable:
         (x, g, _), shape = node.inputs, node.outputs[0].extents
-        patches, groups = self._image_patches(x, shape), self.geometry.groups
-        pixels = reshape(_channels_last(g), [patches.extents[1], groups, shape[0] // groups])
-        product = Dot()(pixels.transpose(1, 2, 0), patches)
-        w = _channels_second(reshape(product, [shape[0], *shape[2:], shape[1]]))
+        (patches, order), groups = self._image_patches(x, shape), self.geometry.groups
+        pixels = reshape(g.transpose(*order, 1), [patches.extents[1], groups, shape[0] // groups])
+        product = Dot()(patches.transpose(0, 2, 1), pixels.transpose(1, 0, 2))
+        cells = reshape(product, [groups, *shape[2:], shape[1], shape[0] // groups])
+        w = reshape(cells.transpose(0, -1, -2, *range(1, len(shape) - 1)), shape)
         return flipped(w) if self.geometry.flip else w
 
 

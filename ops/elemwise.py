@@ -108,6 +108,10 @@ class Elemwise(Pointwise):
             return gate(condition, self(g, *node.inputs[1:]))
         return None
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        picks = self.kind == "choice" or self in (neg, abs_, rectify, maximum, minimum, clip)
+        return range(self.kind == "choice", self.arity) if picks else ()
+
     def __str__(self) -> str:
         return self.name
 
@@ -127,6 +131,9 @@ class Cast(Pointwise):
 
     def compute(self, node: Apply, *arrays: Array) -> Any:
         return arrays[0].astype(self.dtype)
+
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return (0,)
 
     def formula(self, x: Scalar) -> Scalar:
         return x.to(self.dtype)

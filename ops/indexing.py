@@ -205,6 +205,9 @@ class Subtensor(Primitive):
     def faults(self, node: Apply) -> list[Variable]:
         return self._key(node.inputs).faults()
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return (0,)
+
     def element(self, node: Apply, at: Position, x: Reader, _: Reader, *parts: Reader) -> Scalar:
         if 0 in node.inputs[0].extents:  # then every index is a fault
             return const(0, node.inputs[0].dtype)

@@ -52,6 +52,9 @@ class Join(Primitive):
         before = (slice(None),) * self.axis
         return [g[*before, slice(*span)] for span in itertools.pairwise([0, *ends])]
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return range(len(node.inputs))
+
     def expand(self, node: Apply) -> Variable | None:
         parts = node.inputs
         if len(parts) <= WIDEST:

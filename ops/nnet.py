@@ -10,14 +10,21 @@ import numpy as np
 
 from symfx import dtypes
 from symfx.dtypes import Array
+from symfx.elementary import precise_exp, precise_quotient
 from symfx.formats import check_integer
 from symfx.graph import Apply, Variable, as_variable
+from symfx.scalar import evaluator
 
 from .base import Primitive, normal_axes
 from .creation import arange
-from .elemwise import exp, log, rectify
+from .elemwise import Elemwise, exp, log, rectify, round
 from .shapes import lengths
 from .views import reshape, shape_padleft
+
+_precise_exp = Elemwise("precise_exp", evaluator(precise_exp), precise_exp, operations=40)
+_precise_quotient = Elemwise(
+    "precise_quotient", evaluator(precise_quotient), precise_quotient, arity=3, operations=20
+)
 
 
 @dataclass(frozen=True)
@@ -38,17 +45,31 @@ class Normalising(Primitive):
 
 @dataclass(frozen=True)
 class Softmax(Normalising):
-    """exp(x) / sum(exp(x)). Each exponential is rounded to x's dtype; the rest is float64."""
+    """exp(x) / sum(exp(x)), where only each exponential and the result round to x's dtype.
 
-    def _softmax(self, x: Any, exp: Any) -> Any:
-        e = exp(self.shifted(x).astype("float64")).astype(x.dtype).astype("float64")
-        return (e * (1 / e.sum(self.axis, keepdims=True))).astype(x.dtype)
+    NumPy uses float64 for that. Kernels add float32 exponentials as integers, so that the result
+    depends neither on the order nor on a math library.
+    """
 
     def compute(self, node: Apply, x: Array) -> Any:
-        return self._softmax(x, np.exp)
+        e = np.exp(self.shifted(x).astype("float64")).astype(x.dtype).astype("float64")
+        return e * (1 / e.sum(self.axis, keepdims=True))
 
     def expand(self, node: Apply) -> Variable:
-        return self._softmax(node.inputs[0], exp)
+        (x,) = node.inputs
+        if x.dtype == "float64" or not x.extents[self.axis]:
+            e = exp(self.shifted(x))
+            return e * (1 / e.sum(self.axis, keepdims=True))
+        top, unit = (
+            x.max(self.axis, keepdims=True),
+            2.0 ** (40 if x.extents[self.axis] < 2**22 else 28),
+        )
+        e = _precise_exp(x - top)
+        total = round(e * unit).astype("int64").sum(self.axis, keepdims=True)
+        high = total.astype(x.dtype)
+        low = (total - high.astype("int64")).astype(x.dtype)
+        # A row whose maximum is not finite becomes NaN.
+        return _precise_quotient(e, high / unit + (top - top), low / unit)
 
     def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
         return [(g - (g * y).sum(self.axis, keepdims=True)) * y]

@@ -102,6 +102,9 @@ class Pool(Pooling):
     def terms(self, node: Apply) -> int:
         return math.prod(slide.size for slide in self.slides)
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return (0,) if self.kind != "sum" and len(node.inputs) == 1 else ()
+
     def element(self, node: Apply, at: Position, x: Reader, *keys: Reader) -> Scalar:
         rank, image = len(self.slides), node.inputs[0]
 

@@ -9,7 +9,7 @@ from typing import Any
 from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
-from symfx.index import Position, Reader, product
+from symfx.index import Position, Reader, Summing, product
 from symfx.scalar import Scalar
 
 from .base import Primitive, common_extent
@@ -47,12 +47,16 @@ class Dot(Contraction):
     def terms(self, node: Apply) -> int:
         return node.inputs[0].extents[-1]
 
-    def expand(self, node: Apply) -> Variable | None:
-        """Integers, vectors and outer products would waste a tile."""
-        (a, b), (y,) = node.inputs, node.outputs
-        if y.dtype in dtypes.FLOATS and min(*y.extents[-2:], self.terms(node)) > 1:
-            return None
-        return (shape_padright(a) * shape_padaxis(b, -3)).sum(-2, y.dtype)
+    @staticmethod
+    def is_thin(node: Apply) -> bool:
+        """Integers, vectors and outer products would waste a tile, and run `as_sum`."""
+        (a, _), (y,) = node.inputs, node.outputs
+        return y.dtype not in dtypes.FLOATS or min(*y.extents[-2:], a.extents[-1]) <= 1
+
+    @staticmethod
+    def as_sum(a: Variable, b: Variable) -> Variable:
+        terms: Variable = shape_padright(a) * shape_padaxis(b, -3)
+        return terms.sum(-2, terms.dtype)
 
     def element(self, node: Apply, at: Position, a: Reader, b: Reader) -> Scalar:
         (*stack, row, column), dtype = at, node.outputs[0].dtype
@@ -60,6 +64,8 @@ class Dot(Contraction):
             self.terms(node),
             lambda k: a([*stack, row, k]).to(dtype),
             lambda k: b([*stack, k, column]).to(dtype),
+            dtype,
+            Summing(self.terms(node)),
         )
 
 

@@ -73,6 +73,9 @@ class Reduce(Primitive):
         others = prod(nonzero, self.axes, keepdims=True) / nonzero
         return [gate(eq(sum(zero, self.axes, keepdims=True), zero), g * others)]
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return (0,) if self.kind in ("max", "min") else ()
+
     def terms(self, node: Apply) -> int:
         return math.prod(node.inputs[0].extents[axis] for axis in self.axes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from symfx import dtypes, scalar
 from symfx.dtypes import Array
+from symfx.elementary import add_as_bits
 from symfx.formats import RANGE_LIMIT, Format
 from symfx.graph import Apply, Constant, TensorType, Variable, as_variable
 from symfx.index import Position, Reader
@@ -110,11 +112,11 @@ class Record(Pointwise):
         def rate(count: Scalar) -> Scalar:
             # The paper's program divides in this way, which decides rates that tie with the tolerance.
             share = count.to("float32") / rows.to("float32") / columns.to("float32")
-            return select(count > 0, share, 0).to("float64")
+            return select(count > 0, share, 0)
 
         return [
-            over + rate(over_count),
-            half + rate(half_count),
+            add_as_bits(over, rate(over_count)),
+            add_as_bits(half, rate(half_count)),
             pending + 1,
             steps + 1,
             scalar.maximum(peak, new_peak),
@@ -125,10 +127,11 @@ class Record(Pointwise):
 
 @dataclass(frozen=True)
 class RangeUpdate(Pointwise):
-    """The range rule on (range, over, over_half, steps), once the steps reach `interval`."""
+    """The range rule on (range, over, over_half, steps): once the steps reach `interval`, or if
+    that is None, at once."""
 
     max_overflow: float
-    interval: int
+    interval: int | None
 
     @property
     def cost(self) -> int:
@@ -139,11 +142,23 @@ class RangeUpdate(Pointwise):
 
     def formula(self, *inputs: Scalar) -> list[Scalar]:
         old, over, half, steps = inputs
-        too_many = [rate / steps.to("float64") > self.max_overflow for rate in (over, half)]
+        if self.interval is None:
+            too_many = [rate / steps.to("float64") > self.max_overflow for rate in (over, half)]
+        else:  # a training step stays free of float64, whose bits order as its values do
+            too_many = [rate.view("int64") > self._most(self.interval) for rate in (over, half)]
         new = select(too_many[0], old + 1, select(too_many[1], old, old - 1))
-        due = steps >= self.interval
-        cleared = [select(due, 0, counter) for counter in (over, half, steps)]
+        due = steps >= (self.interval or 0)
+        cleared = [select(due, 0, x.view("int64")).view(x.dtype) for x in (over, half, steps)]
         return [select(due, clamp(new, -RANGE_LIMIT, RANGE_LIMIT), old), *cleared]
+
+    def _most(self, steps: int) -> int:
+        """The bits of the largest sum of rates whose mean is within the tolerance."""
+
+        def mean(bits: int) -> float:
+            return float(np.int64(bits).view("float64")) / steps
+
+        infinity = 0x7FF << 52
+        return bisect.bisect_right(range(infinity), self.max_overflow, key=mean) - 1
 
 
 def quantize(x: Any, fmt: Format) -> Variable:

@@ -62,6 +62,9 @@ class DimShuffle(View):
 class Contiguous(Pointwise):
     """A copy in C order, for an expansion that needs a certain layout in memory."""
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return (0,)
+
     def formula(self, *inputs: Scalar) -> Scalar:
         return inputs[0]
 

@@ -82,6 +82,9 @@ class Pad(Primitive):
             result[places] = x[kept]
         return result
 
+    def picks_from(self, node: Apply) -> Sequence[int]:
+        return (0,)
+
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
         (source,), inside, position = node.inputs, const(True, "bool"), []
         if 0 in source.extents:

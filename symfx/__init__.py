@@ -7,7 +7,7 @@ from symfx import codegen, nn, ops, optim, tensor  # noqa: F401
 from symfx.checkpoint import CheckpointError, load, save
 from symfx.codegen import DeviceError
 from symfx.compile import Function, function
-from symfx.formats import DynamicFixed, Fixed, Float, float_format
+from symfx.formats import Accumulator, DynamicFixed, Fixed, Float, float_format
 from symfx.gradient import DisconnectedInputError, grad
 from symfx.graph import Apply, Constant, Op, Variable
 from symfx.ops import Overflow, Quantize, RangeUpdate, mark, quantize, straight_through
@@ -21,7 +21,7 @@ from symfx.verify import GradientError, verify_grad
 
 __version__ = "0.1.0"
 __all__ = [
-    "Apply", "CheckpointError", "Constant", "DeviceError", "DisconnectedInputError", "DynamicFixed",
+    "Accumulator", "Apply", "CheckpointError", "Constant", "DeviceError", "DisconnectedInputError", "DynamicFixed",
     "Fixed", "Float", "Function", "GradientError", "MissingInputError", "Op", "Overflow",
     "Precision", "Quantize", "RandomStreams", "RangeUpdate", "SharedVariable", "Site",
     "UnusedInputError", "Variable", "config", "dprint", "float_format", "function", "grad", "load",

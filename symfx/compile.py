@@ -11,11 +11,13 @@ from symfx.dtypes import Array
 from symfx.formats import check_choice
 from symfx.graph import Variable
 from symfx.passes import run_passes
+from symfx.plan import Options
 from symfx.precision import Precision
 from symfx.precision.placement import Placement
 from symfx.program import Program
 from symfx.rewrite import Graph
-from symfx.signature import bind, build_graph, check_complete
+from symfx.settings import config
+from symfx.signature import Binder, build_graph, check_complete
 from symfx.state import LOCK
 
 
@@ -37,19 +39,21 @@ class Function:
         check_finite: bool,
     ) -> None:
         self.name, self.device, self.precision = name, device, precision
-        self._layout, self._downcast = layout, downcast
-        self._finite = set(graph.updates) if check_finite else None
+        self._layout, self._bind = layout, Binder(graph.inputs, downcast)
+        exact = precision is not None and precision.accumulator is not None
+        finite = set(graph.updates) if check_finite else None
+        self._options = Options(device, finite, exact, bool(config.format_analysis))
         self._placement = None if precision is None else Placement(precision)
         self._passes = run_passes(graph, self._placement)
         self.graph = self._passes["count"]
         check_complete(self.graph)
-        self._program = self._latest = Program(self.graph, device, self._finite)
+        self._program = self._latest = Program(self.graph, self._options)
         self._calibrations: dict[str, Program] = {}
         if self._placement is not None:
             self._placement.commit(self._passes["merge"], device)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        arguments = bind(self.graph.inputs, args, named, self._downcast)
+        arguments = self._bind(args, named)
         with LOCK:
             self._latest = self._current()
             outputs = self._latest(arguments)
@@ -67,7 +71,8 @@ class Function:
             return self._program
         if mode not in self._calibrations:
             graph = self._placement.count(self._passes["merge"], mode)
-            self._calibrations[mode] = Program(graph, self.device, self._finite)
+            options = self._options._replace(exact=self._options.exact and mode != "peak")
+            self._calibrations[mode] = Program(graph, options)
         return self._calibrations[mode]
 
     @property
@@ -80,7 +85,7 @@ class Function:
         """The generated kernels: for these arguments, or else for those of the latest call."""
         with LOCK:
             if args or named or not self.graph.inputs:
-                self._latest.prepare(bind(self.graph.inputs, args, named, self._downcast))
+                self._latest.prepare(self._bind(args, named))
             if not self._latest.latest:
                 raise ValueError(
                     "kernels depend on shapes: call the function first, or give source() arguments"
@@ -90,7 +95,7 @@ class Function:
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""
         names, program = self._tracer
-        values = program(bind(self.graph.inputs, args, named, self._downcast))
+        values = program(self._bind(args, named))
         return dict(zip(names, values, strict=True))
 
     @cached_property
@@ -100,7 +105,8 @@ class Function:
             if isinstance(node.op, ops.Quantize) and node.op.site is not None and node.op.counts:
                 values.pop(node.op.site.name, None)  # a site that rounds twice shows the last
                 values[node.op.site.name] = node.outputs[0]
-        return list(values), Program(Graph(self.graph.inputs, list(values.values())), self.device)
+        graph = Graph(self.graph.inputs, list(values.values()))
+        return list(values), Program(graph, self._options._replace(finite=None))
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(repr, self.graph.inputs))

@@ -7,6 +7,8 @@ bits on every target. Their float64 forms call the target's math library.
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from symfx.scalar import Scalar, apply, clamp, const, select
 
 LN2_HIGH = 355 / 512  # few bits, so that multiples of it are exact
@@ -18,6 +20,16 @@ def power_of_two(exponent: Scalar, dtype: str) -> Scalar:
     """2 ** exponent, for an integer exponent that gives a normal number."""
     word, fraction_bits, bias = _LAYOUT[dtype]
     return ((exponent.to(word) + bias) << fraction_bits).view(dtype)
+
+
+def times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
+    """`x * 2 ** exponent`, in two steps unless the exponent is known to give a normal number."""
+    if exponent.op == "const" and np.all(abs(exponent.attr) < 127):
+        return x * power_of_two(exponent, x.dtype) if exponent.attr.any() else x
+    limit = 2 * (_LAYOUT[x.dtype][2] - 1)
+    exponent = clamp(exponent, -limit, limit)
+    half = exponent >> 1
+    return x * power_of_two(half, x.dtype) * power_of_two(exponent - half, x.dtype)
 
 
 def exponent_of(x: Scalar) -> Scalar:
@@ -48,6 +60,47 @@ def exp(x: Scalar) -> Scalar:
     n, p = _reduced_exp(clamp(x, -105, 89))
     half = n >> 1  # in two steps, to reach the subnormals and infinity
     return (p + 1) * power_of_two(half, x.dtype) * power_of_two(n - half, x.dtype)
+
+
+def precise_exp(x: Scalar) -> Scalar:
+    """exp(x) of a float32 up to 0, from 32 bits, so 99% of results are correctly rounded. NaN gives 0."""
+    x = select(x > -105, x, -105)
+    n = apply("rint", x * (1 / math.log(2))).to("int32")
+    r = ((x * 2.0**40).to("int64") - n.to("int64") * round(math.log(2) * 2**40) + 2**7) >> 8
+    total = const(0, "int64")
+    for k in range(9, -1, -1):
+        total = ((total * r + 2**31) >> 32) + round(2**32 / math.factorial(k))
+    return times_power_of_two(total.to(x.dtype), n - 32)
+
+
+def precise_quotient(x: Scalar, high: Scalar, low: Scalar) -> Scalar:
+    """`x / (high + low)` in float32, nearly always correctly rounded, by Dekker's exact product."""
+
+    def halves(value: Scalar) -> tuple[Scalar, Scalar]:
+        first = (value.view("int32") & -(2**12)).view(x.dtype)
+        return first, value - first
+
+    quotient = x / high
+    (q1, q0), (h1, h0) = halves(quotient), halves(high)
+    rest = x - q1 * h1 - q1 * h0 - q0 * h1 - q0 * h0
+    return quotient + (rest - quotient * low) / high
+
+
+def add_as_bits(total: Scalar, term: Scalar) -> Scalar:
+    """A float64 plus a float32, neither negative nor subnormal, as IEEE adds them.
+
+    It uses only integers, so that counters bring no float64 instruction into a GPU's kernels.
+    """
+    a, b = total.view("int64"), term.view("int32").to("int64")
+    b = select(b > 0, (b << 29) + (1023 - 127 << 52), 0)
+    large, small = select(a > b, a, b), select(a > b, b, a)
+    big, little = ((x & 2**52 - 1 | 2**52) << 9 for x in (large, small))
+    gap = clamp((large >> 52) - (small >> 52), 0, 62)
+    exact = big + (little >> gap | (little >> gap << gap).ne(little).to("int64"))
+    carry = exact >> 62
+    exact = exact >> carry | exact & carry
+    fraction = (exact + 255 + (exact >> 9 & 1)) >> 9
+    return select(small > 0, ((large >> 52) + carry - 1 << 52) + fraction, large).view("float64")
 
 
 def tanh(x: Scalar) -> Scalar:

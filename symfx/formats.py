@@ -251,6 +251,16 @@ class Float(Format):
         return names[0] if names else f"Float({self.exp_bits}, {self.frac_bits})"
 
 
+@dataclass(frozen=True)
+class Accumulator:
+    """How a product adds up integer codes. With `bits=None` the sum is exact, in any order."""
+
+    bits: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("an accumulator's bits", self.bits, (None,))
+
+
 _NAMED = {"float32": Float(8, 23), "float16": Float(5, 10), "bfloat16": Float(8, 7)}
 
 

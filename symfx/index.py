@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -203,13 +203,21 @@ def fold(kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
     return result
 
 
+class Summing(NamedTuple):
+    span: int  # the most terms of codes that the target's own accumulator may add up
+    sparse: bool = False  # whether the left operand has blocks of zeros that are worth skipping
+
+
 def product(
-    depth: int, left: Callable[[Index], Scalar], right: Callable[[Index], Scalar]
+    depth: int,
+    left: Callable[[Index], Scalar],
+    right: Callable[[Index], Scalar],
+    dtype: str,
+    how: Summing,
 ) -> Scalar:
     """The anchor of a contraction: the sum of `left(k) * right(k)` over `range(depth)`.
 
     `left` may not depend on the kernel's last axis, nor `right` on the one before it.
     """
     over, (k,) = loops([depth])
-    a = left(k)
-    return variable("product", a.dtype, a, right(k), attr=("sum", over))
+    return variable("product", dtype, left(k), right(k), attr=(how, over))

@@ -77,7 +77,8 @@ class Operators:
         return symfx.ops.transpose(self)
 
     def transpose(self, *axes: Any) -> Variable:
-        return symfx.ops.transpose(self, _unpacked(axes) if axes and axes != (None,) else None)
+        given = axes and axes[0] is not None
+        return symfx.ops.transpose(self, _unpacked(axes) if given else None)
 
     def dimshuffle(self, *pattern: Any) -> Variable:
         return symfx.ops.dimshuffle(self, _unpacked(pattern))

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from symfx import codegen, ops
 from symfx.dtypes import FLOATS, Array
-from symfx.graph import Constant, Variable
+from symfx.graph import Variable
+from symfx.grids import Grids
 from symfx.interpret import Interpreter, raise_first_fault
-from symfx.rewrite import Graph, leaves, toposort
-from symfx.specialise import Concrete, Guard, expand, specialise
-from symfx.state import SharedVariable
+from symfx.narrowing import in_float64, narrow
+from symfx.rewrite import leaves, toposort
+from symfx.specialise import Concrete, Guard, expand
+from symfx.state import SharedVariable, Width
+
+
+class Options(NamedTuple):
+    device: str
+    finite: Collection[Variable] | None = None
+    """The shared variables whose updates are checked for NaN and infinity, along with the outputs."""
+    exact: bool = False
+    analysis: bool = True
 
 
 class Plan:
-    """Runs with NumPy. `finite` lists the shared variables whose updates are checked for NaN and
-    infinity, along with the outputs; None checks nothing."""
+    """Runs with NumPy."""
 
-    def __init__(
-        self,
-        graph: Concrete,
-        resized: Sequence[SharedVariable],
-        finite: Collection[Variable] | None,
-    ) -> None:
+    def __init__(self, graph: Concrete, resized: Sequence[SharedVariable], options: Options):
+        finite, self.options = options.finite, options
         self.graph, self.resized = graph, resized
         self.stages = {"specialise": graph}
         updates = [
@@ -33,7 +40,8 @@ class Plan:
         ]
         checked = [] if finite is None else [*graph.outputs, *updates]
         self.finite = [x for x in checked if x.dtype in FLOATS]
-        self.interpreter = Interpreter(graph.roots)
+        roots = graph.rewritten(in_float64).roots if options.exact else graph.roots
+        self.interpreter = Interpreter(roots)
 
     def __call__(self, known: Mapping[Variable, Array]) -> list[Array]:
         """The outputs, from the values of the original graph's inputs."""
@@ -68,53 +76,84 @@ class Plan:
         return "".join(f"# {line}\n" for line in lines)
 
 
-class CompiledPlan(Plan):
-    """Runs as fused kernels. A failed call is repeated with NumPy, to say what went wrong."""
+class Variant:
+    """The kernels of a plan, under one set of assumptions."""
 
-    def __init__(self, plan: Plan, device: str) -> None:
-        vars(self).update(vars(plan))
-        graph = expand(plan.graph, plan.finite)
-        self.stages["expand"] = graph
+    def __init__(self, graph: Concrete, device: str) -> None:
+        self.graph = graph
         # A device that runs behind the host would report a bad argument late.
         self.host_guards = [g for g in graph.guards if device == "cuda" and _on_host(g, graph)]
         self.host_check = Interpreter([guard.condition for guard in self.host_guards])
         guards = [guard for guard in graph.guards if guard not in self.host_guards]
         self.executable = codegen.executable(replace(graph, guards=guards), device)
+        self.run = self._check_and_run if self.host_guards else self.executable.run
+
+    def _check_and_run(self, arguments: list[Array]) -> list[Array]:
+        faults = self.host_check(dict(zip(self.graph.arguments, arguments, strict=True)))
+        for guard, fault in zip(self.host_guards, faults, strict=True):
+            if fault.any():
+                raise codegen.GuardFailed(guard)
+        return self.executable.run(arguments)
+
+
+class CompiledPlan(Plan):
+    """Runs as fused kernels. A failed call is repeated with NumPy, to say what went wrong.
+
+    Kernels may assume that an argument which was a mask in the first call stays one ("masks"), and
+    that integer codes meet no NaN ("codes"). A call that breaks either runs again without it.
+    """
+
+    def __init__(self, plan: Plan, known: Mapping[Variable, Array]) -> None:
+        vars(self).update(vars(plan))
+        self.stages["expand"] = expand(plan.graph, plan.finite)
+        self.widths = {x: s.bits for x, s in self.graph.state.items() if isinstance(s, Width)}
+        values = {x: known[source] for x, source in self.graph.arguments.items()}
+        self.variant = self._variant(values, codes=True)
+        self.stages["narrow"] = self.variant.graph
+
+    def _variant(self, masks: Mapping[Variable, Array], codes: bool) -> Variant:
+        @functools.cache
+        def is_mask(x: Variable) -> bool:
+            return x in masks and x.ndim > 0 and bool(((masks[x] == 0) | (masks[x] == 1)).all())
+
+        device, _, exact, analysis = self.options
+        container = codegen.container(device) if codes and analysis else None
+        graph = narrow(self.stages["expand"], Grids(self.widths, is_mask), container, exact)
+        return Variant(replace(graph, ordered=exact), device)
+
+    @functools.cached_property
+    def _without_codes(self) -> Variant:
+        return self._variant({}, codes=False)
 
     def run(self, arguments: list[Array]) -> list[Array]:
-        try:
-            if self.host_guards:
-                faults = self.host_check(dict(zip(self.graph.arguments, arguments, strict=True)))
-                for guard, fault in zip(self.host_guards, faults, strict=True):
-                    if fault.any():
-                        raise codegen.GuardFailed(guard)
-            return self.executable.run(arguments)
-        except codegen.GuardFailed as failure:
-            guard = failure.guard
-        self.explain(arguments)
-        raise guard.error()
+        variant = self.variant
+        while True:
+            try:
+                return variant.run(arguments)
+            except codegen.GuardFailed as failure:
+                guard = failure.guard
+            if guard.assumption is None:
+                self.explain(arguments)
+                raise guard.error()
+            if guard.assumption == "masks":
+                variant = self.variant = self._variant({}, codes=True)
+            else:
+                variant = self._without_codes
 
     def source(self) -> str:
-        return self.executable.source()
+        return self.variant.executable.source()
 
 
 def _on_host(guard: Guard, graph: Concrete) -> bool:
     heavy = any(isinstance(node.op, ops.Contraction) for node in toposort([guard.condition]))
     reads_state = any(x in graph.state for x in leaves([guard.condition]))
-    return guard.node is not None and not heavy and not reads_state
+    return bool(guard.node or guard.assumption) and not heavy and not reads_state
 
 
-def make_plan(
-    graph: Graph,
-    shapes: Mapping[Variable, Sequence[int]],
-    values: Mapping[Variable, Constant],
-    device: str,
-    finite: Collection[Variable] | None,
-    last: bool,
-) -> Plan:
-    plan = Plan(*specialise(graph, shapes, values), finite)
+def make_plan(plan: Plan, known: Mapping[Variable, Array], last: bool) -> Plan:
+    """`plan`, compiled if that is worth it. `known` has the arguments of its first call."""
     # Before the last stage, index arithmetic and the arguments of users' ops are the host's business.
     scalars = not plan.graph.state and not any(x.ndim for x in plan.graph.arguments)
-    if device == "numpy" or (not last and (scalars or not plan.interpreter.nodes)):
+    if plan.options.device == "numpy" or (not last and (scalars or not plan.interpreter.nodes)):
         return plan
-    return CompiledPlan(plan, device)
+    return CompiledPlan(plan, known)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from symfx.dtypes import Array
 from symfx.extent import Varying, derived
 from symfx.graph import Constant, Variable
 from symfx.interpret import perform
-from symfx.plan import Plan, make_plan
+from symfx.plan import Options, Plan, make_plan
 from symfx.rewrite import Graph, leaves
+from symfx.specialise import specialise
 from symfx.staging import Stage, split
-from symfx.state import LOCK, SharedVariable
+from symfx.state import LOCK, SharedVariable, Width
 
 PLANS = 32  # kept for each stage; the least recently used goes first
 
@@ -22,16 +23,9 @@ PLANS = 32  # kept for each stage; the least recently used goes first
 class Planner:
     """The plans of one stage. An extent is a literal until it is seen to change."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        earlier: Sequence[Stage],
-        device: str,
-        finite: Collection[Variable] | None,
-    ) -> None:
-        self.stage, self.device = stage, device
-        self.last = not stage.extents and not stage.host_nodes
-        self.finite = finite if self.last else None
+    def __init__(self, stage: Stage, earlier: Sequence[Stage], options: Options) -> None:
+        self.stage, self.last = stage, not stage.extents and not stage.host_nodes
+        self.options = options if self.last else options._replace(finite=None)
         extents = {n for other in earlier for n in other.extents}
         fed = {y for other in earlier for node in other.host_nodes for y in node.outputs}
         read = leaves([*stage.graph.roots, *stage.graph.updates], extents | fed)
@@ -42,14 +36,15 @@ class Planner:
         self.plans: OrderedDict[object, Plan] = OrderedDict()
         self.seen: dict[tuple[Variable, int], int | None] = {}  # None once it has changed
         self.moves = -1
-        self.shared_shapes: tuple[tuple[int, ...], ...] = ()
+        self.state_key = ""  # a string keeps its hash
 
     def plan(self, known: Mapping[Variable, Array]) -> Plan:
         if self.moves != SharedVariable.moves:
             self.moves = SharedVariable.moves
-            self.shared_shapes = tuple(x.buffer.shape for x in self.shared if x.ndim)
+            facts = [x.bits if isinstance(x, Width) else x.buffer.shape for x in self.shared]
+            self.state_key = repr(facts)
         key = (
-            self.shared_shapes,
+            self.state_key,
             *[known[x].shape for x in self.arrays],
             *[int(known[n]) for n in self.extents],
         )
@@ -78,19 +73,20 @@ class Planner:
             values[n] = Constant(known[n], n.name, varying)
             if isinstance(n, SharedVariable):  # it may be updated too
                 shapes[n] = []
-        plan = make_plan(self.stage.graph, shapes, values, self.device, self.finite, self.last)
+        plan = Plan(*specialise(self.stage.graph, shapes, values), self.options)
+        plan = make_plan(plan, known, self.last)
         self.seen = seen
         return plan
 
 
 class Program:
-    def __init__(self, graph: Graph, device: str, finite: Collection[Variable] | None = None):
+    def __init__(self, graph: Graph, options: Options):
         self.graph = graph
         stages = split(graph)
-        self.planners = [
-            Planner(stage, stages[:i], device, finite) for i, stage in enumerate(stages)
-        ]
+        self.planners = [Planner(stage, stages[:i], options) for i, stage in enumerate(stages)]
         self.latest: list[Plan] = []
+        self._repeats: object = None  # what a call must match to go straight to the latest plan
+        self._positions: list[int] = []  # of the arguments that this plan reads
 
     def prepare(self, arguments: Sequence[Array]) -> dict[Variable, Array]:
         """Run all but the last stage, and leave the plans of this call in `latest`."""
@@ -107,10 +103,18 @@ class Program:
                 known.update(
                     zip(node.outputs, (np.array(y, order="C") for y in outputs), strict=True)
                 )
-        self.latest = plans
+        self.latest, self._repeats = plans, None
         return known
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         with LOCK:
+            key = SharedVariable.moves, [array.shape for array in arguments]
+            if key == self._repeats:
+                return self.latest[0].run([arguments[i] for i in self._positions])
             known = self.prepare(arguments)
-            return self.latest[-1](known)
+            plan = self.latest[-1]
+            outputs = plan(known)
+            if len(self.planners) == 1 and not plan.resized:
+                self._positions = list(map(self.graph.inputs.index, plan.graph.arguments.values()))
+                self._repeats = key
+            return outputs

@@ -92,8 +92,12 @@ class Scalar:
 
     def view(self, dtype: str) -> Scalar:
         """The same bits as another dtype of the same size."""
+        if dtype == self.dtype:
+            return self
         if self.op == "const":
             return const(self.attr.view(dtype), dtype)
+        if self.op == "view":
+            return self.args[0].view(dtype)
         return node("view", dtype, self)
 
 
@@ -166,9 +170,26 @@ def clamp(x: Scalar, low: Any, high: Any) -> Scalar:
     return select(x < low, low, select(x > high, high, x))
 
 
+def to_half(x: Scalar) -> Scalar:
+    """The bits of a float32 as a float16, in a uint16. Only the CUDA target prints it."""
+    if x.op == "const":
+        return const(x.attr.astype("float16").view("uint16"), "uint16")
+    return node("to_half", "uint16", x)
+
+
+def from_half(bits: Scalar) -> Scalar:
+    if bits.op == "const":
+        return const(bits.attr.view("float16"), "float32")
+    return node("from_half", "float32", bits)
+
+
 def evaluate(formula: Callable[..., Any], *arrays: Array) -> list[Array]:
     """The results of a formula on arrays, which broadcast."""
     results = formula(*(const(array, array.dtype.name) for array in arrays))
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     results = [results] if isinstance(results, Scalar) else results
     return [np.broadcast_to(result.attr, shape) for result in results]
+
+
+def evaluator(formula: Callable[..., Scalar]) -> Callable[..., Array]:
+    return lambda *arrays: evaluate(formula, *arrays)[0]

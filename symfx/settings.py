@@ -1,13 +1,17 @@
-"""The one global setting."""
+"""The global settings."""
 
 
 class Config:
-    """`floatX` is the dtype of new float inputs, and of Python floats that meet no float tensor."""
+    """`floatX` is the dtype of new float inputs, and of Python floats that meet no float tensor.
 
-    __slots__ = ("_float",)
+    Functions made while `format_analysis` is false multiply fixed-point values as floats.
+    """
+
+    __slots__ = ("_float", "format_analysis")
 
     def __init__(self) -> None:
         self._float = "float32"
+        self.format_analysis = True
 
     @property
     def floatX(self) -> str:

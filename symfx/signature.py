@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from symfx import dtypes, ops
 from symfx.dtypes import FLOATS, Array
 from symfx.formats import check_choice
@@ -120,22 +122,45 @@ def check_complete(graph: Graph) -> None:
             raise MissingInputError(f"{x} ({x.type}) is needed, but is not an input{where}")
 
 
-def bind(
-    inputs: Sequence[Variable], args: Sequence[Any], named: Mapping[str, Any], downcast: bool
-) -> list[Array]:
-    """The arguments of a call, as arrays of the inputs' types."""
-    if named:
-        rest = [x.name for x in inputs[len(args) :]]
-        if sorted(named) != sorted(map(str, rest)):
-            raise TypeError(f"expected the arguments {rest} by name, not {list(named)}")
-        args = [*args, *(named[str(name)] for name in rest)]
-    if len(args) != len(inputs):
-        raise TypeError(f"expected {len(inputs)} arguments {list(inputs)}, not {len(args)}")
-    arrays = []
-    for position, (x, value) in enumerate(zip(inputs, args, strict=True)):
+class Binder:
+    """Turns the arguments of a call into arrays of the inputs' types."""
+
+    def __init__(self, inputs: Sequence[Variable], downcast: bool) -> None:
+        self.inputs, self.downcast = inputs, downcast
+        self.types = [(np.dtype(x.dtype), x.ndim, set(x.type.shape) <= {None}) for x in inputs]
+
+    def __call__(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
+        inputs = self.inputs
+        if named:
+            rest = [x.name for x in inputs[len(args) :]]
+            if sorted(named) != sorted(map(str, rest)):
+                raise TypeError(f"expected the arguments {rest} by name, not {list(named)}")
+            args = [*args, *(named[str(name)] for name in rest)]
+        if len(args) != len(inputs):
+            raise TypeError(f"expected {len(inputs)} arguments {list(inputs)}, not {len(args)}")
+        arrays = list(args)
+        for position, (dtype, ndim, any_extents) in enumerate(self.types):
+            value = arrays[position]
+            if type(value) is np.ndarray:
+                if (
+                    value.dtype is dtype
+                    and value.ndim == ndim
+                    and any_extents
+                    and value.flags.carray
+                ):
+                    continue
+            elif not ndim and (
+                type(value) is dtype.type or (type(value) is float and dtype.kind == "f")
+            ):
+                arrays[position] = np.array(value, dtype)
+                continue
+            arrays[position] = self._convert(position, value)
+        return arrays
+
+    def _convert(self, position: int, value: Any) -> Array:
+        x = self.inputs[position]
         what = f"argument {position} ({x.name})" if x.name else f"argument {position}"
-        array = dtypes.cast_value(value, x.dtype, what, downcast)
+        array = dtypes.cast_value(value, x.dtype, what, self.downcast)
         if not x.type.admits(array.shape):
             raise TypeError(f"{what} must be {x.type}, but has shape {array.shape}")
-        arrays.append(array)
-    return arrays
+        return array

@@ -27,10 +27,14 @@ FOLDED = 64  # elements; a larger computation on constants is left to the kernel
 
 
 class Guard(NamedTuple):
-    """A boolean tensor that must be false everywhere, or the call fails and commits nothing."""
+    """A boolean tensor that must be false everywhere, or the call commits nothing.
+
+    It then fails; or if the guard protects an `assumption`, it runs again without that.
+    """
 
     condition: Variable
     node: Apply | None  # the node that indexes; None for a value that is not finite
+    assumption: str | None = None
 
     def error(self, suffix: str = "") -> Exception:
         if self.node is None:
@@ -49,18 +53,28 @@ class Concrete:
     outputs: Sequence[Variable]
     updates: Mapping[Variable, Variable]
     guards: Sequence[Guard] = ()
+    ordered: bool = False  # whether every target must add up float terms in the same order
 
     @property
     def roots(self) -> list[Variable]:
         return [*(guard.condition for guard in self.guards), *self.outputs, *self.updates.values()]
 
     def rewritten(self, visit: Visitor) -> Concrete:
-        new = rebuild(self.roots, visit)
+        return self.mapped(rebuild(self.roots, visit))
+
+    def substituted(self, better: Mapping[Variable, Variable]) -> Concrete:
+        """With each key replaced by its value, in which earlier keys are replaced too."""
+        new: Substitution = {}
+        for old, value in better.items():
+            new[old] = rebuild([value], replaced=new)[value]
+        return self.mapped(rebuild(self.roots, replaced=new))
+
+    def mapped(self, new: Mapping[Variable, Variable]) -> Concrete:
         return replace(
             self,
             outputs=[new.get(x, x) for x in self.outputs],
             updates={target: new.get(x, x) for target, x in self.updates.items()},
-            guards=[Guard(new.get(x, x), node) for x, node in self.guards],
+            guards=[g._replace(condition=new.get(g.condition, g.condition)) for g in self.guards],
         )
 
     def pruned(self) -> Concrete:

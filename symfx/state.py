@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 import os
@@ -33,6 +34,14 @@ class DeviceArray(Protocol):
     def read(self) -> Array: ...
 
     def write(self, value: Array) -> None: ...
+
+
+_WORD_AT, _HEAD = ctypes.c_int64.from_address, object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, five times as fast. In NumPy's C API it follows the object's header."""
+    return _WORD_AT(id(array) + _HEAD).value
 
 
 def aligned_empty(shape: Sequence[int], dtype: Any) -> Array:
@@ -105,6 +114,20 @@ class SharedVariable(Variable):
     def _adopt(self, value: Array, borrow: bool) -> None:
         borrow = borrow and value.flags.writeable
         self.move(value if borrow else aligned_copy(value), borrow)
+
+
+class Width(SharedVariable):
+    """A format's number of bits. Kernels read it at run time, but plans choose containers by it."""
+
+    def __init__(self, bits: int, name: str) -> None:
+        super().__init__(TensorType("int32"), np.array(bits, "int32"), name, borrow=False)
+        self.bits = int(bits)
+
+    def set_value(self, new_value: Any, borrow: bool = False) -> None:
+        with LOCK:
+            super().set_value(new_value)
+            SharedVariable.moves += self.bits != int(new_value)
+            self.bits = int(new_value)
 
 
 def shared(

@@ -15,6 +15,7 @@ GROUPS = {
     "ops": ["test_ops.py"],
     "traces": ["test_traces.py"],
     "cases": ["cases", "test_cache.py", "test_inspection.py"],
+    "codes": ["test_codes.py"],
     "kernels": ["test_kernels.py", "test_rounding.py", "test_random.py"],
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py"],

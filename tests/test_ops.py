@@ -76,5 +76,6 @@ def test_the_table_covers_every_op():
     # These have tests of their own, since they keep state or have no value to compare.
     elsewhere = {ops.RandomBits, ops.RunTime, ops.Overflow, ops.Record, ops.RangeUpdate}
     elsewhere |= {ops.Pad, ops.Patches, ops.Flip, ops.Contiguous}  # parts of convolutions
+    elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_codes.py
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}
     assert {op for op in vars(ops).values() if isinstance(op, ops.Elemwise)} <= used

@@ -1,7 +1,7 @@
 """symfx: an ordinary model and one keyword. The pass places every quantizer and counter."""
 
 import numpy as np
-from workloads import DEVICE, PARAM_BITS, PROP_BITS, RANGES, initial_state
+from workloads import DEVICE, PARAM_BITS, PROP_BITS, QUANTIZE_INPUTS, RANGES, initial_state
 
 import symfx as sx
 import symfx.tensor as T
@@ -61,7 +61,8 @@ class Peer:
             updates[p["w"]] = w * (T.minimum(norm, layer.max_norm) / (1e-7 + norm))
 
         formats = (sx.DynamicFixed(bits + 1, interval=None) for bits in (PROP_BITS, PARAM_BITS))
-        precision = sx.Precision(*formats) if dfxp else None
+        inputs = sx.Fixed(10, 8) if QUANTIZE_INPUTS else None  # the pixels are on this grid
+        precision = sx.Precision(*formats, inputs) if dfxp else None
         self.step = sx.function([x, t, *masks], [], updates, precision=precision, device=DEVICE)
         self.sites = [
             {key: precision.sites[name.format(i)] for key, name in SITES.items() if dfxp}

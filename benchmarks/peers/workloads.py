@@ -11,6 +11,7 @@ import numpy as np
 
 DEVICE = os.environ.get("PEERS_DEVICE", "cpu")  # or "cuda"
 PRODUCTS = os.environ.get("PEERS_PRODUCTS", "float32")  # operands of products; or "tf32", "bf16"
+QUANTIZE_INPUTS = os.environ.get("PEERS_INPUTS") == "fixed"  # changes no result: see `batches`
 
 PROP_BITS = 9  # magnitude bits of propagations, gradients and momenta
 PARAM_BITS = 11  # magnitude bits of stored parameters

@@ -12,35 +12,26 @@ from symfx.extent import ceil_div
 from symfx.graph import Variable
 from symfx.index import extent
 from symfx.specialise import Concrete
-from symfx.state import SharedVariable, aligned_copy, aligned_empty
+from symfx.state import SharedVariable, address_of, aligned_copy, aligned_empty
 
 from ..errors import GuardFailed
 from ..kernel import Kernel, walk
 from ..memory import Layout, constants_of
 from ..schedule import schedule
-from ..writer import Routine
 from .host import thread_count
-from .loader import load_kernel
+from .loader import HEADER, load_kernels
 from .pool import Job, Task
-from .skeletons import routine_for, tile_of
+from .skeletons import routine_for
 
 OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
 TASK_WORK = 100_000  # scalar operations that make it worth using another core
 CALL_WORK = 2_000_000  # and worth waking one
-HEADER = "from symfx.codegen.cpu.intrinsics import *\n"
 
 
 def _work(kernel: Kernel) -> int:
     """Roughly the scalar operations of a kernel."""
-    over = kernel.serial if kernel.anchor is None else kernel.anchor.attr[1]
-    operations = sum(1 for _ in walk(kernel.values)) if tile_of(kernel) is None else 1
-    return kernel.size * math.prod(map(extent, over)) * operations
-
-
-def _definition(kernel: Kernel, routine: Routine, name: str) -> str:
-    tile = tile_of(kernel)
-    setup = f"multiply = multiplier{tuple(tile)}\n" if tile else ""
-    return setup + routine.define(name, "start, stop")
+    operations = sum(1 for _ in walk(kernel.values)) if not kernel.is_product else 1
+    return kernel.size * math.prod(map(extent, kernel.over)) * operations
 
 
 class CpuExecutable:
@@ -58,7 +49,9 @@ class CpuExecutable:
         zeroed = layout.append([plan.flag, *plan.totals], alignment=8)
         layout.share([[kernel] for kernel in plan.kernels], {*outside, *self.constants})
         self.arena = aligned_empty([layout.size], "uint8")
-        self.zeroed, self.flag = self.arena[: zeroed.stop], self.arena[:4].view("int32")
+        self.zeroed, self.zeros = self.arena.data[: zeroed.stop], bytes(zeroed.stop)
+        self.flag = self.arena.data[:4].cast("i")
+        self.output_types = [(x.extents, np.dtype(x.dtype)) for x in plan.outputs]
 
         addresses: dict[Variable | int, int] = dict.fromkeys(outside, 0)
         addresses.update((x, x.data.ctypes.data) for x in self.constants)
@@ -73,8 +66,10 @@ class CpuExecutable:
 
         tasks: list[Task] = []
         indices = self.indices.ctypes.data
-        for kernel, routine, share in zip(plan.kernels, self.routines, shares, strict=True):
-            entry = load_kernel(f"{HEADER}\n{_definition(kernel, routine, 'kernel')}", routine)
+        entries = load_kernels(self.routines)
+        for kernel, routine, share, entry in zip(
+            plan.kernels, self.routines, shares, entries, strict=True
+        ):
             parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
             cuts = [routine.units * part // parts for part in range(parts + 1)]
             tasks += [Task(entry, *span, indices, len(tasks)) for span in itertools.pairwise(cuts)]
@@ -101,10 +96,11 @@ class CpuExecutable:
             self._bind_state()
         for buffer in self.exposed:
             arguments = [a.copy() if np.may_share_memory(a, buffer) else a for a in arguments]
-        outputs = [np.empty(x.extents, x.dtype) for x in self.schedule.outputs]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self.output_types]
+        slots = self.slots.data
         for i, array in enumerate(arguments + outputs):
-            self.slots[i] = array.ctypes.data
-        self.zeroed.fill(0)
+            slots[i] = address_of(array)
+        self.zeroed[:] = self.zeros
         self.job.run()
         if self.flag[0]:
             raise GuardFailed(self.graph.guards[self.flag[0] - 1])
@@ -113,9 +109,9 @@ class CpuExecutable:
     def source(self) -> str:
         names: dict[str, str] = {}
         parts = [HEADER]
-        for kernel, routine in zip(self.schedule.kernels, self.routines, strict=True):
+        for routine in self.routines:
             new = f"kernel{len(names)}"
-            name = names.setdefault(_definition(kernel, routine, "kernel"), new)
-            code = _definition(kernel, routine, name) if name == new else f"# {name} again\n"
+            name = names.setdefault(routine.define("kernel", "start, stop"), new)
+            code = routine.define(name, "start, stop") if name == new else f"# {name} again\n"
             parts.append(routine.comment + code)
         return "\n\n".join(parts)

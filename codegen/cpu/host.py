@@ -10,11 +10,15 @@ import llvmlite.binding as llvm
 
 
 class Tile(NamedTuple):
-    """The sums that a product keeps in registers: `rows` by `vectors`, each of `lanes`."""
+    """The sums that a product keeps in registers: `rows` by `vectors`, each of `lanes`.
+
+    One instruction adds `group` terms to each.
+    """
 
     rows: int
     vectors: int
     lanes: int
+    group: int
 
     @property
     def columns(self) -> int:
@@ -38,14 +42,27 @@ def target_machine() -> Any:
     return target.create_target_machine(name, features, 3, reloc, "jitdefault", jit=True)
 
 
-def tile_for(itemsize: int) -> Tile:
-    """Fill the registers, less one row of the right operand and a broadcast of the left."""
+def tile_for(dtype: str, columns: int | None) -> Tile:
+    """Fill the registers, less one row of the right operand and a broadcast of the left.
+
+    Of the tiles that do, it takes the one that wastes least on a result of so many columns.
+    """
     features = processor()[1].split(",")
-    if "+avx512f" in features:
-        return Tile(8, 3, 64 // itemsize)
-    if "+avx" in features:
-        return Tile(6, 2, 32 // itemsize)
-    return Tile(8, 3, 16 // itemsize) if "+neon" in features else Tile(4, 2, 16 // itemsize)
+    roomy = [(8, 3), (6, 4), (12, 2), (12, 1)]
+    if "+avx512bw" in features:
+        size, shapes = 64, roomy
+    elif "+neon" in features:
+        size, shapes = 16, roomy[:2]
+    else:
+        size, shapes = (32, [(6, 2), (8, 1)]) if "+avx" in features else (16, [(4, 2)])
+    lanes = size // (8 if dtype == "float64" else 4)
+    group = 2 if dtype == "int16" and "+neon" not in features else 1  # NEON adds no pairs
+
+    def cost(tile: Tile) -> float:
+        loads = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
+        return (columns + -columns % tile.columns) * (1 + loads / 2) if columns else 0
+
+    return min((Tile(*shape, lanes, group) for shape in shapes), key=cost)
 
 
 @functools.cache

@@ -34,6 +34,7 @@ class Task(NamedTuple):
 
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_ORDERS = "{ptr, ptr, i64, ptr, i64, i64}"  # one thread's; ctypes is slow to pass them apart
 _DRIVER = f"""
 declare i32 @{_YIELD}()
 
@@ -56,8 +57,15 @@ exit:
   ret void
 }}
 
-define void @symfx_drive(ptr %next, ptr %tasks, i64 %count, ptr %slots, i64 %workspace, i64 %leads) {{
+define void @symfx_drive(ptr %orders) {{
 entry:
+  %all = load {_ORDERS}, ptr %orders
+  %next = extractvalue {_ORDERS} %all, 0
+  %tasks = extractvalue {_ORDERS} %all, 1
+  %count = extractvalue {_ORDERS} %all, 2
+  %slots = extractvalue {_ORDERS} %all, 3
+  %workspace = extractvalue {_ORDERS} %all, 4
+  %leads = extractvalue {_ORDERS} %all, 5
   %done = getelementptr i64, ptr %next, i64 16
   %leader = icmp ne i64 %leads, 0
   br i1 %leader, label %reset, label %claim
@@ -91,12 +99,10 @@ finish:
 
 @functools.cache
 def _driver() -> Any:
-    def build() -> bytes:
-        machine, module = target_machine(), llvm.parse_assembly(_DRIVER)
-        module.triple = machine.triple
-        return bytes(machine.emit_object(module))
-
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(load("symfx_drive", build))
+    machine, module = target_machine(), llvm.parse_assembly(_DRIVER)
+    module.triple = machine.triple
+    address = load("symfx_drive", bytes(machine.emit_object(module)))
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 
 class Job:
@@ -104,19 +110,19 @@ class Job:
 
     def __init__(self, tasks: list[Task], slots: Array, workspace: int, threads: int) -> None:
         self.threads = threads
-        self._counters = aligned_empty(
-            [32], "int64"
-        )  # the next task; and, apart, how many are done
+        self._counters = aligned_empty([32], "int64")  # the next task, and the tasks done
         self._counters[:] = len(tasks)
         self._tasks, self._slots = np.array(tasks, "int64"), slots
         self._workspace = aligned_empty([threads, workspace], "uint8")
         self._workspace[:] = 0  # the spare lanes of a tile must not meet slow subnormals
         shared = self._counters.ctypes.data, self._tasks.ctypes.data, len(tasks), slots.ctypes.data
         base = self._workspace.ctypes.data
-        self._calls = [(*shared, base + i * workspace, i == 0) for i in range(threads)]
+        self._orders = np.array([(*shared, base + i * workspace, i == 0) for i in range(threads)])
+        self._calls = [ctypes.c_void_p(row.ctypes.data) for row in self._orders]
         self._drive = _driver()
+        self.run = self._share if threads > 1 else functools.partial(self._drive, self._calls[0])
 
-    def run(self) -> None:
+    def _share(self) -> None:
         while len(_inboxes) < self.threads - 1:
             _start_worker()
         for inbox in _inboxes[: self.threads - 1]:
@@ -124,7 +130,7 @@ class Job:
         self.work(0)
 
     def work(self, thread: int) -> None:
-        self._drive(*self._calls[thread])
+        self._drive(self._calls[thread])
 
 
 _inboxes: list[queue.SimpleQueue[Job]] = []

@@ -1,4 +1,4 @@
-"""The GPU, through the driver API: one context, one stream, and memory."""
+"""The GPU, through the driver API: one context, its streams, and memory."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from symfx.dtypes import Array
+from symfx.state import address_of
 
 from ..errors import DeviceError
 
@@ -48,7 +49,8 @@ class Device:
             )
         )
         self.capability: tuple[int, int] = (major, minor)
-        self.stream = api("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.stream, self.upload_stream = (api("cuStreamCreate", flags) for _ in range(2))
         self.unchecked: dict[Callable[[], None], None] = {}
         """For each launch that may have failed unseen, a function that raises if it did."""
 
@@ -56,10 +58,12 @@ class Device:
         """Make the context current in the calling thread."""
         api("cuCtxSetCurrent", self._context)
 
-    def upload(self, address: int, array: Array) -> None:
+    def upload(self, address: int, array: Array, stream: Any = None) -> None:
         """Queue a copy. The driver has read the array when this returns."""
         if array.size:
-            api("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+            api(
+                "cuMemcpyHtoDAsync", address, address_of(array), array.nbytes, stream or self.stream
+            )
 
     def download(self, address: int, shape: Sequence[int], dtype: str) -> Array:
         array = np.empty(shape, dtype)

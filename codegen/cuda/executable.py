@@ -1,8 +1,10 @@
-"""A plan's kernels, bound to device memory and captured as one CUDA graph."""
+"""A plan's kernels, bound to device memory and captured as a CUDA graph."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import driver
@@ -13,14 +15,25 @@ from symfx.specialise import Concrete, Guard
 from symfx.state import SharedVariable
 
 from ..errors import GuardFailed
+from ..kernel import Kernel
 from ..memory import Layout, constants_of
 from ..schedule import schedule
+from . import blas
+from .arguments import Arguments
 from .device import DeviceArray, api, get_device
 from .launch import HEADER, Launch
-from .loader import load_kernel
-from .skeletons import THREADS, routine_for
+from .loader import load_kernels
+from .skeletons import routine_for
+from .splitting import split_long_product
+from .waves import Chain, waves_of
+from .writer import THREADS
 
 OPERAND_COST = 0  # every tile of a product loads its operands again, so they are stored first
+
+
+class Step(NamedTuple):
+    kernels: list[Kernel]
+    work: Launch | blas.Gemm
 
 
 class CudaExecutable:
@@ -31,49 +44,76 @@ class CudaExecutable:
     """
 
     def __init__(self, graph: Concrete) -> None:
-        self.graph, self.device = graph, get_device()
-        self.device.activate()
-        self.schedule = plan = schedule(graph, OPERAND_COST)
-        self.launches = [
-            Launch([routine_for(kernel, self.device.multiprocessors) for kernel in wave])
-            for wave in plan.waves
-        ]
-        functions = [load_kernel(f"{HEADER}\n\n{launch.source()}") for launch in self.launches]
+        self.device = device = get_device()
+        device.activate()
+        if not graph.ordered:
+            graph = graph.rewritten(functools.partial(split_long_product, device.multiprocessors))
+        self.graph = graph
+        self.schedule = plan = schedule(graph, OPERAND_COST, blas.suits)
+        waves = waves_of(plan)
+        self.starts_early = device.capability >= (9, 0)
+        self.steps = [step for wave in waves for step in self._steps(wave)]
+        self.launches = [step.work for step in self.steps if isinstance(step.work, Launch)]
+        self.functions = dict(zip(self.launches, load_kernels(self.launches), strict=True))
 
         constants, layout = constants_of(plan.kernels), Layout()
-        layout.append([plan.flag, *graph.arguments, *plan.outputs, *constants])
-        zeroed = layout.append(plan.totals, alignment=8)
-        layout.share(plan.waves, graph.state)
+        layout.append([plan.flag, *plan.outputs, *constants])
+        self.zeroed = layout.append(plan.totals, alignment=8)
+        steps = [[kernel for chain in wave for kernel in chain.kernels] for wave in waves]
+        layout.share(steps, {*graph.state, *graph.arguments})
         self.arena = DeviceArray([layout.size], "uint8")
         self.addresses = {x: self.arena.address + at for x, at in layout.offsets.items()}
-        self.device.clear(self.addresses[plan.flag], 4)
+        device.clear(self.addresses[plan.flag], 4)
         for constant in constants:
-            self.device.upload(self.addresses[constant], constant.data)
+            device.upload(self.addresses[constant], constant.data)
+        self.arguments = Arguments(list(graph.arguments))
         self.entries = [entry for launch in self.launches for entry in launch.table]
-        self.table = DeviceArray([len(self.entries)], "int64")
+        self.tables = [DeviceArray([len(self.entries)], "int64") for _ in self.arguments.places]
+        self.captured: list[Any] = []
+        self.fixed: list[int] | None = None  # the addresses that the captured graphs hold
         self.moves = -1
-        self.captured = self._capture(functions, zeroed)
         self.waits = bool(graph.outputs) or any(guard.node is None for guard in graph.guards)
 
-    def _capture(self, functions: list[Any], zeroed: range) -> Any:
-        stream, table = self.device.stream, np.array([self.table.address], "int64")
-        parameters = np.array([table.ctypes.data], "int64")
+    def _steps(self, wave: list[Chain]) -> Iterator[Step]:
+        gemms = {chain: gemm for chain in wave if (gemm := blas.gemm_of(chain.kernels[0]))}
+        if chains := [chain for chain in wave if chain not in gemms]:
+            sms = self.device.multiprocessors
+            tasks = [[routine_for(k, sms, chain.share) for k in chain.kernels] for chain in chains]
+            yield Step(
+                [k for chain in chains for k in chain.kernels], Launch(tasks, self.starts_early)
+            )
+        yield from (Step([gemm.kernel], gemm) for gemm in gemms.values())
+
+    def _enqueue(self, copy: int, after_step: Callable[[], None] | None = None) -> None:
+        """One call's work, on one copy of the arguments."""
+        table = np.array([self.tables[copy].address], "int64")
+        parameters, follows = np.array([table.ctypes.data], "int64"), False
+        self.device.clear(self.arena.address + self.zeroed.start, len(self.zeroed))
+        for _, work in self.steps:
+            if isinstance(work, Launch):
+                config = _configuration(work, self.device.stream, follows and self.starts_early)
+                api("cuLaunchKernelEx", config, self.functions[work], parameters.ctypes.data, 0)
+                table += 8 * len(work.table)
+            else:
+                work.launch(self.addresses | self.arguments.places[copy])
+            follows = isinstance(work, Launch) and after_step is None
+            if after_step is not None:
+                after_step()
+
+    def _capture(self, copy: int) -> Any:
+        stream = self.device.stream
         api(
             "cuStreamBeginCapture",
             stream,
             driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
         )
         try:
-            self.device.clear(self.arena.address + zeroed.start, len(zeroed))
-            for launch, function in zip(self.launches, functions, strict=True):
-                grid = (launch.blocks, 1, 1, THREADS, 1, 1, launch.shared_bytes)
-                api("cuLaunchKernel", function, *grid, stream, parameters.ctypes.data, 0)
-                table += 8 * len(launch.table)
+            self._enqueue(copy)
         finally:
             captured = api("cuStreamEndCapture", stream)
-        instance = api("cuGraphInstantiate", captured, 0)
+        instance = Captured(api("cuGraphInstantiate", captured, 0))
         api("cuGraphDestroy", captured)
-        self.device.release_with(self, "cuGraphExecDestroy", instance)
+        self.device.release_with(instance, "cuGraphExecDestroy", instance.handle)
         return instance
 
     def _bind_state(self) -> None:
@@ -82,8 +122,14 @@ class CudaExecutable:
                 source.move(DeviceArray.of(source.buffer))
             assert isinstance(source.buffer, DeviceArray)
             self.addresses[x] = source.buffer.address
-        words = [self.addresses[e] if isinstance(e, Variable) else e for e in self.entries]
-        self.table.write(np.array(words, "int64"))
+        for table, places in zip(self.tables, self.arguments.places, strict=True):
+            addresses = self.addresses | places
+            words = [addresses[e] if isinstance(e, Variable) else e for e in self.entries]
+            table.write(np.array(words, "int64"))
+        libraries = (step.kernels[0] for step in self.steps if isinstance(step.work, blas.Gemm))
+        fixed = [self.addresses.get(x, 0) for kernel in libraries for x in kernel.buffers]
+        if fixed != self.fixed:
+            self.captured, self.fixed = list(map(self._capture, range(len(self.tables)))), fixed
         self.moves = SharedVariable.moves
 
     def run(self, arguments: list[Array]) -> list[Array]:
@@ -93,9 +139,8 @@ class CudaExecutable:
             device.raise_earlier_failure()
         if self.moves != SharedVariable.moves:
             self._bind_state()
-        for x, array in zip(self.graph.arguments, arguments, strict=True):
-            device.upload(self.addresses[x], array)
-        api("cuGraphLaunch", self.captured, device.stream)
+        api("cuGraphLaunch", self.captured[self.arguments.upload(arguments)].handle, device.stream)
+        self.arguments.release()
         if self.graph.guards and not self.waits:
             device.unchecked[self._raise_if_failed] = None
         elif self.graph.guards and (guard := self._failed_guard()):
@@ -103,6 +148,28 @@ class CudaExecutable:
         return [
             device.download(self.addresses[x], x.extents, x.dtype) for x in self.schedule.outputs
         ]
+
+    def timed(self, arguments: list[Array]) -> list[tuple[list[Kernel], float]]:
+        """Outside the graph, with an event after each launch."""
+        device, events = self.device, list[Any]()
+        device.activate()
+        self._bind_state()
+
+        def mark() -> None:
+            events.append(api("cuEventCreate", 0))
+            api("cuEventRecord", events[-1], device.stream)
+
+        copy = self.arguments.upload(arguments)
+        mark()
+        self._enqueue(copy, mark)
+        self.arguments.release()
+        api("cuStreamSynchronize", device.stream)
+        times = [
+            api("cuEventElapsedTime", a, b) / 1e3 for a, b in zip(events, events[1:], strict=False)
+        ]
+        for event in events:
+            api("cuEventDestroy", event)
+        return [(step.kernels, time) for step, time in zip(self.steps, times, strict=True)]
 
     def _failed_guard(self) -> Guard | None:
         flag = self.addresses[self.schedule.flag]
@@ -117,5 +184,28 @@ class CudaExecutable:
             raise guard.error(" in an earlier call, and that function has updated nothing since")
 
     def source(self) -> str:
-        launches = enumerate(self.launches)
-        return "\n\n".join([HEADER, *(launch.source(f"kernel{n}", True) for n, launch in launches)])
+        parts = [
+            work.source(f"kernel{n}", True)
+            if isinstance(work, Launch)
+            else f"# cuBLAS: {kernels[0].label}\n"
+            for n, (kernels, work) in enumerate(self.steps)
+        ]
+        return "\n\n".join([HEADER, *parts])
+
+
+class Captured:
+    """An instantiated graph, which the driver frees with this object."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+
+def _configuration(launch: Launch, stream: Any, starts_early: bool) -> Any:
+    config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
+    config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+    config.attrs, config.numAttrs = [early], int(starts_early)
+    return config

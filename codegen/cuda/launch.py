@@ -1,4 +1,4 @@
-"""Independent routines as one kernel, in which each has its own range of blocks."""
+"""Independent tasks as one kernel, in which each has its own range of blocks."""
 
 from __future__ import annotations
 
@@ -10,27 +10,33 @@ from ..writer import Routine
 
 HEADER = "from symfx.codegen.cuda.intrinsics import *\n"
 
+Task = Sequence[Routine]
+"""Routines that a block runs one after the other."""
+
 
 class Launch:
     """The kernel's one argument points to `table`: the addresses and integers of its routines.
 
-    So a buffer can move without the CUDA graph changing, and routines with equal code, such as
-    each site's range rule, are compiled once and differ only in their rows of the table.
+    So a buffer can move without the CUDA graph changing, and tasks with equal code, such as each
+    site's range rule, are compiled once and differ only in their rows of the table. With
+    `starts_early`, the kernel may be launched while the one before it still runs.
     """
 
-    def __init__(self, routines: Sequence[Routine]) -> None:
-        alike: dict[object, list[Routine]] = {}
-        for routine in routines:
-            types = tuple(parameter.dtype for parameter in routine.parameters)
-            alike.setdefault((routine.define("", ""), types, routine.units), []).append(routine)
+    def __init__(self, tasks: Sequence[Task], starts_early: bool) -> None:
+        alike: dict[object, list[Task]] = {}
+        for task in tasks:
+            code = [(r.define("", ""), *(p.dtype for p in r.parameters), r.units) for r in task]
+            alike.setdefault(tuple(code), []).append(task)
+        self.routines = [routine for task in tasks for routine in task]
         self.table: list[Variable | int] = []
         self.blocks = 0
-        self.varies = any(p.dtype is None for routine in routines for p in routine.parameters)
-        self.shared_bytes = max(routine.scratch for routine in routines)
-        self.tasks = list(alike.values())
-        self.dispatch = ["block = int64(cuda.blockIdx.x)"]
-        for number, copies in enumerate(self.tasks):
-            self._add(number, copies)
+        self.varies = any(p.dtype is None for routine in self.routines for p in routine.parameters)
+        self.shared_bytes = max(routine.scratch for routine in self.routines)
+        self.functions: list[list[Routine]] = []  # the copies of each
+        self.dispatch = ["wait_for_previous_kernel()"] * starts_early
+        self.dispatch.append("block = int64(cuda.blockIdx.x)")
+        for copies in alike.values():
+            self._add(copies)
 
     def _number(self, n: int) -> str:
         """A number of blocks, which is in the table if any extent varies."""
@@ -39,30 +45,33 @@ class Launch:
         self.table.append(n)
         return f"table[{len(self.table) - 1}]"
 
-    def _add(self, number: int, copies: list[Routine]) -> None:
-        parameters, units = copies[0].parameters, copies[0].units
-        block = f"block - {self._number(self.blocks)}" if number else "block"
-        self.blocks += units * len(copies)
+    def _add(self, copies: list[Task]) -> None:
+        task, later = copies[0], bool(self.functions)
+        block = f"block - {self._number(self.blocks)}" if later else "block"
+        self.blocks += task[0].units * len(copies)
         lines, row = [], ""
-        header = f"{'elif' if number else 'if'} block < {self._number(self.blocks)}:"
+        header = f"{'elif' if later else 'if'} block < {self._number(self.blocks)}:"
         if len(copies) > 1:
-            each = self._number(units)
-            lines.append(f"row = quotient({block}, {each}) * {len(parameters)}")
+            each, width = self._number(task[0].units), sum(len(r.parameters) for r in task)
+            lines.append(f"row = quotient({block}, {each}) * {width}")
             block, row = f"remainder({block}, {each})", "row + "
-        arguments = [block]
-        for i, parameter in enumerate(parameters, len(self.table)):
-            entry = f"table[{row}{i}]"
-            arguments.append(f"global_{parameter.dtype}({entry})" if parameter.dtype else entry)
-        lines.append(f"task{number}({', '.join(arguments)})")
+        place = len(self.table)
+        for number, routine in enumerate(task):
+            arguments = [block]
+            for parameter in routine.parameters:
+                entry, place = f"table[{row}{place}]", place + 1
+                arguments.append(f"global_{parameter.dtype}({entry})" if parameter.dtype else entry)
+            lines += ["cuda.syncthreads()"] * bool(number)
+            lines.append(f"task{len(self.functions)}({', '.join(arguments)})")
+            self.functions.append([copy[number] for copy in copies])
         self.dispatch += [header, *(f"    {line}" for line in lines)]
-        self.table += [parameter.value for copy in copies for parameter in copy.parameters]
+        self.table += [p.value for copy in copies for routine in copy for p in routine.parameters]
 
     def source(self, name: str = "kernel", comments: bool = False) -> str:
         parts = [
             "".join(copy.comment for copy in copies if comments)
-            + "@device\n"
-            + copies[0].define(f"task{number}", "block")
-            for number, copies in enumerate(self.tasks)
+            + copies[0].define(f"task{number}", "block", "@device\n")
+            for number, copies in enumerate(self.functions)
         ]
         kernel = f"def {name}(table):\n" + "".join(f"    {line}\n" for line in self.dispatch)
         return "\n\n".join([*parts, kernel])

@@ -1,53 +1,47 @@
-"""Finding a kernel's machine code: in this process, on disk, or by compiling it."""
+"""Finding kernels' machine code: in this process, on disk, or by compiling it."""
 
 from __future__ import annotations
 
 import functools
-import re
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from cuda.bindings import driver
+
 from .. import cache
+from ..workers import compile_all
 from .device import api, get_device
-from .skeletons import THREADS
+from .launch import HEADER, Launch
+
+_functions: dict[str, Any] = {}
 
 
 @functools.cache
 def _toolchain() -> str:
     here, device = Path(__file__).parent, get_device()
-    files = [here / "loader.py", here / "intrinsics.py", here.parent / "intrinsics.py"]
+    names = "compiler.py", "intrinsics.py", "microkernel.py", "tiles.py", "../intrinsics.py"
     tools = [version(name) for name in ("numba", "numba-cuda", "cuda-bindings")]
-    return cache.digest(
-        cache.fingerprint(files), tools, device.name, device.capability, api("cuDriverGetVersion")
+    files = cache.fingerprint(here / name for name in names)
+    return cache.digest(files, tools, device.name, device.capability, api("cuDriverGetVersion"))
+
+
+def job_of(launch: Launch) -> tuple[str, str, int, int]:
+    source = f"{HEADER}\n\n{launch.source()}"
+    return f"cuda_{cache.digest(_toolchain(), source)}", source, *get_device().capability
+
+
+def load_kernels(launches: Sequence[Launch]) -> list[Any]:
+    jobs = list(map(job_of, launches))
+    codes = compile_all(
+        f"{__package__}.compiler", [job for job in jobs if job[0] not in _functions]
     )
-
-
-def _compile(key: str, source: str) -> bytes:
-    """The kernel's symbol, a newline, and its cubin.
-
-    A driver would refuse PTX from a newer toolkit, so it is assembled here.
-    """
-    kernel = cache.run_source(key, source)["kernel"]
-
-    from cuda.core import Linker, LinkerOptions, ObjectCode
-    from numba import cuda
-
-    major, minor = capability = get_device().capability
-    signature = (cuda.types.CPointer(cuda.types.int64),)
-    ptx, _ = cuda.compile_ptx(kernel, signature, cc=capability, launch_bounds=THREADS)
-    linker = Linker(
-        ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch=f"sm_{major}{minor}")
-    )
-    (symbol,) = re.findall(r"\.entry (\w+)", ptx)
-    return f"{symbol}\n".encode() + bytes(linker.link("cubin").code)
-
-
-@functools.cache
-def load_kernel(source: str) -> Any:
-    key = f"cuda_{cache.digest(_toolchain(), source)}"
-    code = cache.load(key)
-    if code is None:
-        cache.save(key, code := _compile(key, source))
-    symbol, _, cubin = code.partition(b"\n")
-    return api("cuModuleGetFunction", api("cuModuleLoadData", cubin), symbol)
+    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    for (key, *_), launch in zip(jobs, launches, strict=True):
+        if key not in _functions:
+            symbol, _, cubin = codes[key].partition(b"\n")
+            function = api("cuModuleGetFunction", api("cuModuleLoadData", cubin), symbol)
+            api("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
+            _functions[key] = function
+    return [_functions[key] for key, *_ in jobs]

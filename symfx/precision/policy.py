@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from symfx.formats import DynamicFixed, Format, check_choice, check_integer
+from symfx.formats import Accumulator, DynamicFixed, Format, check_choice, check_integer
 from symfx.graph import TensorType, Variable
+from symfx.plan import Options
 from symfx.precision.calibration import Calibration
 from symfx.precision.report import report
 from symfx.precision.site import Site
@@ -40,6 +41,8 @@ class Precision:
 
     `sites` overrides single sites. A key is a glob over site names, or a shared variable, which
     stands for the sites that round its value. The last match wins.
+
+    With `accumulator=Accumulator(None)`, fixed-point training gives the same bits on every device.
     """
 
     def __init__(
@@ -54,8 +57,12 @@ class Precision:
         momentum: Choice = "compute",
         placement: str = "values",
         sites: Mapping[Any, Format | None] | None = None,
+        accumulator: Accumulator | None = None,
     ) -> None:
         check_choice("placement", placement, ("values",))
+        if accumulator is not None and not isinstance(accumulator, Accumulator):
+            raise TypeError(f"accumulator must be an sx.Accumulator(...), not {accumulator!r}")
+        self.accumulator = accumulator
 
         def chosen(what: str, value: Choice) -> Format | None:
             return _format(what, compute if value == "compute" else value)
@@ -104,8 +111,8 @@ class Precision:
             steps = TensorType("int64")("k")
             updates: dict[SharedVariable, Variable] = {}
             for meter in meters:
-                updates |= meter.range_update(1, meter.over, meter.over_half, steps)
-            program = Program(Graph([steps], [], updates), self._device)
+                updates |= meter.range_update(None, meter.over, meter.over_half, steps)
+            program = Program(Graph([steps], [], updates), Options(self._device))
             self._range_program = (meters, self._device), program
         self._range_program[1]([np.array(k, "int64")])
 

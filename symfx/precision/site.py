@@ -11,7 +11,7 @@ from symfx import dtypes, ops, scalar
 from symfx.dtypes import Array
 from symfx.formats import RANGE_LIMIT, DynamicFixed, FixedPoint, Format
 from symfx.graph import Variable
-from symfx.state import SharedVariable, shared
+from symfx.state import SharedVariable, Width, shared
 
 
 class Meter:
@@ -40,7 +40,7 @@ class Meter:
         return [*counters, self.peak, self.first_overflow, self.first_nonfinite]
 
     def range_update(
-        self, interval: int, over: Variable, half: Variable, steps: Variable
+        self, interval: int | None, over: Variable, half: Variable, steps: Variable
     ) -> dict[SharedVariable, Variable]:
         assert self.rule is not None
         new = ops.RangeUpdate(self.rule.max_overflow, interval)(self.range, over, half, steps)
@@ -49,14 +49,15 @@ class Meter:
 
 class Site:
     """One tensor's rounding. Its range, width and counters are run-time values on the device, so
-    setting them compiles nothing. Steps count from 0."""
+    setting them compiles nothing, unless a product's codes then need another container. Steps count
+    from 0."""
 
     def __init__(self, name: str, role: str, format: Format | None, meter: Meter | None = None):
         self.name, self.role, self.format = name, role, format
         self._meter = meter or Meter(name, format)
         self._grid: list[SharedVariable] = []
         if isinstance(format, FixedPoint):
-            self._grid = [shared(np.int32(format.bits), f"{name}.bits"), self._meter.range]
+            self._grid = [Width(format.bits, f"{name}.bits"), self._meter.range]
         self._gradient: Site | None = None
 
     @property
@@ -156,7 +157,7 @@ class Site:
     def _set_rate(self, counter: SharedVariable, rate: float) -> None:
         if not 0 <= rate < math.inf:
             raise ValueError(f"{counter} must be a finite rate of 0 or more, not {rate!r}")
-        counter.set_value(rate)
+        counter.set_value(abs(rate))  # -0.0 would order wrongly as bits
         self._meter.counted = True
 
     def __repr__(self) -> str:

@@ -1,0 +1,35 @@
+"""From a kernel's source to a cubin. Only a cache miss imports this module, and Numba."""
+
+from __future__ import annotations
+
+import re
+
+from cuda.core import Linker, LinkerOptions, ObjectCode
+
+from .. import cache
+from .intrinsics import cuda
+from .writer import THREADS
+
+
+def to_ptx(key: str, source: str, major: int, minor: int) -> str:
+    """Its registers leave room for two blocks in a multiprocessor."""
+    kernel, signature = (
+        cache.run_source(key, source)["kernel"],
+        (cuda.types.CPointer(cuda.types.int64),),
+    )
+    return str(
+        cuda.compile_ptx(kernel, signature, cc=(major, minor), launch_bounds=(THREADS, 2))[0]
+    )
+
+
+def compile_kernel(key: str, source: str, major: int, minor: int) -> bytes:
+    """The kernel's symbol, a newline, and its cubin.
+
+    A driver would refuse PTX from a newer toolkit, so it is assembled here.
+    """
+    ptx = to_ptx(key, source, major, minor)
+    linker = Linker(
+        ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch=f"sm_{major}{minor}")
+    )
+    (symbol,) = re.findall(r"\.entry (\w+)", ptx)
+    return f"{symbol}\n".encode() + bytes(linker.link("cubin").code)
