@@ -22,7 +22,7 @@ $(VENV)/.base: pyproject.toml setup.py
 
 $(VENV)/.test: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
-	$(BIN)/python -m pip install --quiet --editable '.[cuda]' \
+	$(BIN)/python -m pip install --quiet --editable '.[cuda]' nvidia-cuda-nvdisasm \
 		|| echo "numba-cuda cannot be installed here, so the CUDA tests will be skipped."
 	touch $@
 

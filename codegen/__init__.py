@@ -9,8 +9,11 @@ from .targets import (
     executable,
     free_memory,
 )
+from .work import Work, work_of
 
 __all__ = [
+    "Work",
+    "work_of",
     "DeviceError",
     "Executable",
     "GuardFailed",

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from symfx import ops
+from symfx.dtypes import HALF
 from symfx.graph import Apply, Variable, producer
 from symfx.index import is_long
-from symfx.ops.codes import HALF
 from symfx.rewrite import toposort, value_inputs
 
 MAX_COST = 120

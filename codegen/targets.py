@@ -12,6 +12,7 @@ from symfx.dtypes import Array
 from symfx.specialise import Concrete
 
 from .errors import DeviceError, GuardFailed
+from .kernel import Kernel
 
 __all__ = [
     "DeviceError",
@@ -27,6 +28,9 @@ __all__ = [
 class Executable(Protocol):
     def run(self, arguments: list[Array]) -> list[Array]:
         """The outputs, as new arrays. Shared variables are updated."""
+
+    def timed(self, arguments: list[Array]) -> list[tuple[list[Kernel], float]]:
+        """Run, and give the kernels and the seconds of each launch."""
 
     def source(self) -> str: ...
 

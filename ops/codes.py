@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from symfx.dtypes import Array
+from symfx.dtypes import HALF, NO_CODE, POISON, Array
 from symfx.elementary import times_power_of_two
 from symfx.graph import Apply
 from symfx.index import Position, Reader, Summing, product
@@ -15,14 +15,6 @@ from symfx.scalar import Scalar, from_half, select, to_half
 
 from .base import Pointwise
 from .products import Dot
-
-HALF = "uint16"
-"""The dtype that holds the bits of a float16."""
-NO_CODE = -(2**15)
-"""Stands for NaN in an int16. Products take it for a number, so a guard must look for it."""
-POISON = 2**40
-"""Stands for NaN in an int64. A sum holds one exactly if it reaches half of this, provided that it
-has fewer than 2**22 terms and that its other terms cannot."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from symfx.passes import run_passes
 from symfx.plan import Options
 from symfx.precision import Precision
 from symfx.precision.placement import Placement
+from symfx.profiling import Profile, profile
 from symfx.program import Program
 from symfx.rewrite import Graph
 from symfx.settings import config
@@ -91,6 +92,14 @@ class Function:
                     "kernels depend on shapes: call the function first, or give source() arguments"
                 )
             return "\n".join(plan.source() for plan in self._latest.latest)
+
+    def profile(self, /, *args: Any, **named: Any) -> Profile:
+        """Each kernel's time, bytes and operations for these arguments, against the ceilings that
+        this machine is measured to have. Nothing is updated."""
+        if self.device == "numpy":
+            raise ValueError("a function on the device 'numpy' has no kernels to profile")
+        with LOCK:
+            return profile(self._program, self._bind(args, named), self.device)
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""

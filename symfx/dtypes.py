@@ -15,6 +15,15 @@ UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 FLOATS = ("float32", "float64")
 DTYPES = ("bool", *SIGNED, *UNSIGNED, *FLOATS)
 
+# How the compiler holds the integer codes of fixed-point values.
+HALF = "uint16"
+"""The dtype that holds the bits of a float16."""
+NO_CODE = -(2**15)
+"""Stands for NaN in an int16. Products take it for a number, so a guard must look for it."""
+POISON = 2**40
+"""Stands for NaN in an int64. A sum holds one exactly if it reaches half of this, provided that it
+has fewer than 2**22 terms and that its other terms cannot."""
+
 
 def checked(dtype: Any) -> str:
     """The name of a supported dtype. None and "floatX" stand for `config.floatX`."""

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.dtypes import FLOATS
+from symfx.dtypes import FLOATS, HALF, NO_CODE, POISON
 from symfx.graph import Apply, Constant, Variable, operands, producer
 from symfx.grids import Grid, Grids
 from symfx.index import Summing, is_long
-from symfx.ops.codes import HALF, NO_CODE, POISON
 from symfx.rewrite import merging, remake, toposort
 from symfx.specialise import Concrete, Guard
 

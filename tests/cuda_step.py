@@ -1,40 +1,114 @@
-"""Print what one training step asks of the driver, and the state after it, as JSON.
+"""Train the paper's dense network for three steps, and print facts about that as JSON.
 
-    tests/vgpu/run python tests/cuda_step.py [--full]
+    VGPU_SMS=132 tests/vgpu/run python tests/cuda_step.py [--narrow] [--exact] [--device cpu]
 
-The network is the paper's, with narrower layers unless --full is given.
+On CUDA, they are what the last step asked of the driver, and what each kernel is made of.
 """
 
+import argparse
 import ctypes
 import json
-import sys
+import re
+import subprocess
+import tempfile
+from collections import Counter
 from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, files
 
 import numpy as np
 
 from symfx import data, nn
+from symfx.codegen import cache
 from symfx.paper import feed, model, tasks
 
 WAITING = ["syncs", "bytes_to_host", "allocations", "frees", "kernel_launches", "module_loads"]
 
 
+def machine_code(cubin):
+    """The instructions' names, or None without nvdisasm."""
+    try:
+        program = next(f for f in files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm").locate()
+    except PackageNotFoundError:
+        return None
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        listing = subprocess.run(
+            [program, "-c", file.name], capture_output=True, text=True, check=True
+        )
+    return Counter(re.findall(r"\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)", listing.stdout))
+
+
+def kernel_facts(function):
+    from cuda.bindings import driver
+
+    from symfx.codegen.cuda.device import api
+    from symfx.codegen.cuda.loader import job_of
+
+    executable, facts = function._latest.latest[-1].variant.executable, []
+    for kernels, launch in executable.steps:
+        cubin = cache.load(job_of(launch)[0]).partition(b"\n")[2]  # vgpu appends the PTX to it
+        registers, local = (
+            api(
+                "cuFuncGetAttribute",
+                getattr(driver.CUfunction_attribute, name),
+                executable.functions[launch],
+            )
+            for name in ("CU_FUNC_ATTRIBUTE_NUM_REGS", "CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES")
+        )
+        products = [
+            {
+                "extents": [loop.attr[0] for loop in (*k.axes, *k.over)],
+                "blocks": r.units,
+                "source": "\n".join(r.body),
+            }
+            for k, r in zip(kernels, launch.routines, strict=True)
+            if k.is_product
+        ]
+        facts.append(
+            {
+                "registers": registers,
+                "local": local,
+                "shared": launch.shared_bytes,
+                "float64": b".f64" in cubin,
+                "products": products,
+                "tallies": sum(len(k.tallies) for k in kernels),
+                "instructions": machine_code(cubin),
+            }
+        )
+    return facts
+
+
 def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--narrow", action="store_true")
+    parser.add_argument("--exact", action="store_true", help="and calibrate for a step")
+    parser.add_argument("--device", default="cuda")
+    args = parser.parse_args()
+    task, sample = tasks.TASKS["pi_mnist"], data.load("mnist", data.SAMPLE)
+    task = replace(task, hidden=[nn.Maxout(12, 5)]) if args.narrow else task
+    chosen = {"quantize_inputs": True, "exact": args.exact, "initial_range": 1}
+    settings = tasks.settings_for("pi_mnist", "dfxp", sample, chosen)
+    network = model.Network(task, settings, feed.Feed(sample, 100, None), args.device)
+    *batches, last = np.arange(300).reshape(3, 100)
+    if args.exact:
+        with network.precision.calibrating("paper", []):
+            network.train(last, 0.05, 0.5)
+    for rows in batches:
+        network.train(rows, 0.05, 0.5)
+    network.state_sha256()  # waits
+    if args.device != "cuda":
+        network.train(last, 0.05, 0.5)
+        return {"state": network.state_sha256()}
     vgpu = ctypes.CDLL("libcuda.so.1")
     vgpu.vgpuCounter.restype = ctypes.c_int64
-    task, sample = tasks.TASKS["pi_mnist"], data.load("mnist", data.SAMPLE)
-    if "--full" not in sys.argv:
-        task = replace(task, hidden=[nn.Maxout(12, 5)] * 2)
-    settings = tasks.settings_for("pi_mnist", "dfxp", sample, {})
-    network = model.Network(task, settings, feed.Feed(sample, 100, None), "cuda")
-    for rows in np.arange(300).reshape(3, 100):
-        network.state_sha256()  # waits for the earlier steps
-        vgpu.vgpuResetCounters()
-        network.train(rows, 0.05, 0.5)
+    vgpu.vgpuResetCounters()
+    network.train(last, 0.05, 0.5)
     counters = {name: vgpu.vgpuCounter(name.encode()) for name in [*WAITING, "graph_launches"]}
     state = network.state_sha256()
     counters["kernels_run"] = vgpu.vgpuCounter(b"kernels_run")
-    print(json.dumps({"counters": counters, "state": state}))
+    return {"counters": counters, "state": state, "kernels": kernel_facts(network.train)}
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(main()))

@@ -5,7 +5,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import output_of
 
 import symfx as sx
 import symfx.tensor as T
@@ -40,7 +39,9 @@ def product(bits, device, transposed=(False, False), accumulator=EXACT):
     y = T.dot(*(x.T if flip else x for x, flip in zip((left, right), transposed, strict=True)))
     precision = sx.Precision(None, sites={"a": number, "b": number}, accumulator=accumulator)
     f = sx.function([a, b], y * 64, precision=precision, device=device)
-    return f, lambda *pair: f(*(x.T if flip else x for x, flip in zip(pair, transposed, strict=True)))
+    return f, lambda *pair: f(
+        *(x.T if flip else x for x, flip in zip(pair, transposed, strict=True))
+    )
 
 
 def uses_codes(f):
@@ -90,7 +91,9 @@ def test_a_sum_of_codes_keeps_nan(target):
     q, values = sx.quantize(x, sx.Fixed(8, 0)), codes(8, 50, 20)
     values[7, 3] = np.nan
     f = sx.function([x], [q.sum(0), T.sqr(q).sum(1), T.dot(q.T, q)], device=target)
-    for got, want in zip(f(values), [values.sum(0), (values**2).sum(1), values.T @ values], strict=True):
+    for got, want in zip(
+        f(values), [values.sum(0), (values**2).sum(1), values.T @ values], strict=True
+    ):
         assert_array_equal(got, want)
 
 
@@ -148,7 +151,12 @@ def test_a_new_width_changes_the_kernels_only_with_the_container():
 
 def test_an_operand_in_float_cannot_be_exact(target):
     x, W = T.matrix("x"), sx.shared(np.float32([[1, 1], [1, 1], [-1, 1]]), "W")
-    f = sx.function([x], T.dot(x, W), precision=sx.Precision(None, weights=sx.Fixed(8, 4), accumulator=EXACT), device=target)
+    f = sx.function(
+        [x],
+        T.dot(x, W),
+        precision=sx.Precision(None, weights=sx.Fixed(8, 4), accumulator=EXACT),
+        device=target,
+    )
     with pytest.warns(RuntimeWarning, match="test_codes.py.*cannot be exact"):
         assert f([[2**24, 1, 2**24]] * 2)[0, 0] == 1
 
@@ -165,3 +173,18 @@ def test_convolutions_of_codes_are_exact(channels, stride, target):
     for got, want in zip(f(*arrays), oracle(*arrays), strict=True):
         assert_array_equal(got, want)
     assert uses_codes(f)
+
+
+OTHER_TILES = """
+import sys, numpy as np, symfx.codegen.cpu.product as product
+from symfx.codegen.cpu.host import Tile
+from test_codes import codes, exact_product, product as compiled
+product.tile_for = lambda dtype, columns: Tile(*map(int, sys.argv[1].split()))
+a, b = codes(10, 53, 301), codes(10, 301, 70)
+print((compiled(10, "cpu", (True, True))[1](a, b) == exact_product(a, b)).all())
+"""
+
+
+@pytest.mark.parametrize("tile", ["6 2 8 2", "8 3 4 1", "8 3 16 2"], ids=["avx2", "neon", "avx512"])
+def test_other_processors_tiles_are_correct_here(tile):
+    assert output_of("-c", OTHER_TILES, tile, cwd=ROOT / "tests") == "True\n"

@@ -2,20 +2,21 @@
 
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, environment, python
+from support import ROOT, environment, output_of, python
 
 HERE = Path(__file__).parent
 GROUPS = {
     "ops": ["test_ops.py"],
     "traces": ["test_traces.py"],
     "cases": ["cases", "test_cache.py", "test_inspection.py"],
-    "codes": ["test_codes.py"],
+    "codes": ["test_codes.py", "test_launches.py"],
     "kernels": ["test_kernels.py", "test_rounding.py", "test_random.py"],
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py"],
@@ -52,15 +53,52 @@ def test_every_file_with_a_device_is_in_a_group():
     } <= listed
 
 
-def test_a_training_step_is_one_launch_in_either_thread_order():
-    forward, reverse = (
-        json.loads(under_vgpu(HERE / "cuda_step.py", VGPU_REVERSE=r)) for r in (0, 1)
-    )
-    assert forward == reverse
-    counters = forward["counters"]
+def step(*options, **settings):
+    return json.loads(under_vgpu(HERE / "cuda_step.py", *options, **settings))
+
+
+def test_the_papers_step_passes_the_checks_that_predict_speed():
+    facts = step(VGPU_SMS=132)
+    counters, kernels = facts["counters"], facts["kernels"]
     assert counters.pop("graph_launches") == 1
-    assert 0 < counters.pop("kernels_run") <= 30
+    assert 0 < counters.pop("kernels_run") <= 10
     assert counters == dict.fromkeys(counters, 0)
+    for kernel in kernels:
+        assert kernel["local"] == 0 and not kernel["float64"]
+        assert kernel["registers"] <= 128 and kernel["shared"] <= 110_000
+    products = [product for kernel in kernels for product in kernel["products"]]
+    assert len(products) == 5
+    for product in products:
+        assert 1200 in product["extents"] and 75 <= product["blocks"] <= 264
+        pitches = re.findall(r"copy_chunk.*?\* (\d+) \+", product["source"], re.S)
+        assert len(pitches) == 2 and all(2 * int(pitch) % 128 == 0 for pitch in pitches)
+    if kernels[0]["instructions"] is None:
+        pytest.skip("the machine code's checks need nvidia-cuda-nvdisasm")
+    for kernel in kernels:
+        names = " ".join(kernel["instructions"])
+        assert "LDL" not in names and "STL" not in names
+        atomics = [n for name, n in kernel["instructions"].items() if re.match("ATOM|REDG", name)]
+        assert sum(atomics) <= kernel["tallies"]
+        for name in ("HMMA.16816.F32", "LDSM", "LDGSTS.E.BYPASS.128", "LDG.E.128"):
+            assert name in names or not kernel["products"]
+
+
+def test_exact_training_gives_the_same_bits_everywhere():
+    options = "--narrow", "--exact"
+    on_cpu = output_of(HERE / "cuda_step.py", *options, "--device", "cpu")
+    states = {step(*options, VGPU_REVERSE=order)["state"] for order in (0, 1)}
+    assert states == {json.loads(on_cpu)["state"]}
+
+
+def test_a_card_without_tensor_cores_multiplies_floats():
+    program = """
+import numpy as np, symfx as sx, symfx.tensor as T
+x, a = T.matrix(), np.float32(np.random.default_rng(0).integers(-9, 9, (70, 52)))
+q = sx.quantize(x, sx.Fixed(8, 0))
+f = sx.function([x], T.dot(q, q.T), device="cuda")
+print((f(a) == a @ a.T).all(), "copy_chunk" in f.source(), "CodeDot" in f.source())
+"""
+    assert under_vgpu("-c", program, VGPU_CC="7.5").split() == ["True", "False", "False"]
 
 
 def test_cuda_without_a_gpu_says_what_is_missing():

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import itertools
-import math
+import time
 
 import numpy as np
 
 from symfx.dtypes import Array
 from symfx.extent import ceil_div
 from symfx.graph import Variable
-from symfx.index import extent
 from symfx.specialise import Concrete
 from symfx.state import SharedVariable, address_of, aligned_copy, aligned_empty
 
 from ..errors import GuardFailed
-from ..kernel import Kernel, walk
+from ..kernel import Kernel
 from ..memory import Layout, constants_of
 from ..schedule import schedule
+from ..work import work_of
 from .host import thread_count
 from .loader import HEADER, load_kernels
-from .pool import Job, Task
+from .pool import ENTRY, Job, Task
 from .skeletons import routine_for
 
 OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
@@ -28,17 +30,11 @@ TASK_WORK = 100_000  # scalar operations that make it worth using another core
 CALL_WORK = 2_000_000  # and worth waking one
 
 
-def _work(kernel: Kernel) -> int:
-    """Roughly the scalar operations of a kernel."""
-    operations = sum(1 for _ in walk(kernel.values)) if not kernel.is_product else 1
-    return kernel.size * math.prod(map(extent, kernel.over)) * operations
-
-
 class CpuExecutable:
     def __init__(self, graph: Concrete) -> None:
         self.graph = graph
         self.schedule = plan = schedule(graph, OPERAND_COST)
-        works = [_work(kernel) for kernel in plan.kernels]
+        works = [work_of(kernel).operations for kernel in plan.kernels]
         threads = thread_count() if sum(works) > CALL_WORK else 1
         shares = [max(1, min(threads, work // TASK_WORK)) for work in works]
         self.routines = list(map(routine_for, plan.kernels, shares))
@@ -64,7 +60,7 @@ class CpuExecutable:
         self.moves = -1
         self.exposed: list[Array] = []
 
-        tasks: list[Task] = []
+        self.tasks: list[list[Task]] = []  # of each kernel
         indices = self.indices.ctypes.data
         entries = load_kernels(self.routines)
         for kernel, routine, share, entry in zip(
@@ -72,10 +68,10 @@ class CpuExecutable:
         ):
             parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
             cuts = [routine.units * part // parts for part in range(parts + 1)]
-            tasks += [Task(entry, *span, indices, len(tasks)) for span in itertools.pairwise(cuts)]
+            self.tasks.append([Task(entry, *span, indices) for span in itertools.pairwise(cuts)])
             indices += 8 * len(routine.parameters)
-        workspace = max((routine.scratch for routine in self.routines), default=0)
-        self.job = Job(tasks, self.slots, workspace, max(shares, default=1))
+        self.workspace = max((routine.scratch for routine in self.routines), default=0)
+        self.job = Job(self.tasks, self.slots, self.workspace, max(shares, default=1))
 
     def _bind_state(self) -> None:
         """Point the kernels at the shared values, none of which may overlap one that is updated."""
@@ -105,6 +101,21 @@ class CpuExecutable:
         if self.flag[0]:
             raise GuardFailed(self.graph.guards[self.flag[0] - 1])
         return outputs
+
+    def timed(self, arguments: list[Array]) -> list[tuple[list[Kernel], float]]:
+        """A call in which a task after each kernel reads the clock."""
+        times, ordinary = list[float](), self.job
+        clock = ENTRY(lambda *_: times.append(time.perf_counter()))
+        stamp = [Task(ctypes.cast(clock, ctypes.c_void_p).value or 0, 0, 0, 0)]
+        stages = [stamp, stamp, *(stage for own in self.tasks for stage in (own, stamp))]
+        self.job = Job(stages, self.slots, self.workspace, ordinary.threads)
+        try:
+            with contextlib.suppress(GuardFailed):
+                self.run(arguments)
+        finally:
+            self.job = ordinary
+        spans = np.diff(times[1:]).tolist()
+        return [([kernel], span) for kernel, span in zip(self.schedule.kernels, spans, strict=True)]
 
     def source(self) -> str:
         names: dict[str, str] = {}

@@ -65,6 +65,11 @@ def tile_for(dtype: str, columns: int | None) -> Tile:
     return min((Tile(*shape, lanes, group) for shape in shapes), key=cost)
 
 
+def block_words() -> int:
+    """How much of a product's right operand, or of its sums, suits the second-level cache."""
+    return (160 if "+avx512bw" in processor()[1].split(",") else 80) << 10
+
+
 @functools.cache
 def thread_count() -> int:
     text = os.environ.get("NUMBA_NUM_THREADS")

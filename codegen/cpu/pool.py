@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import queue
 import sys
@@ -30,7 +31,9 @@ class Task(NamedTuple):
     start: int
     stop: int
     indices: int  # the address of the list of its parameters' slots
-    after: int  # how many tasks must be done first
+
+
+ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
@@ -106,9 +109,15 @@ def _driver() -> Any:
 
 
 class Job:
-    """The tasks of one plan. `slots` holds the addresses and integers that they are called with."""
+    """Stages of tasks, each after the last. `slots` has the addresses and integers that they take."""
 
-    def __init__(self, tasks: list[Task], slots: Array, workspace: int, threads: int) -> None:
+    def __init__(
+        self, stages: list[list[Task]], slots: Array, workspace: int, threads: int
+    ) -> None:
+        starts = itertools.accumulate(map(len, stages), initial=0)
+        tasks = [
+            (*task, done) for stage, done in zip(stages, starts, strict=False) for task in stage
+        ]
         self.threads = threads
         self._counters = aligned_empty([32], "int64")  # the next task, and the tasks done
         self._counters[:] = len(tasks)

@@ -7,7 +7,6 @@ strip of sums while it is in cache.
 from __future__ import annotations
 
 import math
-import os
 from typing import NamedTuple
 
 from symfx.extent import Varying, ceil_div
@@ -17,26 +16,23 @@ from symfx.scalar import Scalar
 from ..kernel import runs_of, substitute, unit_strides
 from ..memory import padded
 from ..writer import Routine
-from .host import tile_for
+from .host import block_words, tile_for
 from .writer import CpuWriter, pieces
 
-STEPS = int(os.environ.get("S", 256))  # words of each operand in one pass
-ROWS = int(os.environ.get("R", 48))  # of the left operand at a time; a multiple of every tile's
-BLOCK = (
-    int(os.environ.get("B", 64)) * 1024
-)  # words of the right operand, and unfinished sums, that stay in cache
-WIDEST = int(os.environ.get("W", 1280))
+STEPS = 128  # words of each operand in one pass, so that a tile's columns stay in the first cache
+ROWS = 48  # of the left operand at a time; a multiple of every tile's
+WIDEST = 1280  # long rows keep the effects' loads streaming
 LINE = STEPS + 16  # the pitch of an operand that is packed along its terms
 ROOM = STEPS // 8 + 4  # for a list of `microkernel.find_runs`
 
 
 class Part(NamedTuple):
-    """`count` rows of the left operand or columns of the right, from `first`, a multiple of `block`."""
+    """`length` rows of the left operand or columns of the right, from `first`, a multiple of `block`."""
 
     value: Scalar
     axis: Scalar
     first: str
-    count: str
+    length: str
     block: int
 
 
@@ -57,8 +53,8 @@ class Product:
         self.depth = padded(ceil_div(k, ceil_div(k, most // unit * unit)), unit)
         self.passes, self.steps = ceil_div(k, self.depth), self.depth // tile.group
         self.stacked = math.prod(map(extent, self.stack))
-        widest = min(BLOCK // self.steps, WIDEST)
-        tallest = BLOCK // min(n, widest) if self.passes > 1 else 2**30 // widest
+        widest = min(block_words() // self.steps, WIDEST)
+        tallest = block_words() // min(n, widest) if self.passes > 1 else 2**30 // widest
         if (
             m > n
         ):  # cut the longer side for the threads, since each block loads the shorter one again
@@ -144,7 +140,7 @@ class Product:
         """Into `left`, with a line of terms for each row or column."""
         w, group = self.w, self.tile.group
         target = f"{'as_terms(left)' if group == 2 else 'left'}[i * {LINE * group} + "
-        with w.block(f"for i in range({part.count}):"):
+        with w.block(f"for i in range({part.length}):"):
             w.bind(part.axis, f"{part.first} + i")
             with w.span("k", "depth", self.term, "base", [part.value], self.depth):
                 w.line(f"{target}k] = {w.value(part.value)}")
@@ -161,7 +157,7 @@ class Product:
                 values.append(substitute(part.value, self.term, second))
                 w.bind(second, "base + smaller(k * 2 + 1, depth - 1)", "k")
                 w.line("exists = select(k * 2 + 1 < depth, int32(-1), int32(65535))")
-            with w.span("j", part.count, part.axis, part.first, values, part.block):
+            with w.span("j", part.length, part.axis, part.first, values, part.block):
                 terms = ", ".join(map(w.value, values))
                 word = f"int32(pair({terms}) & exists)" if self.tile.group == 2 else terms
                 w.line(f"{target}[k * {pitch} + j] = {word}")

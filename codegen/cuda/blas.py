@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symfx import ops
+from symfx.dtypes import HALF
 from symfx.graph import Apply, Variable, operands, producer
 from symfx.index import Index, extent
-from symfx.ops.codes import HALF
 from symfx.scalar import Scalar
 
 from ..errors import DeviceError

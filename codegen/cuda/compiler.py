@@ -7,7 +7,7 @@ import re
 from cuda.core import Linker, LinkerOptions, ObjectCode
 
 from .. import cache
-from .intrinsics import cuda
+from .intrinsics import cuda  # type: ignore[attr-defined]
 from .writer import THREADS
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from symfx.dtypes import HALF
 from symfx.extent import ceil_div
-from symfx.ops.codes import HALF
 
 from ..memory import padded
 from .writer import THREADS, WARPS

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
+from symfx.dtypes import HALF
 from symfx.graph import Variable
 from symfx.index import Index, extent, ravel, variable
-from symfx.ops.codes import HALF
 from symfx.scalar import Scalar, from_half
 
 from ..inlining import footprint

@@ -77,6 +77,10 @@ POSITIONAL = (
     "calibration_epochs",
 )
 """What follows the format in the original program's form."""
+SWITCHES = {
+    "quantize_inputs": "round the data too, so that the first layer multiplies integers",
+    "exact": "the same bits on any processor, threads or GPU; it implies --quantize-inputs",
+}
 
 
 def _flag(setting: str) -> str:
@@ -100,6 +104,8 @@ def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
     add = parser.add_argument_group("training").add_argument
     for name, setting in SETTINGS.items():
         add(_flag(name), type=setting.parse, metavar="N", help=setting.help)
+    for name, text in SWITCHES.items():
+        add(_flag(name), action="store_const", const=True, help=text)
     add(
         "--without",
         action="extend",
@@ -161,8 +167,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 def _read_original(args: argparse.Namespace) -> None:
     name, *numbers = args.original
-    values = {"format": _format(name)}
-    count = len(OPTIONS[values["format"]])
+    values: dict[str, Any] = {"format": _format(name)}
+    count = len(set(POSITIONAL).intersection(OPTIONS[values["format"]]))
     if len(numbers) not in (0, min(3, count), count):
         wanted = ", ".join(x.replace("_", " ") for x in POSITIONAL[:count])
         raise argparse.ArgumentTypeError(f"{name} takes {count} numbers: {wanted or 'none'}")
@@ -217,8 +223,10 @@ def _complete(args: argparse.Namespace) -> None:
     elif args.command == "sweep":
         _read_sweep(args)
         formats = list(args.lines)
-    args.chosen = {name: x for name in SETTINGS if (x := getattr(args, name)) is not None}
-    for name in POSITIONAL:
+    args.chosen = {
+        name: x for name in (*SETTINGS, *SWITCHES) if (x := getattr(args, name)) is not None
+    }
+    for name in OPTIONS["dfxp"]:
         if name in args.chosen and not any(name in OPTIONS[format] for format in formats):
             raise argparse.ArgumentTypeError(f"{_flag(name)} has no meaning in {formats[0]}")
     if args.without:

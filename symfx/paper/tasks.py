@@ -50,12 +50,13 @@ TASKS = {
     # A table may have few columns, none of which can be spared.
     "table": Task(None, _DENSE, batch=100, epochs=40, rate=0.1, warming=4, dropout=(0.0, 0.5)),
 }
+_FIXED = "bits", "storage_bits", "initial_range", "quantize_inputs", "exact"
 OPTIONS = {
     "float32": (),
     "float16": (),
-    "fixed": ("bits", "storage_bits", "initial_range"),
-    "dfxp": ("bits", "storage_bits", "initial_range", "interval", "max_overflow", "calibration_epochs"),
-}  # fmt: skip
+    "fixed": _FIXED,
+    "dfxp": (*_FIXED, "interval", "max_overflow", "calibration_epochs"),
+}
 """The settings that each format uses."""
 
 
@@ -76,6 +77,8 @@ class Settings:
     interval: int = 0
     max_overflow: float = 0.0
     calibration_epochs: int = 0
+    quantize_inputs: bool = False
+    exact: bool = False
 
     def used(self) -> dict[str, Any]:
         unused = set(OPTIONS["dfxp"]).difference(OPTIONS[self.format])
@@ -88,18 +91,18 @@ class Settings:
         return f"{self.format} ({widths}, range {self.initial_range})"
 
     def precision(self) -> sx.Precision | None:
-        widths = self.bits, self.storage_bits
+        if not self.bits:
+            return sx.Precision(sx.float_format("float16")) if self.format == "float16" else None
+        compute, storage = map(self._number_format, (self.bits, self.storage_bits))
+        inputs = compute if self.quantize_inputs else None
+        return sx.Precision(
+            compute, storage, inputs, accumulator=sx.Accumulator(None) if self.exact else None
+        )
+
+    def _number_format(self, bits: int) -> sx.Fixed | sx.DynamicFixed:
         if self.format == "dfxp":
-            rule = self.initial_range, self.max_overflow, None
-            compute, storage = (sx.DynamicFixed(bits, *rule) for bits in widths)
-            return sx.Precision(compute, storage)
-        if self.format == "fixed":
-            narrow, wide = (
-                sx.Fixed(bits, bits - 1 - self.initial_range, rounding="away", symmetric=True)
-                for bits in widths
-            )
-            return sx.Precision(narrow, wide)
-        return sx.Precision(sx.float_format("float16")) if self.format == "float16" else None
+            return sx.DynamicFixed(bits, self.initial_range, self.max_overflow, None)
+        return sx.Fixed(bits, bits - 1 - self.initial_range, rounding="away", symmetric=True)
 
 
 def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) -> Settings:
@@ -123,6 +126,8 @@ def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) 
         "interval": max(1, min(100, len(data.train) // batch // 3)),  # so that small sets adapt
         "max_overflow": 1e-4,
         "calibration_epochs": 2,
+        "quantize_inputs": chosen.get("exact", False),
+        "exact": False,
     } | chosen
     oddities = () if own else tuple(x for x in ODDITIES if x not in chosen.get("without", ()))
     used = {name: values[name] for name in ("epochs", "seed", "rate", *OPTIONS[format])}
