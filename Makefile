@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not slow
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint
@@ -8,7 +9,7 @@ demo: $(VENV)/.base
 	$(BIN)/symfx train pi_mnist --epochs 10
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m '$(MARKS)'
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -54,6 +55,12 @@ class Definer:
         for name, word in words.items():
             names[f"as_{name}"] = self(lambda b, x, word=word: b.bitcast(x, word), names[name])
         return names | {
+            "power_of_two_float32": self(
+                partial(_power_of_two, words["float32"], 32, 23), types.float32
+            ),
+            "power_of_two_float64": self(
+                partial(_power_of_two, words["float64"], 64, 52), types.float64
+            ),
             "inf": math.inf,
             "nan": math.nan,
             "select": self(lambda b, condition, yes, no: b.select(condition, yes, no), 1),
@@ -63,6 +70,13 @@ class Definer:
             "larger": self(lambda b, x, y: b.select(b.icmp_signed(">", x, y), x, y), 0),
             "smaller": self(lambda b, x, y: b.select(b.icmp_signed("<", x, y), x, y), 0),
         }
+
+
+def _power_of_two(kind: Any, bits: int, fraction_bits: int, builder: Any, exponent: Any) -> Any:
+    word = ir.IntType(bits)
+    resize = builder.sext if exponent.type.width < bits else builder.trunc
+    biased = builder.add(resize(exponent, word), word(2 ** (bits - fraction_bits - 2) - 1))
+    return builder.bitcast(builder.shl(biased, word(fraction_bits)), kind)
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:

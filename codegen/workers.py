@@ -5,6 +5,7 @@ This only saves time: whatever a worker fails to deliver, the caller compiles an
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
@@ -48,7 +49,13 @@ def compile_all(compiler: str, jobs: Sequence[Job]) -> dict[str, bytes]:
 def _compile(compiler: str, job: Job) -> bytes:
     code = cache.load(job[0])
     if code is None:
-        cache.save(job[0], code := importlib.import_module(compiler).compile_kernel(*job))
+        collecting = gc.isenabled()
+        gc.disable()  # a compiler makes millions of objects, and few of them are garbage
+        try:
+            cache.save(job[0], code := importlib.import_module(compiler).compile_kernel(*job))
+        finally:
+            if collecting:
+                gc.enable()
     return code
 
 

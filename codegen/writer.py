@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from symfx.dtypes import SIGNED
 from symfx.extent import Varying
 from symfx.graph import Variable
 from symfx.index import COMBINE, extent, neutral, variable
@@ -242,6 +243,11 @@ class Writer:
             return {"bounded": "{1}", "cast": "{0}({1})", "view": "as_{0}({1})"}[op].format(
                 dtype, *args
             )
+        if op in INFIX and value.args[0].dtype in SIGNED:  # a bare literal is signed too
+            args = [
+                repr(a.attr.item()) if a.op == "const" else t
+                for a, t in zip(value.args, args, strict=True)
+            ]
         args_apart = [f"({a})" if " " in a or a.startswith("-") else a for a in args]
         if op in ("neg", "not"):
             text = f"{'-' if op == 'neg' else 'not ' if dtype == 'bool' else '~'}{args_apart[0]}"

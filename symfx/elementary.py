@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symfx.scalar import Scalar, apply, clamp, const, select
+from symfx.scalar import Scalar, apply, clamp, const, node, select
 
 LN2_HIGH = 355 / 512  # few bits, so that multiples of it are exact
 LN2_LOW = math.log(2) - LN2_HIGH
@@ -18,6 +18,8 @@ _LAYOUT = {"float32": ("int32", 23, 127), "float64": ("int64", 52, 1023)}
 
 def power_of_two(exponent: Scalar, dtype: str) -> Scalar:
     """2 ** exponent, for an integer exponent that gives a normal number."""
+    if exponent.op != "const":  # one call, since compile time grows with the source
+        return node(f"power_of_two_{dtype}", dtype, exponent)
     word, fraction_bits, bias = _LAYOUT[dtype]
     return ((exponent.to(word) + bias) << fraction_bits).view(dtype)
 

@@ -30,3 +30,18 @@ def test_an_unusable_cache_is_a_warning(tmp_path):
     result = python("-c", PROGRAM, "cpu", SYMFX_CACHE_DIR=tmp_path / "file" / "cache")
     assert result.stdout.split() == ["25.0", "True"]
     assert result.stderr.count("RuntimeWarning: cannot write to the kernel cache") == 1
+
+
+def test_a_worker_compiles_half_of_the_kernels(tmp_path):
+    program = """
+import numpy as np, symfx as sx, symfx.tensor as T
+from symfx.codegen import workers
+workers.WORTH = 1
+from symfx.codegen.cpu import compiler
+own, compile_kernel = [], compiler.compile_kernel
+compiler.compile_kernel = lambda *job: own.append(job) or compile_kernel(*job)
+a, b = T.vector(), T.matrix()
+print(*sx.function([a, b], [a + 1, b * 2], device="cpu")([1, 2], [[3]]), len(own))
+"""
+    printed = output_of("-c", program, SYMFX_CACHE_DIR=tmp_path, NUMBA_NUM_THREADS=2)
+    assert printed == "[2. 3.] [[6.]] 1\n" and len(list(tmp_path.glob("*.bin"))) == 2

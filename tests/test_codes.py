@@ -5,6 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import ROOT, output_of
 
 import symfx as sx
 import symfx.tensor as T
@@ -176,7 +177,8 @@ def test_convolutions_of_codes_are_exact(channels, stride, target):
 
 
 OTHER_TILES = """
-import sys, numpy as np, symfx.codegen.cpu.product as product
+import sys
+from symfx.codegen.cpu import product
 from symfx.codegen.cpu.host import Tile
 from test_codes import codes, exact_product, product as compiled
 product.tile_for = lambda dtype, columns: Tile(*map(int, sys.argv[1].split()))

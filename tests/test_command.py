@@ -106,9 +106,9 @@ def test_failures_are_named(words, message, capsys):
 
 
 def test_a_table_is_learned_and_its_results_are_written(command, tmp_path):
-    result = command("train t.npz --epochs 3 --out o")
+    result = command("train t.npz --epochs 5 --out o")
     epochs = [json.loads(line) for line in (tmp_path / "o/metrics.jsonl").read_text().splitlines()]
-    assert [epoch["epoch"] for epoch in epochs] == [0, 1, 2, 3]
+    assert [epoch["epoch"] for epoch in epochs] == list(range(6))
     assert result["valid_error"] == min(epoch["valid_error"] for epoch in epochs)
     assert result["test_error"] < 0.2 and "W1.weight" in epochs[-1]["ranges"]
     for name in ("curves", "ranges"):

@@ -21,6 +21,7 @@ GROUPS = {
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py"],
 }
+SLOW = "traces", "networks"
 
 
 def under_vgpu(*args, **settings):
@@ -36,7 +37,9 @@ def under_vgpu(*args, **settings):
     return result.stdout
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "group", [pytest.param(g, marks=[pytest.mark.slow] * (g in SLOW)) for g in GROUPS]
+)
 def test_the_suite_passes_on_cuda(group):
     files = [HERE / name for name in GROUPS[group]]
     report = under_vgpu(

@@ -66,3 +66,13 @@ def test_names_stay_text_in_source_and_listings(device):
     assert ast.dump(ast.parse(f.source(x))) == ast.dump(ast.parse(plain.source(x)))
     assert f(x) == plain(x)
     assert sx.dprint(f, file="str").count("\n") == sx.dprint(plain, file="str").count("\n")
+
+
+def test_a_profile_counts_the_work_and_changes_nothing(target):
+    x, W = T.matrix("x"), sx.shared(np.ones((40, 50), "float32"), "W")
+    f = sx.function([x], updates=[(W, W + T.dot(x.T, T.dot(x, W)))], device=target)
+    profile = f.profile(np.ones((30, 40)))
+    assert [kernel.operations for kernel in profile.kernels] == [30 * 40 * 50] * 2
+    assert profile.kernels[0].bytes == 4 * (30 * 40 + 40 * 50 + 30 * 50)
+    assert set(profile.ceilings) == {"bytes", "float32"} and "30x50 of 40" in str(profile)
+    assert (W.get_value() == 1).all()

@@ -7,6 +7,8 @@ from support import output_of, run
 
 import symfx as sx
 import symfx.tensor as T
+from symfx.elementary import add_as_bits
+from symfx.scalar import evaluator
 
 
 def whole_numbers(*shape):
@@ -124,3 +126,33 @@ def test_random_programs_with_updates(seed, target):
     assert_allclose(
         outputs + [x.get_value() for x in state], [arrays[i] for i in (shown, -1, *new)], rtol=0
     )
+
+
+def test_counters_add_as_float64_does():
+    rng = np.random.default_rng(0)
+    a, b = np.exp(rng.uniform(-45, 20, (2, 50_000))) * (rng.random((2, 50_000)) < 0.9)
+    assert_array_equal(evaluator(add_as_bits)(a, b.astype("float32")), a + b.astype("float32"))
+
+
+def test_softmax_is_nearly_always_correctly_rounded(target):
+    x = np.random.default_rng(0).normal(0, 4, (2000, 10)).astype("float32")
+    x[0, 0], x[1, 0], x[2, 0], x[3] = np.nan, np.inf, -np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        e = np.exp((x - x.max(1, keepdims=True)).astype("float64")).astype("float32")
+    expected = (e / e.sum(1, "float64", keepdims=True)).astype("float32")
+    got = run(T.nnet.softmax, x, device=target)
+    assert_allclose(got, expected, rtol=3e-7)
+    assert np.mean(got[4:] == expected[4:]) > 0.99
+
+
+def test_a_table_is_updated_in_place_unless_an_index_is_bad(target):
+    table, rows = sx.shared(whole_numbers(50, 8)), T.ivector("rows")
+    f = sx.function(
+        [rows], updates=[(table, T.inc_subtensor(table[rows], table[rows] * 2))], device=target
+    )
+    expected = whole_numbers(50, 8)
+    np.add.at(expected, [3, 3, 7], 2 * expected[[3, 3, 7]])
+    f([3, 3, 7])
+    with pytest.raises(IndexError):
+        f([1, 2, 50])
+    assert_array_equal(table.get_value(), expected)

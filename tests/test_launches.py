@@ -28,8 +28,8 @@ def test_a_softmax_is_one_launch_along_either_axis(axis, target):
 
 def test_a_reader_of_other_rows_waits_for_the_next_launch(target):
     x, values = T.matrix("x"), whole_numbers(300, 300)
-    f = sx.function([x], x - x.sum(1), device=target)
-    assert_array_equal(f(values), values - values.sum(1))
+    f = sx.function([x], x - x.sum(1)[::-1, None], device=target)
+    assert_array_equal(f(values), values - values.sum(1)[::-1, None])
     assert f.source().count("def kernel") == 2
 
 

@@ -24,11 +24,12 @@ PEERS = {
     "cpu": ("torch_eager", "torch_compile", "jax_jit", "pytensor_numba", "symfx_step"),
     "cuda": ("torch_eager", "torch_compile", "jax_jit", "jax_scan", "symfx_step"),
 }
-WORKLOADS = ("pi_mnist", "mnist_conv", "cifar10")
+WORKLOADS = ("pi_mnist", "wide_mlp", "mnist_conv", "cifar10")
 # What products may round their operands to on a GPU. TF32 holds the codes of dfxp exactly.
 FORMATS = {"dfxp": "tf32", "float32": "float32", "tf32": "tf32", "bf16": "bf16"}
 TOLERANCE = {"dfxp": 0.1, "float32": 1e-2, "tf32": 0.1, "bf16": 0.3}
 CHUNK = 32  # a round on a GPU is a multiple of this many steps
+DENSE = ("pi_mnist", "wide_mlp")
 DENSE_ONLY = ("pytensor_numba",)
 SETTLE_S = 0.15  # lets the previous peer's worker threads stop spinning
 
@@ -75,10 +76,6 @@ def worker(pipe, name, workload_name, number_format):
         seconds_per_step(CHUNK)
         return CHUNK * math.ceil(0.02 / (CHUNK * seconds_per_step(CHUNK)))
 
-    def kernels():
-        """(name, microseconds) of the GPU's work in CHUNK steps, if the peer can tell."""
-        return peer.kernels(lambda: seconds_per_step(CHUNK)) if hasattr(peer, "kernels") else []
-
     def rounds(budget_s):
         """(wall, CPU) seconds per step for rounds short enough to fit a time slice."""
         steps = gpu_round() if gpu else max(1, int(0.002 / seconds_per_step(1)))
@@ -91,8 +88,8 @@ def worker(pipe, name, workload_name, number_format):
     requests = {
         "steps": seconds_per_step,
         "rounds": rounds,
-        "kernels": kernels,
         "state": peer.state,
+        "profile": lambda: str(peer.profile(*next(batches))),
         "rss_mb": lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
     for request, *args in iter(pipe.recv, None):
@@ -203,7 +200,7 @@ def main():
     parser.add_argument("--json", action="store_true", help="print one JSON object per peer")
     args = parser.parse_args()
     names = args.peer or [
-        p for p in PEERS[args.device] if args.workload == "pi_mnist" or p not in DENSE_ONLY
+        p for p in PEERS[args.device] if args.workload in DENSE or p not in DENSE_ONLY
     ]
     if args.device == "cpu" and args.format in ("tf32", "bf16"):
         parser.error(f"--format {args.format} needs --device cuda")

@@ -63,7 +63,16 @@ class Peer:
         formats = (sx.DynamicFixed(bits + 1, interval=None) for bits in (PROP_BITS, PARAM_BITS))
         inputs = sx.Fixed(10, 8) if QUANTIZE_INPUTS else None  # the pixels are on this grid
         precision = sx.Precision(*formats, inputs) if dfxp else None
-        self.step = sx.function([x, t, *masks], [], updates, precision=precision, device=DEVICE)
+        arguments, givens, self.stacks = [x, t, *masks], {}, []
+        if DEVICE == "cuda":  # as the peers do, keep the batches on the device and take turns
+            turn = sx.shared(0)
+            for v in arguments:
+                stack = np.zeros([0] * (v.ndim + 1), "bool" if v in masks else v.dtype)
+                self.stacks.append(sx.shared(stack))
+                givens[v] = self.stacks[-1][turn].astype(v.dtype)
+            arguments, updates[turn] = [], (turn + 1) % self.stacks[0].shape[0]
+        self.step = sx.function(arguments, [], updates, givens, precision, DEVICE)
+        self.profile = self.step.profile
         self.sites = [
             {key: precision.sites[name.format(i)] for key, name in SITES.items() if dfxp}
             for i in range(len(layers))
@@ -73,7 +82,9 @@ class Peer:
                 site.range = RANGES[key]
 
     def prepare(self, x, t, masks):
-        return x, t, *masks
+        for stack, array in zip(self.stacks, (x, t, *masks), strict=False):
+            stack.set_value(np.array([*stack.get_value(), array], stack.dtype))
+        return () if self.stacks else (x, t, *masks)
 
     def wait(self):
         self.params[-1]["b"].get_value()

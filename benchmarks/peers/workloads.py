@@ -62,6 +62,15 @@ WORKLOADS = {
             Layer("softmax", (240,), 10, 1, 0.5),
         ),
     ),
+    "wide_mlp": Workload(
+        512,
+        0.01,
+        0.5,
+        (
+            *(Layer("maxout", (2048,), 2048, 1, keep) for keep in (0.8, 0.5, 0.5, 0.5)),
+            Layer("softmax", (2048,), 10, 1, 0.5),
+        ),
+    ),
     "mnist_conv": Workload(
         128,
         0.02,

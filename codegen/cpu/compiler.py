@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
+from numba.core.compiler import Flags, compile_extra
+from numba.core.registry import cpu_target
 
 from .. import cache
 from .host import target_machine
@@ -25,11 +27,14 @@ def compile_kernel(key: str, source: str, kinds: Sequence[tuple[str | None, bool
         types.int64 if dtype is None else types.CPointer(getattr(types, dtype))
         for dtype, _ in kinds
     )
-    # Checks for division by zero would stop vectorisation. Kernels allocate nothing.
-    options = dict(error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    kernel = numba.njit(types.void(*signature), **options)(cache.run_source(key, source)["kernel"])
-    module = llvm.parse_assembly(kernel.inspect_llvm(signature))
-    name = kernel.overloads[signature].fndesc.mangled_name
+    flags = Flags()
+    flags.error_model = "numpy"  # checks for division by zero would stop vectorisation
+    flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = flags.no_compile = True
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    kernel = compile_extra(
+        *contexts, cache.run_source(key, source)["kernel"], signature, types.void, flags, {}
+    )
+    module, name = llvm.parse_assembly(kernel.library.get_llvm_str()), kernel.fndesc.mangled_name
     module.link_in(llvm.parse_assembly(_entry(key, name, kinds)))
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != key:

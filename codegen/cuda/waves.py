@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from symfx.dtypes import HALF
+from symfx.extent import marks
 from symfx.graph import Variable
 from symfx.index import Index, extent, ravel, variable
 from symfx.scalar import Scalar, from_half
@@ -98,15 +99,21 @@ def _share(kernels: list[Kernel]) -> Share | None:
     passed = {s.buffer for kernel in kernels for s in kernel.stores if users.count(s.buffer) > 1}
     for axes, by_columns in _candidates(kernels):
         keys, rough = math.prod(map(extent, axes)), typical(axes)
-        most = max(typical([*k.axes, *k.over]) for k in kernels) // rough
+        if any(_varying(kernel.axes) > _varying(axes) for kernel in kernels):
+            continue  # a block's work would have no bound
+        most = max(kernel.size // keys * typical(kernel.over) for kernel in kernels)
         each = COLUMNS if by_columns else max(1, min(4 * THREADS // max(1, most), rough // BUSY))
-        each = 1 << each.bit_length() - 1
+        each = 1 << int(each).bit_length() - 1
         if each * most > BLOCK_WORK and rough // each < BUSY:
             continue
         share = Share(keys, each, by_columns)
         if all(_is_local(k, own, passed, share) for k, own in zip(kernels, accesses, strict=True)):
             return share
     return None
+
+
+def _varying(axes: list[Scalar]) -> int:
+    return sum(marks(map(extent, axes)))
 
 
 def _candidates(kernels: list[Kernel]) -> Iterator[tuple[list[Scalar], bool]]:
