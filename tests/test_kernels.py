@@ -156,3 +156,17 @@ def test_a_table_is_updated_in_place_unless_an_index_is_bad(target):
     with pytest.raises(IndexError):
         f([1, 2, 50])
     assert_array_equal(table.get_value(), expected)
+
+
+def test_rounding_loops_are_vectorised(monkeypatch, tmp_path):
+    from symfx.codegen.cpu import compiler
+
+    def keeping(*job, optimised=compiler.optimised):
+        modules.append(optimised(*job))
+        return modules[-1]
+
+    modules = []
+    monkeypatch.setattr(compiler, "optimised", keeping)
+    monkeypatch.setenv("SYMFX_CACHE_DIR", str(tmp_path))
+    run(lambda x: sx.quantize(x * 0.731, sx.DynamicFixed(9)), np.ones(999, "float32"))
+    assert "llvm.trunc.v" in str(*modules)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import llvmlite.binding as llvm
 import numba
@@ -22,6 +23,11 @@ def compile_kernel(key: str, source: str, kinds: Sequence[tuple[str | None, bool
     `kinds` gives each parameter's element type (None for an integer), and whether it lies in the
     thread's workspace.
     """
+    return bytes(target_machine().emit_object(optimised(key, source, kinds)))
+
+
+def optimised(key: str, source: str, kinds: Sequence[tuple[str | None, bool]]) -> Any:
+    """The LLVM module. Numba only lowers it, since it would optimise and emit it twice."""
     types = numba.types
     signature = (types.int64, types.int64) + tuple(
         types.int64 if dtype is None else types.CPointer(getattr(types, dtype))
@@ -39,7 +45,11 @@ def compile_kernel(key: str, source: str, kinds: Sequence[tuple[str | None, bool
     for symbol in (*module.functions, *module.global_variables):
         if not symbol.is_declaration and symbol.name != key:
             symbol.linkage = "internal"
-    return bytes(target_machine().emit_object(module))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization, tuning.slp_vectorization = True, False
+    builder = llvm.create_pass_builder(target_machine(), tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
 
 
 def _entry(key: str, name: str, kinds: Sequence[tuple[str | None, bool]]) -> str:
@@ -56,6 +66,7 @@ def _entry(key: str, name: str, kinds: Sequence[tuple[str | None, bool]]) -> str
         value = builder.add(value, workspace) if private else value
         arguments.append(value if dtype is None else builder.inttoptr(value, pointer))
     kind = ir.FunctionType(ir.IntType(32), [argument.type for argument in arguments])
-    builder.call(ir.Function(module, kind, name), arguments)
+    # Inlined, the kernel would lose what `begin` says about it.
+    builder.call(ir.Function(module, kind, name), arguments, attrs=["noinline"])
     builder.ret_void()
     return str(module)
