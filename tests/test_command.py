@@ -172,3 +172,13 @@ def test_a_sweep_trains_only_what_is_new(command, monkeypatch, tmp_path):
     assert [(run.settings.bits, run.settings.storage_bits) for run in started] == [(9, 11)]
     assert second["trials"][0] == first["trials"][0]
     assert (tmp_path / "o/sweep-bits.png").exists()
+
+
+@pytest.mark.slow
+def test_exact_runs_agree_on_any_threads_and_tile():
+    def state(**settings):
+        words = "train t.npz --exact --epochs 1 --calibration-epochs 0 --device cpu --json"
+        return json.loads(output_of("-m", "symfx", *words.split(), cwd=".", **settings))
+
+    plain = state(NUMBA_NUM_THREADS=1, NUMBA_CPU_NAME="generic")
+    assert state(NUMBA_NUM_THREADS=2)["state_sha256"] == plain["state_sha256"]
