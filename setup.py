@@ -9,6 +9,10 @@ if __name__ == "__main__":
     setup(
         package_dir=FOLDERS,
         packages=[*FOLDERS, *nested],
-        package_data={"symfx": ["py.typed"], "symfx.data": ["sample/*"]},
+        package_data={
+            "symfx": ["py.typed"],
+            "symfx.data": ["sample/*"],
+            "symfx.viewer": ["page.*"],
+        },
         exclude_package_data={"symfx": ["ops.pyi", "codegen.pyi"]},
     )

@@ -60,6 +60,10 @@ def measure(workload, args):
             peer.close()
 
 
+def shown(ms, mb):
+    return f"{float(f'{ms:.3g}'):g} ms, {mb:.0f} MB"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=run.PEERS, default="cpu")
@@ -83,15 +87,15 @@ def main():
                     k[0]: v for k, v in results.items() if k[0] != OWN and k[1] == their_format
                 }
                 best = min(peers, key=peers.get)
-                theirs = "{:.3g} ms, {:.0f} MB".format(*peers[best])
-                cells = f"{ms:.3g} ms, {mb:.0f} MB | `{best}`: {theirs} | {peers[best][0] / ms:.2f}"
+                theirs = shown(*peers[best])
+                cells = f"{shown(ms, mb)} | `{best}`: {theirs} | {peers[best][0] / ms:.2f}"
                 print(f"| `{workload}` | {threads} | {label} | {cells} |", flush=True)
     print(flush=True)
     os.sched_setaffinity(0, cores)
     run.configure(1, None, args.device)
-    subprocess.run(
-        [sys.executable, Path(__file__).with_name("overheads.py"), args.device], check=True
-    )
+    for script in ("overheads.py", "formats.py"):
+        subprocess.run([sys.executable, Path(__file__).with_name(script), args.device], check=True)
+        print(flush=True)
 
 
 if __name__ == "__main__":

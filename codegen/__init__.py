@@ -1,5 +1,6 @@
 """From a graph with known shapes to running kernels: fusion, lowering, and a folder per target."""
 
+from .kernel import Kernel
 from .targets import (
     DeviceError,
     Executable,
@@ -12,6 +13,7 @@ from .targets import (
 from .work import Work, work_of
 
 __all__ = [
+    "Kernel",
     "Work",
     "work_of",
     "DeviceError",

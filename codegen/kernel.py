@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from symfx.graph import Variable
+from symfx.graph import Apply, Variable
 from symfx.index import Index, extent
 from symfx.scalar import Scalar
 
@@ -51,9 +51,13 @@ class Kernel:
     anchor: Scalar | None = None
     serial: list[Scalar] = field(default_factory=list)
     gate: Variable | None = None
-    label: str = ""
+    nodes: list[Apply] = field(default_factory=list)  # that it computes, without views
     ordered: bool = False  # whether a float sum must take its terms one by one
     sealed: bool = False  # whether it was kept free of other effects
+
+    @property
+    def label(self) -> str:
+        return ", ".join(dict.fromkeys(str(node.op) for node in self.nodes)) or "copy"
 
     @property
     def size(self) -> int:
@@ -134,7 +138,10 @@ def runs_of(loop: Scalar, values: Sequence[Scalar]) -> tuple[int, list[Scalar]]:
 
 
 def reads_across(kernel: Kernel) -> bool:
-    """Whether adjacent terms in memory belong to adjacent results, as in a sum over rows."""
+    """Whether adjacent terms in memory belong to adjacent results, as in a sum over rows; or
+    results have to advance side by side, since each takes its terms in order."""
     assert kernel.anchor is not None
-    (term,), (_, over) = kernel.anchor.args, kernel.anchor.attr
-    return bool(kernel.axes) and unit_strides(term, kernel.axes[-1]) > unit_strides(term, over[-1])
+    (term,), (kind, over) = kernel.anchor.args, kernel.anchor.attr
+    return bool(kernel.axes) and (
+        kind == "steps" or unit_strides(term, kernel.axes[-1]) > unit_strides(term, over[-1])
+    )

@@ -172,8 +172,7 @@ def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variabl
         if s.buffer not in unused
     ]
     kernel.stores = [store for store in stores if not store.is_idle]
-    names = dict.fromkeys(str(apply.op) for apply in lowering.nodes if not primitive(apply).is_view)
-    kernel.label = ", ".join(names) or "copy"
+    kernel.nodes = [apply for apply in lowering.nodes if not primitive(apply).is_view]
     return kernel
 
 

@@ -29,8 +29,11 @@ class Executable(Protocol):
     def run(self, arguments: list[Array]) -> list[Array]:
         """The outputs, as new arrays. Shared variables are updated."""
 
-    def timed(self, arguments: list[Array]) -> list[tuple[list[Kernel], float]]:
-        """Run, and give the kernels and the seconds of each launch."""
+    def listing(self) -> list[tuple[list[Kernel], str]]:
+        """The kernels and the source of each launch."""
+
+    def timed(self, arguments: list[Array]) -> list[float]:
+        """Run, and give the seconds of each launch."""
 
     def source(self) -> str: ...
 

@@ -156,6 +156,9 @@ class Writer:
 
     def combined(self, kind: str, total: str, term: Scalar) -> str:
         """The next value of a fold's running `total`."""
+        if kind == "steps":
+            self.blocks[-1].names.update((x, total) for x in term.free if x.op == "total")
+            return self.value(term)
         running = variable("total", term.dtype)
         self.blocks[-1].names[running] = total
         return self.value(COMBINE[kind](running, term))

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from symfx import dtypes
+from symfx.checks import check_choice, check_integer
 from symfx.dtypes import Array
-from symfx.formats import check_choice, check_integer
 from symfx.graph import Apply, Shape, Variable, as_variable, show_shape
 
 from .base import common_extent
-from .products import Contraction, Dot
+from .products import Contraction, Dot, Multiply, Terms
 from .shapes import as_shape, static_shape
 from .views import Contiguous, reshape
 from .windows import Pad, Patches, Slide, flipped, per_axis, taps
@@ -80,6 +80,9 @@ class Convolving(Contraction):
 
     geometry: Geometry
 
+    def expand(self, node: Apply) -> Variable:
+        return self.as_matrices(node, lambda a, b, terms: Dot()(a, b))
+
     def _taps(self, x: Array, w: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
         """For each cell of the filters, the views of the three arrays that it connects."""
         groups, slides = self.geometry.groups, self.geometry.slides(w.shape)
@@ -124,12 +127,22 @@ class Convolving(Contraction):
 
     @staticmethod
     def _apply(
-        patches: Variable, order: list[int], filters: Variable, shape: Sequence[int]
+        multiply: Multiply,
+        patches: Variable,
+        order: list[int],
+        filters: Variable,
+        flip: bool,
+        shape: Sequence[int],
     ) -> Variable:
-        """Images of `shape`, from filters that are `(groups, outputs, inputs, *window)`."""
+        """Images of `shape`, from filters that are `(groups, outputs, inputs, *window)` and have
+        been flipped if `flip`."""
         matrices = Contiguous()(filters.transpose(0, *range(3, filters.ndim), 2, 1))
-        groups, _, terms = patches.extents
-        product = Dot()(patches, reshape(matrices, [groups, terms, filters.extents[1]]))
+        (groups, _, terms), cells = patches.extents, tuple(range(filters.ndim - 3))
+        product = multiply(
+            patches,
+            reshape(matrices, [groups, terms, filters.extents[1]]),
+            Terms(matrices.extents[1:-1], (len(cells), *cells), cells if flip else ()),
+        )
         pixels = reshape(product.transpose(1, 0, 2), [shape[axis] for axis in (*order, 1)])
         return pixels.transpose(np.argsort([*order, 1]))
 
@@ -153,10 +166,17 @@ class Conv(Convolving):
             ConvFilterGrad(self.geometry)(x, g, w.shape),
         ]
 
-    def expand(self, node: Apply) -> Variable:
+    def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
+        return tuple(range(1, ndim))
+
+    def groups(self, operand: int) -> int:
+        return 1 if operand else self.geometry.groups
+
+    def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         (x, w), (y,) = node.inputs, node.outputs
         filters = _split(flipped(w) if self.geometry.flip else w, 0, self.geometry.groups)
-        return self._apply(*self._image_patches(x, w.extents), filters, y.extents)
+        patches = self._image_patches(x, w.extents)
+        return self._apply(multiply, *patches, filters, self.geometry.flip, y.extents)
 
 
 @dataclass(frozen=True)
@@ -201,7 +221,13 @@ class ConvInputGrad(ConvAdjoint):
         g, w, _ = inputs
         return [Conv(self.geometry)(h, w), ConvFilterGrad(self.geometry)(h, g, w.shape)]
 
-    def expand(self, node: Apply) -> Variable:
+    def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
+        return 1 - operand, *range(2, ndim)
+
+    def groups(self, operand: int) -> int:
+        return self.geometry.groups
+
+    def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         (g, w, _), shape = node.inputs, node.outputs[0].extents
         slides = self.geometry.slides(w.extents)
         places = [
@@ -211,7 +237,8 @@ class ConvInputGrad(ConvAdjoint):
         spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.extents[0])))
         patches = self._patches(g, spread, [s._replace(stride=1) for s in slides])
         filters = _split(w if self.geometry.flip else flipped(w), 0, self.geometry.groups)
-        return self._apply(*patches, filters.transpose(0, 2, 1, *range(3, filters.ndim)), shape)
+        filters = filters.transpose(0, 2, 1, *range(3, filters.ndim))
+        return self._apply(multiply, *patches, filters, not self.geometry.flip, shape)
 
 
 @dataclass(frozen=True)
@@ -232,11 +259,15 @@ class ConvFilterGrad(ConvAdjoint):
         x, g, _ = inputs
         return [ConvInputGrad(self.geometry)(g, h, x.shape), Conv(self.geometry)(x, h)]
 
-    def expand(self, node: Apply) -> Variable:
+    def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
+        return 0, *range(2, ndim)
+
+    def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         (x, g, _), shape = node.inputs, node.outputs[0].extents
         (patches, order), groups = self._image_patches(x, shape), self.geometry.groups
         pixels = reshape(g.transpose(*order, 1), [patches.extents[1], groups, shape[0] // groups])
-        product = Dot()(patches.transpose(0, 2, 1), pixels.transpose(1, 0, 2))
+        terms = Terms(tuple(g.extents[a] for a in order), tuple(map(order.index, sorted(order))))
+        product = multiply(patches.transpose(0, 2, 1), pixels.transpose(1, 0, 2), terms)
         cells = reshape(product, [groups, *shape[2:], shape[1], shape[0] // groups])
         w = reshape(cells.transpose(0, -1, -2, *range(1, len(shape) - 1)), shape)
         return flipped(w) if self.geometry.flip else w

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from symfx.checks import check_choice
 from symfx.dtypes import FLOATS, Array
-from symfx.formats import check_choice
 from symfx.graph import Apply, TensorType, Variable, as_variable
 
 from .base import Primitive
@@ -92,6 +92,11 @@ class Gradient(Primitive):
     wrt: int
     has_cost: bool
     known: int
+
+    @property
+    def _shown(self) -> int | None:
+        """The results, and not the request that led to them."""
+        return self.results or None
 
     def request(self, inputs: Sequence[Variable]) -> Request:
         rest = iter(inputs[self.results :])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from symfx import dtypes
+from symfx.checks import check_integer
 from symfx.dtypes import Array
 from symfx.elementary import precise_exp, precise_quotient
-from symfx.formats import check_integer
 from symfx.graph import Apply, Variable, as_variable
 from symfx.scalar import evaluator
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from symfx.checks import check_choice
 from symfx.dtypes import FLOATS, Array
 from symfx.extent import ceil_div
-from symfx.formats import check_choice
 from symfx.graph import Apply, Variable, as_variable
 from symfx.index import COMBINE, Index, Position, Reader, confine, fold, is_long, neutral
 from symfx.scalar import Scalar, const, select

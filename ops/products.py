@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
-from symfx.index import Position, Reader, Summing, product
+from symfx.index import Index, Position, Reader, Summing, product, ravel
 from symfx.scalar import Scalar
 
 from .base import Primitive, common_extent
@@ -18,12 +18,48 @@ from .shapes import lengths, product_of
 from .views import reshape, shape_padaxis, shape_padleft, shape_padright, swapaxes
 
 
+class Terms(NamedTuple):
+    """The order in which a narrow accumulator takes the terms of a matrix product.
+
+    The summed axis is `shape`, flattened. Its digits are visited in the order `axes`, outermost
+    first, and those in `descending` from their last value.
+    """
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...] = (0,)
+    descending: tuple[int, ...] = ()
+
+    @property
+    def loops(self) -> list[int]:
+        return [self.shape[axis] for axis in self.axes]
+
+    def index(self, position: Position) -> Index:  # type: ignore[override]
+        digits = dict(zip(self.axes, position, strict=True))
+        digits.update((a, digits[a] * -1 + (self.shape[a] - 1)) for a in self.descending)
+        return ravel([digits[axis] for axis in sorted(digits)], self.shape)
+
+
+Multiply = Callable[[Variable, Variable, Terms], Variable]
+
+
 class Contraction(Primitive):
     """A sum of products of its first two inputs: what the precision pass builds layers around."""
 
     @property
     def cost(self) -> int:
         return 8
+
+    def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
+        """The axes of an operand that the sums run over. Blocks of a shared scale follow the first."""
+        raise NotImplementedError
+
+    def groups(self, operand: int) -> int:
+        """Into how many separate sums that first axis is divided."""
+        return 1
+
+    def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
+        """The output, by way of one product of two stacks of matrices."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -43,6 +79,12 @@ class Dot(Contraction):
 
     def pullback(self, g: Variable, y: Variable, a: Variable, b: Variable) -> Sequence[Any]:
         return [self(g, swapaxes(b, -1, -2)), self(swapaxes(a, -1, -2), g)]
+
+    def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
+        return (ndim - 1 - operand,)
+
+    def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
+        return multiply(node.inputs[0], node.inputs[1], Terms((self.terms(node),)))
 
     def terms(self, node: Apply) -> int:
         return node.inputs[0].extents[-1]
@@ -85,10 +127,14 @@ def dot(a: Any, b: Any) -> Variable:
 
 
 def matmul(a: Any, b: Any) -> Variable:
-    """`a @ b`, where `b` is a vector or a matrix."""
+    """`a @ b`, where `b` is a vector or a matrix, or both are equal stacks of matrices."""
     a, b = as_variable(a), as_variable(b)
+    if a.ndim == b.ndim > 2:
+        return Dot()(a, b)
     if not a.ndim or b.ndim not in (1, 2):
-        raise TypeError(f"@ needs a tensor and a vector or matrix, not {a.type} and {b.type}")
+        raise TypeError(
+            f"@ needs a tensor and a vector or matrix, or stacks of one rank, not {a.type} and {b.type}"
+        )
     return dot(a, b)
 
 

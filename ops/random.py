@@ -10,11 +10,11 @@ import numpy as np
 
 from symfx.dtypes import Array
 from symfx.graph import Apply
-from symfx.index import Index, Position, Reader
+from symfx.index import Index, Position, Reader, ravel
 from symfx.scalar import Scalar, const, select
 
 from .base import Primitive
-from .shapes import static_int
+from .shapes import as_shape, static_int, static_shape
 
 
 def philox(counter: Sequence[Scalar], key: Sequence[Scalar]) -> list[Scalar]:
@@ -66,4 +66,45 @@ class RandomBits(Primitive):
     def element(self, node: Apply, at: Position, state: Reader, count: Reader) -> Scalar:
         return _word(
             [state([Index(i)]) for i in range(3)], (at[0] // 4).scalar(), (at[0] % 4).scalar()
+        )
+
+
+def dither(number: Scalar, first_key: Scalar, second_key: Scalar) -> Scalar:
+    """A float32 between 0 and 1, from 31 bits of a keyed hash of an int64.
+
+    Philox draws the keys anew in each call. For each element it would cost five times as much.
+    """
+
+    def mixed(x: Scalar) -> Scalar:  # Wellons's constants, which have a low bias
+        x = (x ^ x >> 16) * 0x7FEB352D
+        x = (x ^ x >> 15) * 0x846CA68B
+        return x ^ x >> 16
+
+    bits = mixed(mixed(number.to("uint32") + first_key) ^ second_key)
+    return (bits >> 1).to("int32").to("float32") * 2.0**-31
+
+
+@dataclass(frozen=True)
+class Dither(Primitive):
+    """The noise of stochastic rounding, from two uint32 keys and a shape."""
+
+    @property
+    def shape_inputs(self) -> tuple[int, ...]:
+        return (1,)
+
+    @property
+    def cost(self) -> int:
+        return 12
+
+    def make_node(self, keys: Any, shape: Any) -> Apply:
+        shape = as_shape(shape)
+        return self.node([keys, shape], "float32", static_shape(shape))
+
+    def compute(self, node: Apply, keys: Array, shape: Array) -> Any:
+        numbers = const(np.arange(shape.prod()).reshape(shape), "int64")
+        return dither(numbers, *(const(key, "uint32") for key in keys)).attr
+
+    def element(self, node: Apply, at: Position, keys: Reader, shape: Reader) -> Scalar:
+        return dither(
+            ravel(at, node.outputs[0].extents).scalar(), keys([Index(0)]), keys([Index(1)])
         )

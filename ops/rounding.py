@@ -6,32 +6,54 @@ import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from symfx import dtypes, scalar
+from symfx.checks import check_integer
 from symfx.dtypes import Array
 from symfx.elementary import add_as_bits
-from symfx.formats import RANGE_LIMIT, Format
+from symfx.formats import MX, RANGE_LIMIT, Format, Scaled
 from symfx.graph import Apply, Constant, TensorType, Variable, as_variable
 from symfx.index import Position, Reader
 from symfx.scalar import Scalar, clamp, select
+from symfx.state import SharedVariable
 
-from .base import Pointwise, Primitive
+from .base import Pointwise, Primitive, normal_axes
 
 
 class Owner(Protocol):
     """A site of the precision pass."""
 
     name: str
+    _histories: dict[Any, SharedVariable]
 
     def backward(self, g: Variable, counts: bool) -> Variable: ...
 
 
+class Own:
+    """What tells a quantizer placed by hand from its twins, if it draws or remembers."""
+
+    name = "quantize"
+
+    def __init__(self, seed: int | None) -> None:
+        self.seed = seed
+        self._histories: dict[Any, SharedVariable] = {}
+
+
+class Edge(NamedTuple):
+    """How a product reads the tensor that is rounded for it alone."""
+
+    axes: tuple[int, ...]  # that it sums over; blocks follow the first
+    groups: int  # into which that axis is divided
+    use: str
+
+
 @dataclass(frozen=True)
 class Quantize(Pointwise):
-    """Round the first input; the others are the format's grid. No format means no rounding.
+    """Round the first input; the others are the format's grid or scale, and its noise if it is
+    stochastic. No format means no rounding.
 
     The gradient passes straight through, also where the value saturated, and is then rounded if
     the site says so. Unless it `counts`, it borrows the site's range and has no say in it.
@@ -40,6 +62,8 @@ class Quantize(Pointwise):
     format: Format | None
     site: Owner | None = None
     counts: bool = True
+    edge: Edge | None = None
+    own: Own | None = None
 
     @property
     def cost(self) -> int:
@@ -51,7 +75,12 @@ class Quantize(Pointwise):
         return inputs[:1]
 
     def formula(self, *inputs: Scalar) -> Scalar:
-        return inputs[0] if self.format is None else self.format.round(*inputs)
+        if self.format is None or not self.format.stochastic:
+            return inputs[0] if self.format is None else self.format.formula(*inputs)
+        return self.format.formula(*inputs[:-1], noise=inputs[-1].to(inputs[0].dtype))
+
+    def grid(self, node: Apply) -> list[Variable]:
+        return node.inputs[1 : -1 if self.format and self.format.stochastic else None]
 
     def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
         return [g if self.site is None else self.site.backward(g, self.counts)]
@@ -62,7 +91,8 @@ class Quantize(Pointwise):
 
 @dataclass(frozen=True)
 class Overflow(Primitive):
-    """How many values reach the format's limit, how many reach half of it, and the peak |value|."""
+    """How many values reach the format's limit, how many reach half of it if the format has a
+    range to halve, and the peak |value|."""
 
     format: Format
     name: str
@@ -80,8 +110,9 @@ class Overflow(Primitive):
 
     def _terms(self, x: Scalar, *grid: Scalar) -> list[Scalar]:
         size, limit = abs(x), self.format.limit(x.dtype, *grid)
+        half = size >= limit * 0.5 if self.format.grid else scalar.const(False, "bool")
         # Magnitudes order as their bits do, with NaN above infinity.
-        return [size >= limit, size >= limit * 0.5, abs(x.to("float32")).view("int32")]
+        return [size >= limit, half, abs(x.to("float32")).view("int32")]
 
     def compute(self, node: Apply, *arrays: Array) -> Any:
         over, half, bits = scalar.evaluate(self._terms, *arrays)
@@ -161,12 +192,19 @@ class RangeUpdate(Pointwise):
         return bisect.bisect_right(range(infinity), self.max_overflow, key=mean) - 1
 
 
-def quantize(x: Any, fmt: Format) -> Variable:
+def quantize(x: Any, fmt: Format, seed: int | None = None) -> Variable:
     """Round `x` to a format, with a straight-through gradient.
 
     A DynamicFixed keeps its initial range here; `mark` makes a site whose range moves.
+    Stochastic rounding follows `seed`; by default, that of the function's precision, or 0.
     """
     if not isinstance(fmt, Format):
         raise TypeError(f"quantize needs a format such as sx.Fixed(8, 4), not {fmt!r}")
-    result: Variable = Quantize(fmt)(as_variable(x), *(Constant(np.int32(n)) for n in fmt.grid))
+    if seed is not None:
+        check_integer("the seed", seed, 0, 2**64 - 1)
+    x = as_variable(x)
+    if isinstance(fmt, MX):
+        normal_axes(fmt.axis, max(x.ndim, 1))
+    own = Own(seed) if fmt.stochastic or (isinstance(fmt, Scaled) and fmt.history) else None
+    result: Variable = Quantize(fmt, own=own)(x, *(Constant(np.int32(n)) for n in fmt.grid))
     return result

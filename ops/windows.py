@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from symfx.checks import check_integer
 from symfx.dtypes import Array
-from symfx.formats import check_integer
 from symfx.graph import Apply, as_variable
 from symfx.index import Position, Reader, confine
 from symfx.scalar import Scalar, const, select

@@ -12,22 +12,20 @@ import io
 import json
 import os
 import zipfile
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
 from symfx import ops
 from symfx.compile import Function
 from symfx.dtypes import Array
-from symfx.files import atomic
-from symfx.precision.placement import site_of
+from symfx.files import write_arrays
+from symfx.precision.site import site_of
 from symfx.rewrite import leaves
-from symfx.state import LOCK, SharedVariable
+from symfx.state import LOCK, History, SharedVariable, Transient, unique_names
 
 VERSION = 1
 MANIFEST = "@manifest"
@@ -47,7 +45,8 @@ class _State:
             if not isinstance(source, (Function, SharedVariable)):
                 raise TypeError(f"expected compiled functions or shared variables, not {source!r}")
         functions = [f for f in sources if isinstance(f, Function)]
-        self.has_function, self.updates = bool(functions), any(f.graph.updates for f in functions)
+        self.has_function = bool(functions)
+        self.updates = any(not isinstance(x, Transient) for f in functions for x in f.graph.updates)
         found = list(sources)
         trained: set[object] = set()
         self.formats: dict[str, dict[str, Any]] = {}
@@ -62,15 +61,10 @@ class _State:
 
         # Variables with one name are told apart by the order in which they were made.
         variables = {x for x in found if isinstance(x, SharedVariable)}.difference(exclude)
-        names = {
-            x: quote(x.name or "unnamed", safe="")
-            for x in sorted(variables, key=lambda x: x.serial)
-        }
-        totals, seen = Counter(names.values()), Counter[str]()
-        self.variables: dict[str, SharedVariable] = {}
-        for x, name in names.items():
-            seen[name] += 1
-            self.variables[f"{name}#{seen[name]}of{totals[name]}" if totals[name] > 1 else name] = x
+        variables = {x for x in variables if not isinstance(x, Transient)}
+        ordered = sorted(variables, key=lambda x: x.serial)
+        keys = unique_names([x.name or "unnamed" for x in ordered])
+        self.variables = dict(zip(keys, ordered, strict=True))
         self.arrays = {
             key: {"dtype": x.dtype, "shape": list(x.buffer.shape), "trained": x in trained}
             for key, x in self.variables.items()
@@ -79,7 +73,7 @@ class _State:
     def differences(self, manifest: dict[str, Any]) -> Iterator[str]:
         arrays, formats = manifest["arrays"], manifest["formats"]
         for key, own in self.arrays.items():
-            if key in arrays and _describe(arrays[key]) != _describe(own):
+            if key in arrays and not _fits(self.variables[key], **arrays[key]):
                 yield f"{key} is {_describe(arrays[key])} in the file, but {_describe(own)} here"
         for name in self.formats.keys() & formats.keys():
             for field, value in formats[name].items():
@@ -97,6 +91,11 @@ class _State:
 def _fields(format: Any) -> dict[str, Any]:
     fields = dataclasses.asdict(format) if dataclasses.is_dataclass(type(format)) else {}
     return json.loads(_dumps({k: v for k, v in fields.items() if k not in TUNING}))
+
+
+def _fits(x: SharedVariable, dtype: str, shape: Any, **_: Any) -> bool:
+    free = isinstance(x, History) and x.type.admits(tuple(shape))
+    return dtype == x.dtype and (free or tuple(shape) == x.buffer.shape)
 
 
 def _describe(entry: dict[str, Any]) -> str:
@@ -129,10 +128,7 @@ def save(
         manifest = dict(version=VERSION, arrays=state.arrays, formats=state.formats, extra=extra)
         arrays = {MANIFEST: np.frombuffer(_dumps(manifest).encode(), "uint8")}
         arrays |= {key: x.get_value() for key, x in state.variables.items()}
-    with atomic(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
-        for key, array in arrays.items():
-            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+    write_arrays(Path(path), arrays)
 
 
 def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVariable] = ()) -> Any:
@@ -150,7 +146,7 @@ def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVar
             raise CheckpointError(f"{path} belongs to another model: {listed}{more}")
         values = {x: _read(archive, key) for key, x in state.variables.items()}
         for x, value in values.items():
-            if (value.dtype.name, value.shape) != (x.dtype, x.buffer.shape):
+            if not _fits(x, value.dtype.name, value.shape):
                 raise ValueError(f"{x} is not as the manifest describes it")
         for x, value in values.items():
             x.set_value(value)

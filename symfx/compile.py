@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
-from symfx import codegen, ops
+from symfx import codegen, viewer
+from symfx.checks import check_choice
 from symfx.dtypes import Array
-from symfx.formats import check_choice
+from symfx.formats import Accumulator
 from symfx.graph import Variable
 from symfx.passes import run_passes
 from symfx.plan import Options
 from symfx.precision import Precision
+from symfx.precision.diagnostics import Sample, quantizers, rounded_from, sample
+from symfx.precision.equipment import Equipment
 from symfx.precision.placement import Placement
-from symfx.profiling import Profile, profile
+from symfx.precision.site import site_of
+from symfx.profiling import Profile, launches, profile
 from symfx.program import Program
 from symfx.rewrite import Graph
 from symfx.settings import config
@@ -45,35 +49,54 @@ class Function:
         finite = set(graph.updates) if check_finite else None
         self._options = Options(device, finite, exact, bool(config.format_analysis))
         self._placement = None if precision is None else Placement(precision)
-        self._passes = run_passes(graph, self._placement)
+        self._equipment = Equipment(self._placement)
+        self._passes = run_passes(graph, self._placement, self._equipment)
         self.graph = self._passes["count"]
         check_complete(self.graph)
         self._program = self._latest = Program(self.graph, self._options)
-        self._calibrations: dict[str, Program] = {}
+        self._calibrations: dict[str | None, Program] = {}
+        self._observers: dict[tuple[Variable, ...], Program] = {}
+        self._arguments: list[Array] | None = None  # of the latest call, for `sx.show`
+        self._trains = self._placement is not None and self._placement.trains
         if self._placement is not None:
-            self._placement.commit(self._passes["merge"], device)
+            self._placement.commit(self._passes["operands"], device)
+            if self._trains:
+                self._placement.precision._trainer = self._program
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         arguments = self._bind(args, named)
         with LOCK:
-            self._latest = self._current()
-            outputs = self._latest(arguments)
+            self._latest, precision = self._current(), self.precision
+            if precision and precision.diagnostics and self._trains and not precision._calibration:
+                outputs = self._watched(precision, arguments)
+            else:
+                outputs = self._latest(arguments)
+            self._arguments = arguments
         if isinstance(self._layout, list):
             return dict(zip(self._layout, outputs, strict=True))
         return outputs[0] if self._layout == "one" else outputs
 
+    def _watched(self, precision: Precision, arguments: list[Array]) -> list[Array]:
+        samples = {} if precision._steps % precision.diagnostics else self.diagnose(*arguments)
+        outputs = self._program(arguments)
+        precision._steps += 1
+        for name, taken in samples.items():
+            precision.sites[name].samples.append(taken)
+        return outputs
+
     def _current(self) -> Program:
-        """The ordinary program, or that of the calibration under way."""
-        calibration = self.precision._calibration if self.precision else None
-        if calibration is None or self._placement is None:
+        """The ordinary program, or that of the calibration under way, which has no narrow sums."""
+        if self.precision is None or (calibration := self.precision._calibration) is None:
             return self._program
-        mode = calibration.enter(self.graph.updates, self._placement.trains)
-        if mode is None:
+        mode = calibration.enter(self.graph.updates, self._trains)
+        if mode is None and self.precision._narrow_accumulator is None:
             return self._program
         if mode not in self._calibrations:
-            graph = self._placement.count(self._passes["merge"], mode)
-            options = self._options._replace(exact=self._options.exact and mode != "peak")
-            self._calibrations[mode] = Program(graph, options)
+            assert self._placement is not None
+            graph = self._equipment(self._passes["operands"], accumulates=False)
+            exact = isinstance(self.precision.accumulator, Accumulator) and mode != "peak"
+            options = self._options._replace(exact=exact)
+            self._calibrations[mode] = Program(self._placement.count(graph, mode), options)
         return self._calibrations[mode]
 
     @property
@@ -103,19 +126,41 @@ class Function:
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""
-        names, program = self._tracer
-        values = program(self._bind(args, named))
-        return dict(zip(names, values, strict=True))
+        nodes = quantizers(self.graph)
+        values = self._observe([node.outputs[0] for node in nodes.values()], args, named)
+        return dict(zip(nodes, values, strict=True))
 
-    @cached_property
-    def _tracer(self) -> tuple[list[str], Program]:
-        values: dict[str, Variable] = {}
-        for node in self.graph.toposort():
-            if isinstance(node.op, ops.Quantize) and node.op.site is not None and node.op.counts:
-                values.pop(node.op.site.name, None)  # a site that rounds twice shows the last
-                values[node.op.site.name] = node.outputs[0]
-        graph = Graph(self.graph.inputs, list(values.values()))
-        return list(values), Program(graph, self._options._replace(finite=None))
+    def diagnose(self, /, *args: Any, **named: Any) -> dict[str, Sample]:
+        """What rounding would do at every site, in a call with these arguments. Nothing is updated."""
+        nodes = quantizers(self.graph)
+        wanted = {name: [*n.outputs, *rounded_from(n)] for name, n in nodes.items()}
+        values = iter(self._observe([x for own in wanted.values() for x in own], args, named))
+        samples = {}
+        for name, own in wanted.items():
+            site, (y, x, *grid) = site_of(nodes[name]), itertools.islice(values, len(own))
+            assert site is not None and site.format is not None
+            samples[name] = sample(site.steps, site.format, x, y, grid)
+        return samples
+
+    def _observe(self, variables: list[Variable], args: Any, named: Any) -> list[Array]:
+        """The values of some variables of `graph`."""
+        if (key := tuple(variables)) not in self._observers:
+            graph = Graph(self.graph.inputs, variables)
+            self._observers[key] = Program(graph, self._options._replace(finite=None))
+        return self._observers[key](self._bind(args, named))
+
+    def _page(self) -> str:
+        with LOCK:
+            arguments, sites = self._arguments, map(site_of, quantizers(self.graph).values())
+            timed = [] if arguments is None else launches(self._program, arguments)
+            now = self.diagnose(*arguments) if arguments is not None and self.precision else {}
+            self._latest = self._program
+            title = f"{self.name or 'function'}({', '.join(map(repr, self.graph.inputs))})"
+            title += f" on {self.device}"
+            return viewer.render(title, self.passes, timed, list(filter(None, sites)), now)
+
+    def _repr_html_(self) -> str:
+        return viewer.framed(self._page())
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(repr, self.graph.inputs))

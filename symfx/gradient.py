@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from symfx import ops
+from symfx.checks import check_choice
 from symfx.dtypes import FLOATS
-from symfx.formats import check_choice
 from symfx.graph import Apply, Variable, as_variable, describe
 from symfx.origin import inheriting, locate
 from symfx.rewrite import toposort, value_inputs

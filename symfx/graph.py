@@ -182,6 +182,11 @@ class Op:
 
     __props__: tuple[str, ...] | None = None
 
+    @property
+    def _shown(self) -> int | None:
+        """How many of its inputs listings show; None for all."""
+        return None
+
     def make_node(self, *inputs: Any) -> Apply:
         """Check the inputs and return the node that computes the outputs from them."""
         raise NotImplementedError(f"{self} has no make_node method")

@@ -10,7 +10,7 @@ import numpy as np
 
 from symfx import ops
 from symfx.dtypes import FLOATS
-from symfx.formats import FixedPoint
+from symfx.formats import Binary, FixedPoint
 from symfx.graph import Apply, Constant, Variable, operands, producer
 
 WIDEST = 2**32
@@ -92,7 +92,7 @@ class Grids:
         op, inputs = node.op, node.inputs
         assert isinstance(op, ops.Primitive)
         if isinstance(op, ops.Quantize):
-            return self._of_format(op.format, *inputs[1:])
+            return self._of_format(op.format, *op.grid(node))
         if op == ops.mul:
             a, b = map(self.__getitem__, inputs)
             if a and (mask := self._mask(inputs[1])):
@@ -109,6 +109,8 @@ class Grids:
         return _common([self[inputs[i]] for i in op.picks_from(node)], max)
 
     def _of_format(self, format: object, *grid: Variable) -> Grid | None:
+        if isinstance(format, Binary):
+            return Grid(1, format.frac_bits)
         if not isinstance(format, FixedPoint):
             return None
         bits, range = grid

@@ -178,7 +178,7 @@ def is_long(terms: int) -> bool:
 
 def neutral(kind: str, dtype: str) -> Scalar:
     """The result of a reduction over nothing."""
-    if kind in ("sum", "prod"):
+    if kind in ("sum", "prod", "steps"):
         return const(kind == "prod", dtype)
     if dtype == "bool":
         return const(kind == "min", dtype)
@@ -194,12 +194,26 @@ def fold(kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
         return neutral(kind, dtype)
     over, position = loops(shape)
     body = term(position).to(dtype)
-    if not over:
-        return body
-    if is_long(math.prod(shape)):
-        return variable("fold", dtype, body, attr=(kind, over))
-    result = Scalar("fold", dtype, (body,), (kind, over))
-    result.free = body.free.difference(over)
+    return _looped(kind, body, over) if over else body
+
+
+def recurrence(
+    dtype: str, shape: Sequence[int], step: Callable[[Scalar, Position], Scalar]
+) -> Scalar:
+    """A fold of the kind "steps": from zero, `step` gives each next total, in C order."""
+    if 0 in shape:
+        return const(0, dtype)
+    (over, position), total = loops(shape), variable("total", dtype)
+    return (
+        _looped("steps", step(total, position), over) if over else step(const(0, dtype), position)
+    )
+
+
+def _looped(kind: str, body: Scalar, over: list[Scalar]) -> Scalar:
+    if is_long(math.prod(map(extent, over))):
+        return variable("fold", body.dtype, body, attr=(kind, over))
+    result = Scalar("fold", body.dtype, (body,), (kind, over))
+    result.free = frozenset(x for x in body.free.difference(over) if x.op != "total")
     return result
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from symfx import ops
+from symfx.checks import check_integer
 from symfx.dtypes import Array
-from symfx.formats import check_integer
 from symfx.graph import TensorType, Variable, as_variable
 from symfx.settings import config
 from symfx.state import SharedVariable, shared

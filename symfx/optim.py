@@ -16,7 +16,7 @@ from symfx.gradient import grad
 from symfx.graph import Variable, as_variable
 from symfx.state import SharedVariable, shared
 
-__all__ = ["exponential_schedule", "linear_schedule", "max_norm", "momentum", "sgd"]
+__all__ = ["adam", "exponential_schedule", "linear_schedule", "max_norm", "momentum", "sgd"]
 
 Updates = dict[SharedVariable, Variable]
 
@@ -40,6 +40,11 @@ def _terms(
     return list(zip(params, grads, rates, strict=True))
 
 
+def _zeros_like(p: SharedVariable, what: str) -> SharedVariable:
+    zeros = np.zeros_like(p.get_value())
+    return shared(zeros, f"{p.name or 'param'}.{what}", broadcastable=p.broadcastable)
+
+
 def sgd(loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any) -> Updates:
     """`p -= learning_rate * g`"""
     return {p: p - rate * g for p, g, rate in _terms(loss_or_grads, params, learning_rate)}
@@ -51,10 +56,33 @@ def momentum(
     """`v = momentum * v - learning_rate * g`, then `p += v`. Each `v` starts at zero."""
     updates: Updates = {}
     for p, g, rate in _terms(loss_or_grads, params, learning_rate):
-        zeros = np.zeros_like(p.get_value())
-        velocity = shared(zeros, f"{p.name or 'param'}.velocity", broadcastable=p.broadcastable)
+        velocity = _zeros_like(p, "velocity")
         updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
         updates[p] = p + updates[velocity]
+    return updates
+
+
+def adam(
+    loss_or_grads: Any,
+    params: Sequence[SharedVariable],
+    learning_rate: Any = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+) -> Updates:
+    """Kingma and Ba's rule: `p -= learning_rate * m / (sqrt(v) + epsilon)`, with `m` and `v` the
+    running means of the gradient and of its square, corrected for starting at zero."""
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise ValueError(f"adam: the betas must be at least 0 and below 1, not {beta1}, {beta2}")
+    terms, updates = _terms(loss_or_grads, params, learning_rate), Updates()
+    weights = shared(np.zeros(2, "float32"), "adam.weights")  # 1 - beta**steps, for each mean
+    updates[weights] = weights + (1 - weights) * np.array([1 - beta1, 1 - beta2], "float32")
+    for p, g, rate in terms:
+        m, v = _zeros_like(p, "mean"), _zeros_like(p, "square")
+        updates[m] = ops.cast(beta1 * m + (1 - beta1) * g, p.dtype)
+        updates[v] = ops.cast(beta2 * v + (1 - beta2) * g * g, p.dtype)
+        spread = ops.sqrt(updates[v] / updates[weights][1]) + epsilon
+        updates[p] = p - updates[m] * (rate / updates[weights][0]) / spread
     return updates
 
 

@@ -9,12 +9,13 @@ import networkx as nx
 from symfx import ops
 from symfx.gradient import differentiate
 from symfx.graph import Apply, Variable
+from symfx.precision.equipment import Equipment
 from symfx.precision.placement import Placement
 from symfx.rewrite import Graph, Substitution, leaves, merging, rebuild, remake
 from symfx.stabilise import stabilise
 
 
-def run_passes(graph: Graph, placement: Placement | None) -> dict[str, Graph]:
+def run_passes(graph: Graph, placement: Placement | None, equipment: Equipment) -> dict[str, Graph]:
     """The graph after each pass, in order."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "input": lambda graph: graph,
@@ -25,6 +26,8 @@ def run_passes(graph: Graph, placement: Placement | None) -> dict[str, Graph]:
         "grad": lambda graph: replay(graph, placement),
         "givens": apply_givens,
         "merge": lambda graph: graph.rewritten(drop_identities).rewritten(merging()),
+        "operands": lambda graph: placement.move_to_edges(graph) if placement else graph,
+        "equip": equipment,
         "count": lambda graph: placement.count(graph) if placement else graph,
     }
     stages = {}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import codegen, ops
+from symfx.accumulating import accumulate
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Variable
 from symfx.grids import Grids
@@ -31,10 +32,23 @@ class Options(NamedTuple):
 class Plan:
     """Runs with NumPy."""
 
-    def __init__(self, graph: Concrete, resized: Sequence[SharedVariable], options: Options):
+    def __init__(
+        self,
+        graph: Concrete,
+        resized: Sequence[SharedVariable],
+        options: Options,
+        known: Mapping[Variable, Array],
+    ):
+        """`known` has the arguments of the first call."""
         finite, self.options = options.finite, options
-        self.graph, self.resized = graph, resized
         self.stages = {"specialise": graph}
+        self.widths = {x: s.bits for x, s in graph.state.items() if isinstance(s, Width)}
+        self.masks: set[Variable] = set()  # arguments that an accumulator needs to be 0 or 1
+        if any(isinstance(node.op, ops.Accumulated) for node in toposort(graph.roots)):
+            first = {x: known[source] for x, source in graph.arguments.items()}
+            graph, self.masks = accumulate(graph, self._grids(first))
+            self.stages["accumulate"] = graph
+        self.graph, self.resized = graph, resized
         updates = [
             x for target, x in graph.updates.items() if graph.state[target] in (finite or ())
         ]
@@ -42,6 +56,20 @@ class Plan:
         self.finite = [x for x in checked if x.dtype in FLOATS]
         roots = graph.rewritten(in_float64).roots if options.exact else graph.roots
         self.interpreter = Interpreter(roots)
+
+    def _grids(self, arguments: Mapping[Variable, Array]) -> Grids:
+        @functools.cache
+        def is_mask(x: Variable) -> bool:
+            return x in arguments and x.ndim > 0 and _is_mask(arguments[x])
+
+        return Grids(self.widths, is_mask)
+
+    def _check_masks(self, arguments: list[Array]) -> None:
+        for x, array in zip(self.graph.arguments, arguments, strict=True):
+            if x in self.masks and not _is_mask(array):
+                raise ValueError(
+                    f"{x} scales an operand of an integer accumulator, so it must stay 0 or 1"
+                )
 
     def __call__(self, known: Mapping[Variable, Array]) -> list[Array]:
         """The outputs, from the values of the original graph's inputs."""
@@ -51,6 +79,7 @@ class Plan:
         return outputs
 
     def run(self, arguments: list[Array]) -> list[Array]:
+        self._check_masks(arguments)
         results = self.interpreter(self.leaves(arguments))
         if self.finite:
             checked = [
@@ -106,19 +135,14 @@ class CompiledPlan(Plan):
     def __init__(self, plan: Plan, known: Mapping[Variable, Array]) -> None:
         vars(self).update(vars(plan))
         self.stages["expand"] = expand(plan.graph, plan.finite)
-        self.widths = {x: s.bits for x, s in self.graph.state.items() if isinstance(s, Width)}
         values = {x: known[source] for x, source in self.graph.arguments.items()}
         self.variant = self._variant(values, codes=True)
         self.stages["narrow"] = self.variant.graph
 
     def _variant(self, masks: Mapping[Variable, Array], codes: bool) -> Variant:
-        @functools.cache
-        def is_mask(x: Variable) -> bool:
-            return x in masks and x.ndim > 0 and bool(((masks[x] == 0) | (masks[x] == 1)).all())
-
         device, _, exact, analysis = self.options
         container = codegen.container(device) if codes and analysis else None
-        graph = narrow(self.stages["expand"], Grids(self.widths, is_mask), container, exact)
+        graph = narrow(self.stages["expand"], self._grids(masks), container, exact)
         return Variant(replace(graph, ordered=exact), device)
 
     @functools.cached_property
@@ -126,6 +150,8 @@ class CompiledPlan(Plan):
         return self._variant({}, codes=False)
 
     def run(self, arguments: list[Array]) -> list[Array]:
+        if self.masks:
+            self._check_masks(arguments)
         variant = self.variant
         while True:
             try:
@@ -142,6 +168,10 @@ class CompiledPlan(Plan):
 
     def source(self) -> str:
         return self.variant.executable.source()
+
+
+def _is_mask(array: Array) -> bool:
+    return bool(((array == 0) | (array == 1)).all())
 
 
 def _on_host(guard: Guard, graph: Concrete) -> bool:

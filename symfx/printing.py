@@ -1,17 +1,20 @@
-"""Showing graphs: as a listing, and as a networkx graph."""
+"""Showing graphs: as a listing, a networkx graph, DOT or a page."""
 
 from __future__ import annotations
 
+import os
+import re
 import sys
-from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import networkx as nx
 
-from symfx import ops
+from symfx import files, viewer
 from symfx.compile import Function
 from symfx.graph import Apply, Constant, Variable
-from symfx.rewrite import Graph, toposort
+from symfx.rewrite import Graph, shown_inputs, toposort
 from symfx.state import SharedVariable
 
 
@@ -32,12 +35,6 @@ def _graph(thing: Any, after: str | None) -> Graph:
     if not all(isinstance(item, Variable) for item in items):
         raise TypeError(f"expected a variable, a list of them or a function, not {thing!r}")
     return Graph([], items)
-
-
-def _shown_inputs(node: Apply) -> Sequence[Variable]:
-    """A gradient shows its results, not the request that led to them."""
-    results = node.op.results if isinstance(node.op, ops.Gradient) else 0
-    return node.inputs[: results or None]
 
 
 def _kind(x: Variable) -> str:
@@ -69,7 +66,7 @@ def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = No
     output %1
     """
     graph = _graph(thing, after)
-    nodes = toposort(graph.roots, follow=_shown_inputs)
+    nodes = toposort(graph.roots, follow=shown_inputs)
     labels: dict[Variable, str] = {}
     taken: set[str] = set()
 
@@ -86,7 +83,7 @@ def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = No
 
     read = [
         *graph.inputs,
-        *(x for node in nodes for x in _shown_inputs(node)),
+        *(x for node in nodes for x in shown_inputs(node)),
         *graph.roots,
         *graph.updates,
     ]
@@ -97,7 +94,7 @@ def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = No
             named += label(x) == x.name
     for node in nodes:
         outputs = ", ".join(f"{label(y)}: {y.type}" for y in node.outputs)
-        lines.append(f"{outputs} = {node.op}({', '.join(map(label, _shown_inputs(node)))})")
+        lines.append(f"{outputs} = {node.op}({', '.join(map(label, shown_inputs(node)))})")
     lines += [f"output {label(x)}" for x in graph.outputs]
     lines += [f"update {label(x)} <- {label(new)}" for x, new in graph.updates.items()]
     lines += [f"given {label(x)} <- {label(new)}" for x, new in graph.givens]
@@ -120,11 +117,11 @@ def to_networkx(thing: Any, after: str | None = None) -> nx.DiGraph[Any]:
     graph = _graph(thing, after)
     result: nx.DiGraph[Any] = nx.DiGraph()
     result.add_nodes_from([*graph.inputs, *graph.roots])
-    for node in toposort(graph.roots, follow=_shown_inputs):
+    for node in toposort(graph.roots, follow=shown_inputs):
         kind = type(node.op).__name__
         result.add_node(node, kind="apply", label=str(node.op), op=kind, origin=str(node.origin))
         result.add_edges_from((node, y) for y in node.outputs)
-        for position, x in enumerate(_shown_inputs(node)):
+        for position, x in enumerate(shown_inputs(node)):
             result.add_edge(x, node)
             result.edges[x, node].setdefault("positions", []).append(position)
     for x, data in result.nodes(data=True):
@@ -135,3 +132,50 @@ def to_networkx(thing: Any, after: str | None = None) -> nx.DiGraph[Any]:
     for target, value in graph.updates.items():
         result.nodes[value]["updates"].append(target)
     return result
+
+
+def to_dot(thing: Any, after: str | None = None) -> str:
+    """The graph of `to_networkx` in Graphviz's language. Quantizers and counters are coloured."""
+    graph = to_networkx(thing, after)
+    numbers = {item: number for number, item in enumerate(graph)}
+    colours = {"Quantize": "#ffd98e", "Overflow": "#f6bcc0", "RangeUpdate": "#f6bcc0"}
+    lines = ["digraph symfx {", '  node [style=filled, fontname="monospace"];']
+    for item, data in graph.nodes(data=True):
+        parts = [data["label"]]
+        if isinstance(item, Variable):
+            parts += [str(item.type), *(f"new {x}" for x in data["updates"])]
+        escaped = (re.sub(r'["\\]', r"\\\g<0>", _one_line(part)) for part in parts if part)
+        label = "\\n".join(escaped).replace("&", "&amp;")
+        shape, colour = "box" if isinstance(item, Apply) else "plaintext", data.get("op", "")
+        style = f'shape={shape}, fillcolor="{colours.get(colour, "white")}"'
+        lines.append(f'  n{numbers[item]} [label="{label}", {style}];')
+    lines += [f"  n{numbers[a]} -> n{numbers[b]};" for a, b in graph.edges]
+    return "\n".join([*lines, "}\n"])
+
+
+@dataclass(frozen=True, repr=False)
+class Page:
+    """The file that `show` wrote. A notebook displays it."""
+
+    path: Path
+    html: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __repr__ = __fspath__
+
+    def _repr_html_(self) -> str:
+        return viewer.framed(self.html)
+
+
+def show(function: Function, path: str | os.PathLike[str] = "symfx.html") -> Page:
+    """Write one self-contained page: the graph after each pass, the kernels, and the sites.
+
+    Kernels, times and statistics are for the arguments of the latest call. Nothing is updated.
+    """
+    if not isinstance(function, Function):
+        raise TypeError(f"show needs a compiled function, not {function!r}")
+    page = Page(Path(path), function._page())
+    files.write_text(page.path, page.html)
+    return page

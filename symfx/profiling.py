@@ -65,29 +65,43 @@ class Profile:
         return "\n".join([*lines, f"Ceilings, in billions a second: {rates}"])
 
 
-def _timed(
-    program: Program, arguments: Sequence[Array], seconds: float
-) -> list[tuple[list[codegen.Work], float]]:
-    """The work and the median time of each launch. It leaves the state changed."""
-    program(arguments)
-    known, results = program.prepare(arguments), []
-    for plan in (plan for plan in program.latest if isinstance(plan, CompiledPlan)):
-        own = [known[source] for source in plan.graph.arguments.values()]
-        runs, end = list[list[tuple[list[codegen.Work], float]]](), time.perf_counter() + seconds
-        while len(runs) < 3 or (time.perf_counter() < end and len(runs) < 200):
-            timed = plan.variant.executable.timed(own)
-            runs.append([([] if runs else list(map(codegen.work_of, k)), t) for k, t in timed])
-        results += [
-            (launch[0][0], statistics.median(t for _, t in launch))
-            for launch in zip(*runs, strict=True)
-        ]
+class Launch(NamedTuple):
+    kernels: list[codegen.Kernel]
+    source: str
+    seconds: float  # the median
+
+
+def launches(
+    program: Program, arguments: Sequence[Array], seconds: float = SECONDS
+) -> list[Launch]:
+    """From calls for about so long, after which the state is put back."""
+    saved, results = {x: x.get_value() for x in program.graph.updates}, []
+    try:
+        program(arguments)
+        known = program.prepare(arguments)
+        for plan in (plan for plan in program.latest if isinstance(plan, CompiledPlan)):
+            own = [known[source] for source in plan.graph.arguments.values()]
+            executable, runs = plan.variant.executable, list[list[float]]()
+            end = time.perf_counter() + seconds
+            while len(runs) < 3 or (time.perf_counter() < end and len(runs) < 200):
+                runs.append(executable.timed(own))
+            times = map(statistics.median, zip(*runs, strict=True))
+            results += [Launch(*x, t) for x, t in zip(executable.listing(), times, strict=True)]
+    finally:
+        for x, value in saved.items():
+            x.set_value(value)
     return results
+
+
+def _works(timed: list[Launch]) -> list[tuple[list[codegen.Work], float]]:
+    return [(list(map(codegen.work_of, launch.kernels)), launch.seconds) for launch in timed]
 
 
 def _launches(
     device: str, target: SharedVariable, value: Variable
 ) -> list[tuple[list[codegen.Work], float]]:
-    return _timed(Program(Graph([], [], {target: value}), Options(device)), [], SECONDS / 6)
+    program = Program(Graph([], [], {target: value}), Options(device))
+    return _works(launches(program, [], SECONDS / 6))
 
 
 @functools.cache
@@ -104,8 +118,8 @@ def _product_rate(device: str, kind: str) -> float:
     for n in (192, 768, 3072):
         x, y = (shared(np.ones((n, n), kind.replace("codes", "float32"))) for _ in range(2))
         operand = ops.quantize(x, Fixed(8, 0)) if kind == "codes" else x
-        launches = _launches(device, y, ops.dot(operand, operand))
-        seconds = sum(t for works, t in launches if any(work.kind == kind for work in works))
+        timed = _launches(device, y, ops.dot(operand, operand))
+        seconds = sum(t for works, t in timed if any(work.kind == kind for work in works))
         best = max(best, n**3 / max(seconds, 1e-9))
         if seconds > 1e-3:
             break
@@ -113,19 +127,14 @@ def _product_rate(device: str, kind: str) -> float:
 
 
 def profile(program: Program, arguments: Sequence[Array], device: str) -> Profile:
-    saved = {x: x.get_value() for x in program.graph.updates}
-    try:
-        launches = _timed(program, arguments, SECONDS)
-    finally:
-        for x, value in saved.items():
-            x.set_value(value)
-    works = [work for own, _ in launches for work in own]
+    timed = _works(launches(program, arguments))
+    works = [work for own, _ in timed for work in own]
     largest = max([1 << 20, *(work.bytes for work in works)])
     ceilings = {"bytes": _bandwidth(device, 1 << min(28, math.ceil(math.log2(largest))))}
     kinds = sorted({work.kind or "float32" for work in works})
     ceilings |= {kind: _product_rate(device, kind) for kind in kinds}
     kernels = []
-    for own, seconds in launches:
+    for own, seconds in timed:
         moved, operations = sum(w.bytes for w in own), sum(w.operations for w in own)
         computing = sum(w.operations / ceilings[w.kind or "float32"] for w in own)
         first = max(own, key=lambda work: work.operations)

@@ -73,7 +73,7 @@ class Planner:
             values[n] = Constant(known[n], n.name, varying)
             if isinstance(n, SharedVariable):  # it may be updated too
                 shapes[n] = []
-        plan = Plan(*specialise(self.stage.graph, shapes, values), self.options)
+        plan = Plan(*specialise(self.stage.graph, shapes, values), self.options, known)
         plan = make_plan(plan, known, self.last)
         self.seen = seen
         return plan

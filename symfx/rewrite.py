@@ -84,6 +84,10 @@ def value_inputs(node: Apply) -> list[Variable]:
     return [node.inputs[i] for i in sorted(used)]
 
 
+def shown_inputs(node: Apply) -> Sequence[Variable]:
+    return node.inputs[: node.op._shown]
+
+
 def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """The outputs of `node` on other inputs: the visitor that changes nothing else."""
     if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):

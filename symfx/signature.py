@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from symfx import dtypes, ops
+from symfx.checks import check_choice
 from symfx.dtypes import FLOATS, Array
-from symfx.formats import check_choice
 from symfx.graph import Constant, Variable, as_variable, operands
 from symfx.rewrite import Graph, leaves
 from symfx.state import SharedVariable

@@ -7,8 +7,10 @@ import itertools
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
+from urllib.parse import quote
 
 import numpy as np
 
@@ -128,6 +130,24 @@ class Width(SharedVariable):
             super().set_value(new_value)
             SharedVariable.moves += self.bits != int(new_value)
             self.bits = int(new_value)
+
+
+class History(SharedVariable):
+    """The recent peaks of delayed scaling. Its shape follows the data, so checkpoints may change it."""
+
+
+class Transient(SharedVariable):
+    """State that checkpoints leave out, since no training depends on it."""
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Keys for a file: with odd characters percent-encoded, and twins numbered in their order."""
+    names, seen = [quote(name, safe="") for name in names], Counter[str]()
+    totals, keys = Counter(names), []
+    for name in names:
+        seen[name] += 1
+        keys.append(f"{name}#{seen[name]}of{totals[name]}" if totals[name] > 1 else name)
+    return keys
 
 
 def shared(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from symfx import dtypes, ops
-from symfx.formats import check_integer
+from symfx.checks import check_integer
 from symfx.graph import Variable, as_variable
 from symfx.state import SharedVariable, shared
 

@@ -89,7 +89,9 @@ def main():
     task = replace(task, hidden=[nn.Maxout(12, 5)]) if args.narrow else task
     chosen = {"quantize_inputs": True, "exact": args.exact, "initial_range": 1}
     settings = tasks.settings_for("pi_mnist", "dfxp", sample, chosen)
-    network = model.Network(task, settings, feed.Feed(sample, 100, None), args.device)
+    network = model.Network(
+        task, settings, feed.Feed(sample, 100, None), args.device, settings.precision()
+    )
     *batches, last = np.arange(300).reshape(3, 100)
     if args.exact:
         with network.precision.calibrating("paper", []):

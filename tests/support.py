@@ -8,9 +8,11 @@ from math import ceil, floor, trunc
 from pathlib import Path
 
 import numpy as np
+from gfloat import RoundMode
 
 import symfx as sx
 import symfx.tensor as T
+from symfx import nn, optim
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -68,3 +70,26 @@ def fixed_point(
 
     values = np.asarray(values)
     return np.vectorize(one, otypes=[values.dtype])(values)
+
+
+GFLOAT_MODES = {
+    "even": RoundMode.TiesToEven,
+    "away": RoundMode.TiesToAway,
+    "zero": RoundMode.TowardZero,
+    "up": RoundMode.TowardPositive,
+    "down": RoundMode.TowardNegative,
+}
+
+
+def small_model(precision, device, conv=False):
+    """(train, predict, arguments of train) of two layers with momentum."""
+    layers = [nn.ConvMaxout(3, 2, 3, pad=1, pool=3, pool_stride=2)] if conv else [nn.Maxout(20, 2)]
+    shape = (2, 6, 6) if conv else (40,)
+    model, rng = nn.Sequential(shape, [*layers, nn.Softmax(4)], seed=0), np.random.default_rng(0)
+    model.weights[1].set_value(rng.normal(0, 0.3, model.weights[1].get_value().shape))
+    data = np.float32(rng.normal(size=(8, *shape))), np.int32(rng.integers(4, size=8))
+    x, y = symbolic(data[0], "x"), T.ivector("y")
+    loss = T.nnet.categorical_crossentropy(model(x), y).mean()
+    updates = optim.momentum(loss, model.params, 0.1)
+    train = sx.function([x, y], loss, updates, precision=precision, device=device)
+    return train, sx.function([x], model(x), precision=precision, device=device), data

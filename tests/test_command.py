@@ -79,6 +79,9 @@ def test_the_original_form_leaves_out_the_sign():
         ("train mnist FXP 5 19 19 --bits 8", "--bits contradicts"),
         ("train mnist --format float16 --bits 8", "--bits has no meaning in float16"),
         ("train mnist --max-overflow nan", "expected a number from 0 to 1"),
+        ("train mnist --format fp7", "mxfp4"),
+        ("train mnist --accumulator 16,round", "overflow must be one of"),
+        ("train mnist --exact --accumulator 16", "contradict"),
         ("sweep mnist --bits 8", "use --values"),
         ("sweep mnist --values 8,1", "from 2 to 32"),
     ],
@@ -97,6 +100,7 @@ def test_bad_options_are_named(words, message, capsys):
         (f"train cifar10 --data {SAMPLE}", "found no CIFAR-10"),
         ("train t.npz --checkpoint t.npz", "not a symfx checkpoint"),
         ("train t.npz --checkpoint absent/c.npz --device numpy", "absent/c.npz: No such file"),
+        ("train t.npz HFLP --accumulator 16 --device numpy", "is not fixed point"),
         ("train t.npz HFLP --rate 1e9 --device numpy", "diverged in epoch 1/40, at step"),
     ],
 )
@@ -111,8 +115,27 @@ def test_a_table_is_learned_and_its_results_are_written(command, tmp_path):
     assert [epoch["epoch"] for epoch in epochs] == list(range(6))
     assert result["valid_error"] == min(epoch["valid_error"] for epoch in epochs)
     assert result["test_error"] < 0.2 and "W1.weight" in epochs[-1]["ranges"]
+    assert "W1.weight.grad" in (tmp_path / "o/graph.html").read_text()
     for name in ("curves", "ranges"):
         assert (tmp_path / f"o/{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["mxfp4 --rounding stochastic", "fp8", "bfloat16 --accumulator float16", "ternary"]
+    + ["dfxp --placement operands --accumulator 24"],
+)
+def test_formats_by_name_learn(options, command):
+    assert command(f"train t.npz --epochs 4 --format {options}")["test_error"] < 0.3
+
+
+def test_a_search_confirms_its_best(command, tmp_path):
+    result = command(
+        "search t.npz --epochs 1 --calibration-epochs 0 --tolerance 1 --trials 2 --out o"
+    )
+    assert result["best"]["widths"]["weights"] == 9 and result["share_of_10_bits"] == 0.81
+    assert result["seed"] == 1235 and 0 <= result["test_error"] <= 1
+    assert sorted(path.suffix for path in (tmp_path / "o").iterdir()) == [".json", ".md", ".png"]
 
 
 def test_streaming_changes_nothing(command):

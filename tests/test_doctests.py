@@ -36,6 +36,20 @@ def test_pages(page, tmp_path):
         assert expected in printed
 
 
-def test_the_maxout_example_learns():
-    errors = re.findall(r"test error (\d+\.\d+)%", output_of(ROOT / "examples" / "maxout.py"))
-    assert float(errors[-1]) < 20
+def percentages(example):
+    return list(map(float, re.findall(r"(\d+\.\d+)%", output_of(ROOT / "examples" / example))))
+
+
+@pytest.mark.parametrize("example", ["maxout.py", "binary_connect.py"])
+def test_classifiers_learn(example):
+    assert percentages(example)[-1] < 20
+
+
+def test_stochastic_rounding_beats_nearest():
+    wide, nearest, stochastic = percentages("stochastic_rounding.py")
+    assert stochastic < wide + 3 and nearest > wide + 10
+
+
+@pytest.mark.slow
+def test_the_transformer_learns_in_each_format():
+    assert [right > 90 for right in percentages("transformer.py")] == [True] * 3

@@ -6,6 +6,7 @@ from support import symbolic
 
 import symfx as sx
 from symfx import ops
+from symfx.ops import scaling
 
 
 def arguments(row, n, rng):
@@ -77,5 +78,7 @@ def test_the_table_covers_every_op():
     elsewhere = {ops.RandomBits, ops.RunTime, ops.Overflow, ops.Record, ops.RangeUpdate}
     elsewhere |= {ops.Pad, ops.Patches, ops.Flip, ops.Contiguous}  # parts of convolutions
     elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_codes.py
+    elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
+    elsewhere |= {ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}
     assert {op for op in vars(ops).values() if isinstance(op, ops.Elemwise)} <= used

@@ -230,3 +230,12 @@ def test_a_failed_calibration_changes_nothing(rule):
         raise KeyboardInterrupt
     assert model.W.get_value() == 0.75
     assert {(site.range, site.bits, site.steps) for site in precision.sites.values()} == {(5, 6, 0)}
+
+
+def test_rows_of_a_shared_data_set_are_inputs():
+    data, W = (sx.shared(np.full((2, 2), 0.3, "float32"), name) for name in ("data", "W"))
+    rows, precision = T.ivector(), sx.Precision(None, inputs=sx.Fixed(8, 1))
+    y = T.dot(data[rows] / 0.5, W)
+    train = sx.function([rows], sx.grad(y.sum(), W), precision=precision, device="numpy")
+    predict = sx.function([rows], y, precision=precision, device="numpy")
+    assert (train([0]) == 0.5).all() and (predict([0]) == np.float32(0.3)).all()

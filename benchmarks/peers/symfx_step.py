@@ -33,7 +33,7 @@ def forward(layer, x, w, b):
 
 
 class Peer:
-    def __init__(self, workload, dfxp):
+    def __init__(self, workload, dfxp, precision=None):
         layers = workload.layers
         self.params = [
             {key: sx.shared(value, f"{key}{i}") for key, value in state.items()}
@@ -62,7 +62,7 @@ class Peer:
 
         formats = (sx.DynamicFixed(bits + 1, interval=None) for bits in (PROP_BITS, PARAM_BITS))
         inputs = sx.Fixed(10, 8) if QUANTIZE_INPUTS else None  # the pixels are on this grid
-        precision = sx.Precision(*formats, inputs) if dfxp else None
+        precision = sx.Precision(*formats, inputs) if dfxp else precision
         arguments, givens, self.stacks = [x, t, *masks], {}, []
         if DEVICE == "cuda":  # as the peers do, keep the batches on the device and take turns
             turn = sx.shared(0)

@@ -102,7 +102,7 @@ class CpuExecutable:
             raise GuardFailed(self.graph.guards[self.flag[0] - 1])
         return outputs
 
-    def timed(self, arguments: list[Array]) -> list[tuple[list[Kernel], float]]:
+    def timed(self, arguments: list[Array]) -> list[float]:
         """A call in which a task after each kernel reads the clock."""
         times, ordinary = list[float](), self.job
         clock = ENTRY(lambda *_: times.append(time.perf_counter()))
@@ -114,8 +114,11 @@ class CpuExecutable:
                 self.run(arguments)
         finally:
             self.job = ordinary
-        spans = np.diff(times[1:]).tolist()
-        return [([kernel], span) for kernel, span in zip(self.schedule.kernels, spans, strict=True)]
+        return np.diff(times[1:]).tolist()
+
+    def listing(self) -> list[tuple[list[Kernel], str]]:
+        pairs = zip(self.schedule.kernels, self.routines, strict=True)
+        return [([kernel], r.comment + r.define("kernel", "start, stop")) for kernel, r in pairs]
 
     def source(self) -> str:
         names: dict[str, str] = {}

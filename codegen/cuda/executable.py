@@ -149,7 +149,7 @@ class CudaExecutable:
             device.download(self.addresses[x], x.extents, x.dtype) for x in self.schedule.outputs
         ]
 
-    def timed(self, arguments: list[Array]) -> list[tuple[list[Kernel], float]]:
+    def timed(self, arguments: list[Array]) -> list[float]:
         """Outside the graph, with an event after each launch."""
         device, events = self.device, list[Any]()
         device.activate()
@@ -169,7 +169,7 @@ class CudaExecutable:
         ]
         for event in events:
             api("cuEventDestroy", event)
-        return [(step.kernels, time) for step, time in zip(self.steps, times, strict=True)]
+        return times
 
     def _failed_guard(self) -> Guard | None:
         flag = self.addresses[self.schedule.flag]
@@ -183,14 +183,16 @@ class CudaExecutable:
         if guard := self._failed_guard():
             raise guard.error(" in an earlier call, and that function has updated nothing since")
 
-    def source(self) -> str:
-        parts = [
-            work.source(f"kernel{n}", True)
+    def listing(self) -> list[tuple[list[Kernel], str]]:
+        return [
+            (kernels, work.source(f"kernel{n}", True))
             if isinstance(work, Launch)
-            else f"# cuBLAS: {kernels[0].label}\n"
+            else (kernels, f"# cuBLAS: {kernels[0].label}\n")
             for n, (kernels, work) in enumerate(self.steps)
         ]
-        return "\n\n".join([HEADER, *parts])
+
+    def source(self) -> str:
+        return "\n\n".join([HEADER, *(source for _, source in self.listing())])
 
 
 class Captured:

@@ -89,7 +89,8 @@ def _lanes(kernel: Kernel, share: Share | None) -> int:
     """How many threads share the terms of a result."""
     assert kernel.anchor is not None
     terms = typical(kernel.anchor.attr[1])
-    if kernel.ordered and kernel.anchor.is_float and kernel.anchor.attr[0] in ("sum", "prod"):
+    kind = kernel.anchor.attr[0]
+    if kind == "steps" or (kernel.ordered and kernel.anchor.is_float and kind in ("sum", "prod")):
         return 1
     if share is None:
         along = THREADS if terms > 2048 or not kernel.axes else 32
@@ -103,7 +104,7 @@ def _reduction(w: CudaWriter, share: Share | None) -> Routine:
     kernel, anchor = w.kernel, w.kernel.anchor
     assert anchor is not None
     (term,), (kind, over), dtype = anchor.args, anchor.attr, anchor.dtype
-    lanes, stored = _lanes(kernel, share), dtype.replace("bool", "uint8")
+    lanes = _lanes(kernel, share)
     at_once = THREADS // lanes
     share = share or Share(kernel.size, at_once)
     if reads_across(kernel):  # adjacent threads take adjacent results
@@ -115,7 +116,7 @@ def _reduction(w: CudaWriter, share: Share | None) -> Routine:
     else:
         lane, place, distance = f"remainder(thread, {lanes})", f"quotient(thread, {lanes})", 1
     w.line(f"lane = {lane}")
-    w.shared("partial", stored, THREADS)
+    w.shared("partial", dtype.replace("bool", "uint8"), THREADS)
     with _turns(w, share, at_once, place) as exists:
         w.line(f"total = {w.value(neutral(kind, dtype))}")
         with w.block(f"if {exists}:"):
@@ -125,22 +126,24 @@ def _reduction(w: CudaWriter, share: Share | None) -> Routine:
                 w.line(f"term = part * {lanes} + lane")
                 w.bind_flat(over, "term")
                 w.line(f"total = {w.combined(kind, 'total', term)}")
-        with w.block(f"for level in range({lanes.bit_length() - 1}):"):
-            w.line(f"half = {lanes // 2} >> level")
-            with w.block("if (lane >= half) & (lane < 2 * half):"):
-                w.line(f"partial[thread] = {stored}(total)")
-            w.line("cuda.syncthreads()")
-            with w.block("if lane < half:"):
-                other = variable("other", dtype)
-                w.bind(
-                    other,
-                    f"partial[thread + half * {distance}]" + " != 0" * (dtype == "bool"),
-                    "other",
-                )
-                w.line(f"total = {w.combined(kind, 'total', other)}")
+        if lanes > 1:
+            _combine_lanes(w, kind, dtype, lanes, distance)
         with w.block(f"if (lane == 0) & {exists}:", {anchor: "total"}):
             w.bind_flat(kernel.axes, "flat")
             w.effects()
         if lanes == 2:  # the next turn would write what this one read last
             w.line("cuda.syncthreads()")
     return w.finish(share.blocks)
+
+
+def _combine_lanes(w: CudaWriter, kind: str, dtype: str, lanes: int, distance: int) -> None:
+    with w.block(f"for level in range({lanes.bit_length() - 1}):"):
+        w.line(f"half = {lanes // 2} >> level")
+        with w.block("if (lane >= half) & (lane < 2 * half):"):
+            w.line(f"partial[thread] = {dtype.replace('bool', 'uint8')}(total)")
+        w.line("cuda.syncthreads()")
+        with w.block("if lane < half:"):
+            other = variable("other", dtype)
+            text = f"partial[thread + half * {distance}]" + " != 0" * (dtype == "bool")
+            w.bind(other, text, "other")
+            w.line(f"total = {w.combined(kind, 'total', other)}")

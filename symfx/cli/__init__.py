@@ -7,11 +7,20 @@ import sys
 from collections.abc import Sequence
 
 import symfx as sx
+from symfx.accumulating import AccumulatorError
 from symfx.cli import arguments, commands
 from symfx.data import DataError
-from symfx.paper.training import Diverged
 
 __all__ = ["main"]
+
+EXPECTED = (
+    AccumulatorError,
+    DataError,
+    FloatingPointError,
+    MemoryError,
+    sx.CheckpointError,
+    sx.DeviceError,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         cause = f"{error.filename}: {error.strerror}" if error.filename else error
         print(f"symfx: error: {cause}", file=sys.stderr)
         return 1
-    except (DataError, Diverged, MemoryError, sx.CheckpointError, sx.DeviceError) as error:
+    except EXPECTED as error:
         print(f"symfx: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return 1
     return 0

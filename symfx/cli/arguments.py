@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import symfx as sx
 from symfx.data import SOURCES
-from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS
+from symfx.formats import ROUNDINGS
+from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS, accumulator_named
 
 ALIASES = {"flp": "float32", "hflp": "float16", "fxp": "fixed"}
 BUILT_IN = [name for name, task in TASKS.items() if task.data]
@@ -38,9 +39,26 @@ def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
 
 
 def _format(text: str) -> str:
-    if (name := ALIASES.get(text.lower(), text.lower())) not in FORMATS:
-        raise argparse.ArgumentTypeError(f"{text!r} is no format; choose from {', '.join(FORMATS)}")
+    if (name := ALIASES.get(text.lower(), text.lower())) not in OPTIONS:
+        raise argparse.ArgumentTypeError(f"{text!r} is no format; choose from {', '.join(OPTIONS)}")
     return name
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(choices)}, not {text!r}")
+        return text
+
+    return parse
+
+
+def _accumulator(text: str) -> str:
+    try:
+        accumulator_named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"expected bits or a float's name: {error}") from None
+    return text
 
 
 def _path(text: str) -> Path:
@@ -52,6 +70,7 @@ def _path(text: str) -> Path:
 class Setting(NamedTuple):
     parse: Callable[[str], Any]
     help: str
+    metavar: str = "N"
 
 
 SETTINGS = {
@@ -67,6 +86,9 @@ SETTINGS = {
     "interval": Setting(_number(int, 1, 10**9), "steps between range updates (default: 100)"),
     "max_overflow": Setting(_number(float, 0, 1), "share that may overflow (default: 0.0001)"),
     "calibration_epochs": Setting(_number(int, 0, 10**6), "to find the first ranges (default: 2)"),
+    "rounding": Setting(_choice(*ROUNDINGS), ", ".join(ROUNDINGS), "HOW"),
+    "placement": Setting(_choice("values", "operands"), "round values, or only operands", "WHAT"),
+    "accumulator": Setting(_accumulator, "bits, as in 20 or 20,wrap; or a float's name", "KIND"),
 }
 POSITIONAL = (
     "initial_range",
@@ -103,7 +125,7 @@ def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
     add("--json", action="store_true", help="print the result as JSON, and the rest on stderr")
     add = parser.add_argument_group("training").add_argument
     for name, setting in SETTINGS.items():
-        add(_flag(name), type=setting.parse, metavar="N", help=setting.help)
+        add(_flag(name), type=setting.parse, metavar=setting.metavar, help=setting.help)
     for name, text in SWITCHES.items():
         add(_flag(name), action="store_const", const=True, help=text)
     add(
@@ -127,7 +149,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         return commands.add_parser(name, help=about, description=description, allow_abbrev=False)
 
     train = command("train", "train a maxout network of Courbariaux, Bengio and David")
-    _add_run_options(train, "write the metrics and the plots here")
+    _add_run_options(train, "write the metrics, the plots and graph.html here")
     train.add_argument(
         "original",
         nargs="*",
@@ -136,7 +158,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="the original program's form, whose widths leave out the sign: "
         "FLP, HFLP, FXP 5 19 19 or DFXP 5 9 11 100 0.0001 2",
     )
-    train.add_argument("--format", type=_format, help=f"{', '.join(FORMATS)} (default: dfxp)")
+    train.add_argument("--format", type=_format, help=f"{', '.join(OPTIONS)} (default: dfxp)")
     train.add_argument(
         "--checkpoint",
         type=_path,
@@ -156,6 +178,24 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         type=_format,
         nargs="+",
         help="fixed, dfxp or both (default: fixed for the range, and otherwise dfxp)",
+    )
+
+    search = command("search", "find the narrowest widths that train as well as float32")
+    _add_run_options(search, kept)
+    search.add_argument("--format", choices=["dfxp", "fixed"], default="dfxp", help="default: dfxp")
+    search.add_argument(
+        "--tolerance",
+        type=_number(float, 0, 1),
+        default=0.003,
+        metavar="N",
+        help="on the validation error, as a fraction (default: 0.003)",
+    )
+    search.add_argument(
+        "--trials",
+        type=_number(int, 1, 10**6),
+        default=40,
+        metavar="N",
+        help="at most (default: 40)",
     )
 
     data = command("data", "download a data set, and check it")
@@ -223,6 +263,14 @@ def _complete(args: argparse.Namespace) -> None:
     elif args.command == "sweep":
         _read_sweep(args)
         formats = list(args.lines)
+    elif args.command == "search":
+        formats = [args.format]
+        if args.storage_bits is not None:
+            raise argparse.ArgumentTypeError("a search finds --storage-bits; --bits is its widest")
+    if args.exact and args.accumulator:
+        raise argparse.ArgumentTypeError("--exact and --accumulator contradict each other")
+    if args.placement == "operands" and args.storage_bits is not None:
+        raise argparse.ArgumentTypeError("--placement operands stores floats, not --storage-bits")
     args.chosen = {
         name: x for name in (*SETTINGS, *SWITCHES) if (x := getattr(args, name)) is not None
     }

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import symfx as sx
 from symfx import files
 from symfx.cli.session import Session
 from symfx.data import download
@@ -16,7 +19,9 @@ RESULTS = Path("symfx-results")
 
 def train(args: argparse.Namespace) -> None:
     session = Session(args)
-    run, result = session.train(session.settings(args.format), args.checkpoint, args.out)
+    run, result = session.train(
+        session.settings(args.format), args.checkpoint, args.out, bool(args.out)
+    )
     if run.network.precision is not None and not args.json:
         session.say(f"\n{run.network.precision.report()}\n")
     session.conclude(
@@ -50,6 +55,45 @@ def sweep(args: argparse.Namespace) -> None:
     )
     result = {"vary": args.setting, "baseline": baseline, "trials": trials}
     session.conclude(result, f"\n{table}\n\nThe table and the plots are in {out}.")
+
+
+def search(args: argparse.Namespace) -> None:
+    session = Session(args)
+    settings = session.settings(
+        args.format, bits=args.bits or (16 if args.format == "dfxp" else 24)
+    )
+    out = args.out or RESULTS / session.name
+    out.mkdir(parents=True, exist_ok=True)
+    stem = out / f"search-{results.trial_name(settings, session.data)}"
+    found = sx.search_widths(
+        lambda precision: session.best_epoch(settings, precision)["valid_error"],
+        args.tolerance,
+        settings.number_format,
+        widest=settings.bits,
+        trials=args.trials,
+        path=stem.with_suffix(".json"),
+        on_trial=lambda trial: session.say(f"validation {trial.error:7.2%}  {trial}"),
+        **settings.options,
+    )
+    found.plot(stem.with_suffix(".png"))
+    files.write_text(stem.with_suffix(".md"), found.table() + "\n")
+    session.say(f"\n{found.table()}\n\nThe table and the plot are in {out}.")
+    result: dict[str, Any] = {"baseline": found.baseline, "best": None}
+    if (best := found.best) is None:
+        return session.conclude(result, "No widths were within the tolerance.")
+
+    session.say("Confirming the best on another seed.")
+    other = replace(settings, seed=(settings.seed + 1) % 2**32)
+    precision = found.precision(best.widths, seed=other.seed)
+    wide = session.best_epoch(other, None)["test_error"]
+    narrow = session.best_epoch(other, precision)["test_error"]
+    share = best.bit_operations / found.costs(dict.fromkeys(best.widths, 10))[0]
+    result |= {"best": best._asdict(), "share_of_10_bits": share, "seed": other.seed}
+    session.conclude(
+        result | {"test_error": narrow, "float32_test_error": wide},
+        f"{best}: {share:.0%} of the bit-operations of 10 bits.\n"
+        f"With seed {other.seed}, the test error is {narrow:.2%}; in float32, {wide:.2%}.",
+    )
 
 
 def data(args: argparse.Namespace) -> None:

@@ -13,10 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import symfx as sx
 from symfx import data, files
 from symfx.paper import results
 from symfx.paper.tasks import TASKS, Settings, settings_for
-from symfx.paper.training import Diverged, Run
+from symfx.paper.training import Diverged, Epoch, Run
 
 SAMPLE_EPOCHS = 10
 
@@ -79,12 +80,14 @@ class Session:
         return settings_for(self.args.task, format, self.data, self.chosen | changes)
 
     def train(
-        self, settings: Settings, checkpoint: Path | None, out: Path | None
+        self, settings: Settings, checkpoint: Path | None, out: Path | None, watched: bool = False
     ) -> tuple[Run, dict[str, Any]]:
-        """The finished run and its result. `out` gets what there is, however the run ends."""
+        """The finished run and its result. `out` gets what there is, however the run ends.
+        If `watched`, it also gets the viewer's page, with a sample of the sites for each epoch."""
         start, title = time.perf_counter(), f"{self.name} in {settings.describe()}"
-        memory = None if self.args.data_memory is None else int(self.args.data_memory * 1e6)
-        run = Run(settings, self.data, self.args.device, checkpoint, memory)
+        run = self._run(settings, checkpoint)
+        if watched and run.network.precision:
+            run.network.precision.diagnostics = run.batches
         history = run.progress.history
         self.say(f"{title}, on {run.device}" + ", streaming the data" * run.feed.streams)
         if run.resumed:
@@ -105,7 +108,24 @@ class Session:
         }
         if out:
             files.write_text(out / "result.json", json.dumps(result) + "\n")
+            if watched:
+                sx.show(run.network.train, out / "graph.html")
         return run, result
+
+    def _run(
+        self, settings: Settings, checkpoint: Path | None, precision: sx.Precision | None = None
+    ) -> Run:
+        memory = None if self.args.data_memory is None else int(self.args.data_memory * 1e6)
+        return Run(settings, self.data, self.args.device, checkpoint, memory, precision)
+
+    def best_epoch(self, settings: Settings, precision: sx.Precision | None) -> Epoch:
+        """Of a run that says and keeps nothing. Without a precision, it is in float32."""
+        if precision is None:
+            settings = self.settings("float32", seed=settings.seed)
+        run = self._run(settings, None, precision)
+        for _ in run.epochs():
+            pass
+        return run.best
 
     def _epochs(self, run: Run, out: Path | None) -> None:
         try:

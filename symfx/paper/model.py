@@ -22,7 +22,14 @@ class Network:
     device, so that no step has to wait for it.
     """
 
-    def __init__(self, task: Task, settings: Settings, feed: Feed, device: str) -> None:
+    def __init__(
+        self,
+        task: Task,
+        settings: Settings,
+        feed: Feed,
+        device: str,
+        precision: sx.Precision | None,
+    ) -> None:
         self.oddities, data = settings.oddities, feed.data
         ties = "all" if "pool-ties" in self.oddities else "first"
         layers = [replace(x, ties=ties) if isinstance(x, nn.ConvMaxout) else x for x in task.hidden]
@@ -48,7 +55,7 @@ class Network:
         self.mistakes, self.sound_steps = sx.shared(0, "mistakes"), sx.shared(0, "sound_steps")
         updates[self.mistakes] = self.mistakes + T.sum(T.neq(T.argmax(y, axis=1), labels))
         updates[self.sound_steps] = self.sound_steps + ~T.isnan(T.sum(y))
-        self.precision = precision = settings.precision()
+        self.precision = precision
         self.train = sx.function([rows, rate, momentum], [], updates, None, precision, device)
         self.predict = sx.function(
             [rows], T.argmax(inferred, 1), precision=precision, device=device

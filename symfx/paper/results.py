@@ -16,6 +16,7 @@ from symfx.data import Dataset
 from symfx.files import write_text
 from symfx.paper.tasks import Settings
 from symfx.paper.training import Epoch, Run
+from symfx.tables import markdown
 
 VERSION = 1  # of result.json
 Result = dict[str, Any]
@@ -95,17 +96,14 @@ def write_comparison(path: Path, title: str, trials: Sequence[Result]) -> None:
 
 def _markdown(heads: Sequence[str], trials: Sequence[Result], cells: Sequence[list[Any]]) -> str:
     """A row for each trial: its cells, then its errors."""
-    rows = [[*heads, "Best epoch", "Validation error", "Test error"]]
+    rows = []
     for trial, row in zip(trials, cells, strict=True):
         if "diverged" in trial:
             rows.append([*row, "", "diverged", "diverged"])
         else:
             errors = (f"{trial[key]:.2%}" for key in ("valid_error", "test_error"))
             rows.append([*row, trial["best_epoch"], *errors])
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    padded = (map(str.ljust, map(str, row), widths) for row in rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+    return markdown([*heads, "Best epoch", "Validation error", "Test error"], rows)
 
 
 def _format_cells(trial: Result) -> list[Any]:

@@ -7,9 +7,11 @@ from typing import Any
 
 import symfx as sx
 from symfx.data import DataError, Dataset
+from symfx.formats import NAMES
 from symfx.nn import ConvMaxout, Layer, Maxout
 
 FORMATS = ("float32", "float16", "fixed", "dfxp")
+"""The paper's."""
 ODDITIES = {
     "class-gradient": "the output's gradient is divided by the classes, not by the batch",
     "filter-norm": "a convolution's norm limit runs across its filters, not within each",
@@ -50,14 +52,23 @@ TASKS = {
     # A table may have few columns, none of which can be spared.
     "table": Task(None, _DENSE, batch=100, epochs=40, rate=0.1, warming=4, dropout=(0.0, 0.5)),
 }
-_FIXED = "bits", "storage_bits", "initial_range", "quantize_inputs", "exact"
+_ANY = "quantize_inputs", "rounding", "placement", "accumulator"
+_FIXED = *_ANY, "bits", "storage_bits", "initial_range", "exact"
 OPTIONS = {
+    **dict.fromkeys(NAMES, _ANY),
     "float32": (),
-    "float16": (),
     "fixed": _FIXED,
     "dfxp": (*_FIXED, "interval", "max_overflow", "calibration_epochs"),
 }
 """The settings that each format uses."""
+
+
+def accumulator_named(text: str) -> sx.Accumulator | sx.Float:
+    """From a number of bits, as in "20" or "20,wrap", or from a float's name."""
+    bits, _, overflow = text.partition(",")
+    if not bits.isdecimal():
+        return sx.float_format(text)
+    return sx.Accumulator(int(bits), overflow or "saturate")
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,9 @@ class Settings:
     calibration_epochs: int = 0
     quantize_inputs: bool = False
     exact: bool = False
+    rounding: str | None = None
+    placement: str | None = None
+    accumulator: str | None = None
 
     def used(self) -> dict[str, Any]:
         unused = set(OPTIONS["dfxp"]).difference(OPTIONS[self.format])
@@ -90,19 +104,34 @@ class Settings:
         widths = f"{self.bits} bits, {self.storage_bits} to store"
         return f"{self.format} ({widths}, range {self.initial_range})"
 
-    def precision(self) -> sx.Precision | None:
-        if not self.bits:
-            return sx.Precision(sx.float_format("float16")) if self.format == "float16" else None
-        compute, storage = map(self._number_format, (self.bits, self.storage_bits))
-        inputs = compute if self.quantize_inputs else None
-        return sx.Precision(
-            compute, storage, inputs, accumulator=sx.Accumulator(None) if self.exact else None
-        )
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `Precision` that are not formats."""
+        accumulator = sx.Accumulator(None) if self.exact else None
+        return {
+            "placement": self.placement,
+            "accumulator": accumulator_named(self.accumulator) if self.accumulator else accumulator,
+            "seed": self.seed,
+        }
 
-    def _number_format(self, bits: int) -> sx.Fixed | sx.DynamicFixed:
+    def precision(self) -> sx.Precision | None:
+        if self.format == "float32":
+            return None
+        compute = self.number_format(self.bits)
+        inputs = compute if self.quantize_inputs else None
+        if isinstance(compute, (sx.Binary, sx.Ternary)):  # as in BinaryConnect
+            return sx.Precision(None, None, inputs, weights=sx.Scaled(compute), **self.options)
+        masters = not self.bits or self.placement == "operands"
+        storage = "default" if masters else self.number_format(self.storage_bits)
+        return sx.Precision(compute, storage, inputs, **self.options)
+
+    def number_format(self, bits: int) -> sx.Format:
+        rounding, range = self.rounding or "away", self.initial_range
         if self.format == "dfxp":
-            return sx.DynamicFixed(bits, self.initial_range, self.max_overflow, None)
-        return sx.Fixed(bits, bits - 1 - self.initial_range, rounding="away", symmetric=True)
+            return sx.DynamicFixed(bits, range, self.max_overflow, None, rounding)
+        if self.format == "fixed":
+            return sx.Fixed(bits, bits - 1 - range, rounding=rounding, symmetric=True)
+        return sx.number_format(self.format, self.rounding)
 
 
 def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) -> Settings:
@@ -116,19 +145,23 @@ def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) 
             f"there are {len(data.train)} training examples, less than a batch of {batch}"
         )
     bits = chosen.get("bits", 10 if format == "dfxp" else 20)
-    values = {
-        "epochs": base.epochs,
-        "seed": 1234,
-        "rate": base.rate,
-        "bits": bits,
-        "storage_bits": min(bits + 2, 32) if format == "dfxp" else bits,
-        "initial_range": 5,
-        "interval": max(1, min(100, len(data.train) // batch // 3)),  # so that small sets adapt
-        "max_overflow": 1e-4,
-        "calibration_epochs": 2,
-        "quantize_inputs": chosen.get("exact", False),
-        "exact": False,
-    } | chosen
+    values = (
+        {
+            "epochs": base.epochs,
+            "seed": 1234,
+            "rate": base.rate,
+            "bits": bits,
+            "storage_bits": min(bits + 2, 32) if format == "dfxp" else bits,
+            "initial_range": 5,
+            "interval": max(1, min(100, len(data.train) // batch // 3)),  # so that small sets adapt
+            "max_overflow": 1e-4,
+            "calibration_epochs": 2,
+            "quantize_inputs": chosen.get("exact") or chosen.get("accumulator", "")[:1].isdigit(),
+            "exact": False,
+            **dict.fromkeys(("rounding", "placement", "accumulator")),
+        }
+        | chosen
+    )
     oddities = () if own else tuple(x for x in ODDITIES if x not in chosen.get("without", ()))
     used = {name: values[name] for name in ("epochs", "seed", "rate", *OPTIONS[format])}
     return Settings(task, format, batch=batch, oddities=oddities, **used)

@@ -30,7 +30,7 @@ Epoch = dict[str, Any]
 """A line of metrics.jsonl."""
 
 
-class Diverged(ArithmeticError):
+class Diverged(FloatingPointError):
     """Training produced NaN or infinity."""
 
 
@@ -44,7 +44,8 @@ class Progress:
 
 
 class Run:
-    """If `path` exists, the run goes on from there. Data of more than `memory` bytes streams."""
+    """If `path` exists, the run goes on from there. Data of more than `memory` bytes streams.
+    A `precision` takes the place of the settings' own."""
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Run:
         device: str,
         path: Path | None = None,
         memory: int | None = None,
+        precision: sx.Precision | None = None,
     ) -> None:
         self.settings, self.data, self.path = settings, data, path
         self.task, self.device = TASKS[settings.task], codegen.choose_device(device)
@@ -62,7 +64,9 @@ class Run:
         if memory is None and (free := codegen.free_memory(self.device)) is not None:
             memory = free // 2
         self.feed = Feed(data, settings.batch, memory)
-        self.network = Network(self.task, settings, self.feed, self.device)
+        self.network = Network(
+            self.task, settings, self.feed, self.device, precision or settings.precision()
+        )
         self._saved_at = time.monotonic()
 
     @property
@@ -218,9 +222,9 @@ class Run:
 
     def _diverged(self, step: int, tensor: str) -> Diverged:
         """The sites' counters know better where it began."""
-        seen = [(x.first_nonfinite, x.name) for x in self.network.sites]
-        known = [(at, name) for at, name in seen if at is not None]
-        step, tensor = min([*known, (step, tensor)], key=lambda pair: pair[0])
+        precision = self.network.precision
+        if precision and (first := precision.first_nonfinite) and first[0] <= step:
+            step, tensor = first
         number, within = divmod(step, self.batches)
         return Diverged(
             f"training diverged in {self._title(number)}, at step {within + 1} of {self.batches}: "

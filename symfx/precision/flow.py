@@ -35,7 +35,7 @@ class Source(NamedTuple):
 
     variable: Variable
     edge: Edge  # that reads it
-    marked: bool  # whether the way passes a mark, which is a site already
+    marked: ops.Mark | None  # the nearest on the way, which is a site already
 
 
 class Flow:
@@ -68,12 +68,12 @@ class Flow:
 
     def source(self, edge: Edge) -> Source:
         """Walk back through views and masks."""
-        marked = False
+        marked = None
         while (node := edge[0].inputs[edge[1]].owner) is not None:
             position = 0 if is_view(node) else self.scaled_input(node)
             if position is None:
                 break
-            marked |= isinstance(node.op, ops.Mark)
+            marked = marked or (node.op if isinstance(node.op, ops.Mark) else None)
             edge = (node, position)
         return Source(edge[0].inputs[edge[1]], edge, marked)
 

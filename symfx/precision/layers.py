@@ -7,7 +7,7 @@ sites although dropout makes their graphs differ.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,10 +55,15 @@ class Layers:
         self.values: dict[Variable, Spot] = {}
         self.unrounded: dict[Variable, list[Apply]] = {}  # readers that skip a value's site
         self.pooled: set[Variable] = set()  # values that borrow the site from before pooling
+        self.marked: set[Variable] = set()  # values that a mark names
         self._taken: Counter[str] = Counter()
         self._weights: set[Edge] = set()
 
-        layers = self._find_layers()
+        self._layers = layers = self._find_layers()
+        self._learned = {x for x in flow.parametric if x.owner is None} - self.data
+        for node in flow.nodes:  # rows that are looked up in a data set are data too
+            if self._learned.intersection(value_inputs(node)):
+                self._learned.update(node.outputs)
         self._name_layers(layers)
         for layer in layers:
             y = flow.nonlinearity(layer.end) if layer.name and layer.is_last else None
@@ -178,7 +183,7 @@ class Layers:
                         continue
                     if x in nearest:
                         self._add(x, joined(nearest[x][1]), "activation")
-                    elif x not in self.flow.parametric or x in self.data:
+                    elif x not in self._learned:
                         self.inputs[node, i] = Spot(self._unique(f"{layer.name}.input"), "input")
 
     def _unique(self, name: str) -> str:
@@ -195,3 +200,25 @@ class Layers:
             if isinstance(node.op, ops.Mark):
                 x = node.inputs[0] if node.inputs[0] in self.values else node.outputs[0]
                 self.values[x] = Spot(node.op.name, node.op.role)
+                self.marked.add(x)
+
+    def operands(self) -> Iterator[tuple[Apply, str, dict[int, Spot | SharedVariable]]]:
+        """Each product, the name of its result, and what its float operands are."""
+        for layer in self._layers:
+            products = [node for node in layer.products if isinstance(node.op, ops.Contraction)]
+            name = layer.name or self._unique("product")
+            result = self.values[layer.end].name if layer.name else f"{name}.preactivation"
+            for node in products:
+                floats = [i for i, x in enumerate(node.inputs[:2]) if x.dtype in FLOATS]
+                yield node, result, {i: self._operand((node, i), name) for i in floats}
+
+    def _operand(self, edge: Edge, layer: str) -> Spot | SharedVariable:
+        x, _, mark = self.flow.source(edge)
+        if mark:
+            return Spot(mark.name, mark.role)
+        if edge in self._weights:
+            assert isinstance(x, SharedVariable)
+            return x
+        role = "activation" if x in self._learned else "input"
+        known = self.inputs.get(edge) or self.values.get(x)
+        return known or Spot(self._unique(f"{layer}.input"), role)

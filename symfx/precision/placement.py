@@ -10,18 +10,13 @@ from symfx import ops
 from symfx.dtypes import FLOATS
 from symfx.graph import Apply, Variable, producer
 from symfx.precision.flow import Edge, Flow, is_float_state, rounded_by
-from symfx.precision.layers import Layers
+from symfx.precision.layers import Layers, Spot
+from symfx.precision.operands import move_to_edges
 from symfx.precision.optimiser import Optimiser
 from symfx.precision.policy import Precision
-from symfx.precision.site import Meter, Site
+from symfx.precision.site import Meter, Site, site_of
 from symfx.rewrite import Graph, Substitution, rebuild, remake
 from symfx.state import SharedVariable
-
-
-def site_of(node: Apply | None) -> Site | None:
-    site = node.op.site if node is not None and isinstance(node.op, ops.Quantize) else None
-    assert site is None or isinstance(site, Site)
-    return site
 
 
 class Placement:
@@ -34,6 +29,8 @@ class Placement:
         self.stored: dict[Site, SharedVariable] = {}  # sites that round an update
         self.matched = set(precision._matched)
         self.found: dict[Site, None] = {}
+        self.operands: set[Site] = set()  # sites that round only for products
+        self.results: dict[Variable, Site] = {}  # products whose gradient is such an operand
         self.trains = False
 
     def _site(
@@ -75,22 +72,40 @@ class Placement:
         self.data |= layers.data
         self.trains = bool(requests) or any(x in self.parameters for x in graph.updates)
 
-        edges = {edge: self._of(x, "use") for edge, x in layers.uses.items()}
-        edges.update((edge, self._site(*spot)) for edge, spot in layers.inputs.items())
-        values = defaultdict(
-            list, {x: [self._with_gradient(*spot)] for x, spot in layers.values.items()}
-        )
+        find = self._find_values if self.precision.placement == "values" else self._find_operands
+        edges, rounded = find(layers)
+        values = defaultdict(list, {x: [site] for x, site in rounded.items()})
         self._find_stored(graph, Optimiser(flow, graph.updates), values)
         self._check_overrides(layers, graph)
         self.found = dict.fromkeys(
             [*edges.values(), *(s for sites in values.values() for s in sites), *self.stored]
         )
-        if not self.found:
+        products = any(isinstance(node.op, ops.Contraction) for node in flow.nodes)
+        if not self.found and not (products and self.precision.accumulator):
             raise ValueError(
                 "the precision matches nothing in this function: no product reads a float shared "
                 "variable, and no value is declared with sx.mark"
             )
         return self._rounded(graph, edges, values, layers)
+
+    def _find_values(self, layers: Layers) -> tuple[dict[Edge, Site], dict[Variable, Site]]:
+        edges = {edge: self._of(x, "use") for edge, x in layers.uses.items()}
+        edges.update((edge, self._site(*spot)) for edge, spot in layers.inputs.items())
+        return edges, {x: self._with_gradient(*spot) for x, spot in layers.values.items()}
+
+    def _find_operands(self, layers: Layers) -> tuple[dict[Edge, Site], dict[Variable, Site]]:
+        edges: dict[Edge, Site] = {}
+        for node, result, operands in layers.operands():
+            for i, x in operands.items():
+                edges[node, i] = self._site(*x) if isinstance(x, Spot) else self._of(x, "use")
+            # This site rounds nothing on the way forward.
+            self.results[node.outputs[0]] = site = Site(result, "preactivation", None)
+            site._gradient = self._site(f"{result}.grad", "gradient")
+            self.operands.add(site._gradient)
+        self.operands.update(edges.values())
+        marks = {x: spot for x, spot in layers.values.items() if x in layers.marked}
+        names = {site.name for site in edges.values()}
+        return edges, {x: self._with_gradient(*s) for x, s in marks.items() if s.name not in names}
 
     def _find_stored(
         self, graph: Graph, optimiser: Optimiser, values: dict[Variable, list[Site]]
@@ -117,7 +132,8 @@ class Placement:
         for parameter, name in zip(
             layers.parameters, names, strict=True
         ):  # as they are in training
-            self._of(parameter, "gradient")
+            if self.precision.placement == "values":
+                self._of(parameter, "gradient")
             self._of(parameter, "storage")
             self.matched.update(self.precision._keys_for(f"{name}.momentum", None))
         for key in self.precision._overrides:
@@ -143,8 +159,12 @@ class Placement:
             outputs = list(remake(node, inputs))
             plain.update(zip(node.outputs, outputs, strict=True))
             for i, y in enumerate(node.outputs):
+                if y in self.results:
+                    outputs[i] = self.results[y].forward(outputs[i])
                 for site in values.get(y, ()):
-                    outputs[i] = site.forward(outputs[i], y not in layers.pooled)
+                    outputs[i] = site.forward(
+                        outputs[i], y not in layers.pooled or bool(self.results)
+                    )
             return outputs
 
         result = graph.mapped(rebuild(graph.roots, visit))
@@ -163,10 +183,15 @@ class Placement:
 
     def round_gradient(self, x: Variable, g: Variable) -> Variable:
         """A result of `grad`. That of a parameter is rounded here, once for all its uses."""
+        if self.precision.placement == "operands":
+            return g
         if isinstance(x, SharedVariable) and x in self.parameters:
             return self._of(x, "gradient").forward(g)
         op = producer(x)
         return op.site.backward(g, op.counts) if isinstance(op, ops.Quantize) and op.site else g
+
+    def move_to_edges(self, graph: Graph) -> Graph:
+        return move_to_edges(graph, self.operands)
 
     def count(self, graph: Graph, rule: str | None = None) -> Graph:
         """Add the counters and the range rule. `rule` gives the graph of a calibration."""

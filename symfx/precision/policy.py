@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from symfx.formats import Accumulator, DynamicFixed, Format, check_choice, check_integer
+from symfx.checks import check_choice, check_integer
+from symfx.formats import Accumulator, DynamicFixed, Float, Format, SharedScale
 from symfx.graph import TensorType, Variable
 from symfx.plan import Options
 from symfx.precision.calibration import Calibration
@@ -42,29 +43,50 @@ class Precision:
     `sites` overrides single sites. A key is a glob over site names, or a shared variable, which
     stands for the sites that round its value. The last match wins.
 
-    With `accumulator=Accumulator(None)`, fixed-point training gives the same bits on every device.
+    `placement` is "values", which rounds every tensor of a role, or "operands", which rounds only
+    what enters a product; there storage and momentum default to float. `MX` and `Scaled` choose that.
+
+    `accumulator` is an `Accumulator` or a `Float`. With `Accumulator(None)`, fixed-point training
+    gives the same bits on every device. `seed` decides stochastic rounding. With `diagnostics=n`,
+    every `n`th training step adds a sample to each site's `samples`.
     """
 
     def __init__(
         self,
         compute: Format | None,
-        storage: Choice = "compute",
+        storage: Choice = "default",
         inputs: Choice = None,
         *,
         weights: Choice = "compute",
         activations: Choice = "compute",
         gradients: Choice = "compute",
-        momentum: Choice = "compute",
-        placement: str = "values",
+        momentum: Choice = "default",
+        placement: str | None = None,
         sites: Mapping[Any, Format | None] | None = None,
-        accumulator: Accumulator | None = None,
+        accumulator: Accumulator | Float | None = None,
+        seed: int = 0,
+        diagnostics: int = 0,
     ) -> None:
-        check_choice("placement", placement, ("values",))
-        if accumulator is not None and not isinstance(accumulator, Accumulator):
-            raise TypeError(f"accumulator must be an sx.Accumulator(...), not {accumulator!r}")
-        self.accumulator = accumulator
+        if placement is None:
+            scaled = (
+                isinstance(f, SharedScale) for f in (compute, weights, activations, gradients)
+            )
+            placement = "operands" if any(scaled) else "values"
+        check_choice("placement", placement, ("values", "operands"))
+        if accumulator is not None and not isinstance(accumulator, (Accumulator, Float)):
+            raise TypeError(
+                f"accumulator must be an sx.Accumulator or an sx.Float, not {accumulator!r}"
+            )
+        if isinstance(accumulator, Float):
+            check_integer("an accumulator's frac_bits", accumulator.frac_bits, 0, 50)
+        check_integer("the seed", seed, 0, 2**64 - 1)
+        check_integer("diagnostics", int(diagnostics is True) or diagnostics or 0, 0, 2**62)
+        self.placement, self.accumulator = placement, accumulator
+        self.seed, self.diagnostics = int(seed), int(diagnostics or 0)
 
         def chosen(what: str, value: Choice) -> Format | None:
+            if value == "default":
+                return compute if placement == "values" else None
             return _format(what, compute if value == "compute" else value)
 
         self.compute = _format("compute", compute)
@@ -92,6 +114,23 @@ class Precision:
         self._device = "numpy"
         self._range_program: tuple[object, Program] | None = None
         self._calibration: Calibration | None = None
+        self._counters: dict[int, SharedVariable] = {}  # of stochastic rounding, by seed
+        self._steps = 0  # of training, which diagnostics go by
+        self._trainer: Program | None = None  # the latest, whose cost a search measures
+
+    @property
+    def _narrow_accumulator(self) -> Accumulator | Float | None:
+        return self.accumulator if self.accumulator and self.accumulator.bits else None
+
+    @property
+    def first_nonfinite(self) -> tuple[int, str] | None:
+        """The first training step, counted from 0, and the first site in it, that held NaN or infinity."""
+        found = [  # state is counted in the step after the one that stored it
+            (max(0, step - (site.role in ("momentum", "storage"))), site.name)
+            for site in self._sites.values()
+            if (step := site.first_nonfinite) is not None
+        ]
+        return min(found, key=lambda pair: pair[0], default=None)
 
     @property
     def sites(self) -> Mapping[str, Site]:
@@ -100,7 +139,7 @@ class Precision:
 
     def report(self) -> str:
         """A table of the sites, what is left in float, and what looks wrong."""
-        return report(list(self._sites.values()), list(self._floats))
+        return report(list(self._sites.values()), list(self._floats), self.first_nonfinite)
 
     def update_ranges(self, k: int) -> None:
         """Apply the range rule to the rates summed over `k` steps, and clear them."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from symfx import dtypes, ops, scalar
 from symfx.dtypes import Array
-from symfx.formats import RANGE_LIMIT, DynamicFixed, FixedPoint, Format
-from symfx.graph import Variable
+from symfx.formats import RANGE_LIMIT, DynamicFixed, FixedPoint, Format, SharedScale
+from symfx.graph import Apply, Variable
+from symfx.precision.diagnostics import Sample
 from symfx.state import SharedVariable, Width, shared
 
 
@@ -59,6 +60,9 @@ class Site:
         if isinstance(format, FixedPoint):
             self._grid = [Width(format.bits, f"{name}.bits"), self._meter.range]
         self._gradient: Site | None = None
+        self._histories: dict[Any, SharedVariable] = {}
+        self.samples: list[Sample] = []
+        """What `Precision(diagnostics=...)` has seen, oldest first."""
 
     @property
     def bits(self) -> int:
@@ -122,19 +126,23 @@ class Site:
         return _step(self._meter.first_nonfinite)
 
     def encode(self, array: Any) -> tuple[Array, float]:
-        """Integer codes and a scale, whose product is `array` as this site now rounds it."""
-        format = self._fixed("integer codes")
-        values = dtypes.cast_value(array, "float64", "the array to encode")
-        if np.isnan(values).any():
-            raise ValueError(f"{self.name}: NaN has no code")
-        (codes,) = scalar.evaluate(format.code, values, *(x.get_value() for x in self._grid))
-        width = max(8, 1 << (self.bits - 1).bit_length())
-        scale = math.ldexp(1, -format.frac_bits_at(self.bits, self._range))
-        return codes.astype(f"{'int' if format.signed else 'uint'}{width}"), scale
+        """Integer codes and a scale for `array`, as this site now rounds it.
 
-    def forward(self, x: Variable, counts: bool = True) -> Variable:
+        In fixed point, their product is the rounded value. A float's codes are its bit patterns.
+        """
+        format = self.format
+        if format is None or isinstance(format, SharedScale) or format.stochastic:
+            raise TypeError(
+                f"{self.name} is {format}, whose codes depend on more than the values: "
+                "use sx.export_codes"
+            )
+        values = dtypes.cast_value(array, "float64", "the array to encode")
+        grid = [x.get_value() for x in self._grid]
+        return format.encode(scalar.evaluate(format.formula, values, *grid)[0], *grid)
+
+    def forward(self, x: Variable, counts: bool = True, edge: ops.Edge | None = None) -> Variable:
         """`x`, rounded by this site."""
-        result: Variable = ops.Quantize(self.format, self, counts)(x, *self._grid)
+        result: Variable = ops.Quantize(self.format, self, counts, edge)(x, *self._grid)
         return result
 
     def backward(self, g: Variable, counts: bool = True) -> Variable:
@@ -162,6 +170,12 @@ class Site:
 
     def __repr__(self) -> str:
         return f"<Site {self.name}: {self.format}{'' if self.range is None else f', range {self.range}'}>"
+
+
+def site_of(node: Apply | None) -> Site | None:
+    site = node.op.site if node is not None and isinstance(node.op, ops.Quantize) else None
+    assert site is None or isinstance(site, Site)
+    return site
 
 
 def _step(variable: SharedVariable) -> int | None:

@@ -1,0 +1,29 @@
+"""With 8-bit weights, rounding to nearest loses small updates. Stochastic rounding keeps them."""
+
+import numpy as np
+
+import symfx as sx
+import symfx.tensor as T
+from symfx import optim
+from symfx.data import SAMPLE, load
+
+data = load("mnist", SAMPLE)
+images = data.inputs.reshape(-1, 784) / np.float32(255)
+
+
+def error_of(precision):
+    x, y, rng = T.matrix("x"), T.ivector("y"), np.random.default_rng(0)
+    W = sx.shared(np.zeros((784, 10), "float32"), "W")
+    z = T.dot(x, W)
+    loss = T.nnet.categorical_crossentropy(T.nnet.softmax(z), y).mean()
+    train = sx.function([x, y], updates=optim.sgd(loss, [W], 0.03), precision=precision)
+    for rows in rng.choice(data.train, (2000, 100)):
+        train(images[rows], data.labels[rows])
+    predict = sx.function([x], T.argmax(z, 1), precision=precision)
+    return np.mean(predict(images[data.test]) != data.labels[data.test])
+
+
+print(f"float32: test error {error_of(None):.1%}")
+for rounding in ("even", "stochastic"):
+    precision = sx.Precision(None, storage=sx.Fixed(8, 7, rounding=rounding))
+    print(f"{rounding}: test error {error_of(precision):.1%}")

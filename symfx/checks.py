@@ -1,0 +1,18 @@
+"""Checks of arguments, whose errors name the argument."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+
+def check_integer(name: str, value: Any, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,122 @@
+"""Inference graphs as QONNX, or as plain ONNX when nothing is quantized."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from symfx import ops
+from symfx.compile import Function
+from symfx.files import atomic
+from symfx.graph import Apply, Constant, Variable, describe
+from symfx.interpret import perform
+from symfx.origin import locate
+from symfx.plan import Options
+from symfx.program import Program
+from symfx.rewrite import toposort
+from symfx.specialise import Concrete
+from symfx.state import LOCK, Transient, unique_names
+
+VERSION = 1  # of what symfx writes, in the model's metadata
+
+
+def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any) -> None:
+    """Write `function`, for arguments of these shapes, with its present weights and ranges."""
+    if not isinstance(function, Function):
+        raise TypeError(f"export_onnx needs a path and a compiled function, not {function!r}")
+    if importlib.util.find_spec("onnx") is None:
+        raise ImportError("exporting to ONNX needs an extra: pip install 'symfx[onnx]'")
+    if updated := [x for x in function.graph.updates if not isinstance(x, Transient)]:
+        raise ValueError(f"only inference can be exported, and this function updates {updated[0]}")
+    if function.precision is not None and function.precision._narrow_accumulator is not None:
+        raise NotImplementedError("ONNX has no narrow accumulators; sx.export_codes takes them")
+    program = Program(function.graph, Options("numpy"))
+    if len(program.planners) > 1:
+        raise NotImplementedError(
+            "a user's op, or a shape that depends on a value, cannot be exported to ONNX"
+        )
+    with LOCK:
+        arguments = function._bind(args, {})
+        program.prepare(arguments)
+        shapes = {x: a.shape for x, a in zip(function.graph.inputs, arguments, strict=True)}
+        model = _model(function, program.latest[0].graph, shapes)
+    with atomic(Path(path)) as file:
+        file.write(model.SerializeToString())
+
+
+def _model(function: Function, graph: Concrete, shapes: Mapping[Variable, Sequence[int]]) -> Any:
+    import onnx
+    from onnx import helper
+
+    from .builder import OPSET, QONNX, Builder, tensor_type
+    from .operators import translate
+    from .quantizers import quantizer
+
+    def info(name: str, dtype: str, shape: Sequence[int]) -> Any:
+        return helper.make_tensor_value_info(name, tensor_type(dtype), list(map(int, shape)))
+
+    named = [*shapes, *graph.outputs, *graph.state]
+    roles = ["input"] * len(shapes) + ["output"] * len(graph.outputs) + ["state"] * len(graph.state)
+    labels = unique_names([x.name or role for x, role in zip(named, roles, strict=True)])
+    inputs = dict(zip(shapes, labels, strict=False))
+    outputs = list(zip(labels[len(shapes) :], graph.outputs, strict=False))
+    state = dict(zip(graph.state, labels[len(shapes) + len(outputs) :], strict=True))
+    b, names = Builder(), {x: inputs[source] for x, source in graph.arguments.items()}
+    values = {x: source.get_value() for x, source in graph.state.items()}
+
+    def name_of(x: Variable) -> str:
+        if x not in names:
+            data = x.data if isinstance(x, Constant) else values[x]
+            names[x] = b.constant(data, x.dtype, state.get(x))
+        return names[x]
+
+    def emit(node: Apply) -> str:
+        if not isinstance(op := node.op, ops.Quantize):
+            return translate(op, b, node, *map(name_of, node.inputs))
+        assert op.format is not None
+        grid = [
+            name_of(x) if x.dtype != "int32" else x.data if isinstance(x, Constant) else values[x]
+            for x in op.grid(node)
+        ]
+        return quantizer(b, name_of(node.inputs[0]), node.inputs[0].dtype, op.format, grid)
+
+    for node in toposort(graph.outputs):
+        y = node.outputs[0]
+        fixed = all(isinstance(x, Constant) or x in values for x in node.inputs)
+        if fixed and not isinstance(node.op, ops.Quantize):  # weights keep their quantizers
+            data = [x.data if isinstance(x, Constant) else values[x] for x in node.inputs]
+            values.update(zip(node.outputs, perform(node, data), strict=True))
+            continue
+        try:
+            names[y] = emit(node)
+        except NotImplementedError as error:
+            locate(error, describe(node.op, node.inputs), node.origin)
+            raise
+    for label, y in outputs:
+        b.nodes.append(helper.make_node("Identity", [name_of(y)], [label], label))
+
+    read = {name for node in b.nodes for name in node.input}
+    body = helper.make_graph(
+        b.nodes,
+        function.name or "symfx",
+        [info(inputs[x], x.dtype, shape) for x, shape in shapes.items()],
+        [info(label, y.dtype, y.extents) for label, y in outputs],
+        [tensor for tensor in b.initializers if tensor.name in read],
+    )
+    opsets = [("", OPSET), *[(QONNX, 1)] * bool(b.functions)]
+    model = helper.make_model(
+        body,
+        ir_version=10,
+        producer_name="symfx",
+        opset_imports=[helper.make_opsetid(*pair) for pair in opsets],
+        functions=list(b.functions.values()),
+    )
+    helper.set_model_props(model, {"symfx_version": str(VERSION)})
+    model = onnx.shape_inference.infer_shapes(
+        model, strict_mode=True
+    )  # QONNX's executor needs them
+    onnx.checker.check_model(model)
+    return model

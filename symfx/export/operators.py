@@ -1,0 +1,187 @@
+"""The ops in ONNX. A rule takes the builder, the node, and the names of its inputs."""
+
+from __future__ import annotations
+
+import math
+from functools import singledispatch
+from typing import Any
+
+import numpy as np
+
+from symfx import ops
+from symfx.graph import Apply, Constant
+
+from .builder import Builder
+from .quantizers import binade, power_of_two
+
+ELEMENTWISE = {
+    **{name: name.title() for name in "add sub mul pow neg abs sqrt exp log sin cos tan".split()},
+    **{name: name.title() for name in "tanh sigmoid softplus relu floor ceil xor".split()},
+    "true_div": "Div", "sgn": "Sign", "inv": "Reciprocal", "round_half_to_even": "Round",
+    "maximum": "Max", "minimum": "Min", "switch": "Where", "isnan": "IsNaN", "isinf": "IsInf",
+    "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal",
+    "and_": "And", "or_": "Or", "invert": "Not",
+}  # fmt: skip
+
+
+@singledispatch
+def translate(op: Any, b: Builder, node: Apply, *inputs: str) -> str:
+    raise NotImplementedError(f"{op} cannot be exported to ONNX")
+
+
+def _as(b: Builder, node: Apply, inputs: tuple[str, ...], dtypes: list[str]) -> list[str]:
+    triples = zip(inputs, node.inputs, dtypes, strict=False)
+    return [name if x.dtype == dtype else b.cast(name, dtype) for name, x, dtype in triples]
+
+
+def _promoted(b: Builder, node: Apply, inputs: tuple[str, ...]) -> list[str]:
+    return _as(b, node, inputs, [node.outputs[0].dtype] * len(inputs))
+
+
+@translate.register
+def _(op: ops.Elemwise, b: Builder, node: Apply, *inputs: str) -> str:
+    working = op.working(*(x.dtype for x in node.inputs))
+    args = _as(b, node, inputs, working)
+    if op.kind == "bits" and working[0] != "bool":
+        return b(f"Bitwise{ELEMENTWISE[op.name]}", *args)
+    if op in (ops.add, ops.mul) and working[0] == "bool":
+        return b("Or" if op == ops.add else "And", *args)
+    if op.name in ELEMENTWISE:
+        return b(ELEMENTWISE[op.name], *args)
+    if op == ops.sqr:
+        return b("Mul", args[0], args[0])
+    if op == ops.neq:
+        return b("Not", b("Equal", *args))
+    if op == ops.clip:
+        return b("Min", b("Max", args[0], args[1]), args[2])
+    if op == ops.log1p:
+        return b("Log", b("Add", args[0], b.constant(1, working[0])))
+    return translate.dispatch(object)(op, b, node)
+
+
+@translate.register
+def _(op: ops.Cast, b: Builder, node: Apply, x: str) -> str:
+    return b.cast(x, op.dtype)
+
+
+@translate.register
+def _(op: ops.Dot, b: Builder, node: Apply, *inputs: str) -> str:
+    return b("MatMul", *_promoted(b, node, inputs))
+
+
+@translate.register
+def _(op: ops.Conv, b: Builder, node: Apply, *inputs: str) -> str:
+    (x, w), geometry = _promoted(b, node, inputs), op.geometry
+    slides = geometry.slides(node.inputs[1].extents)
+    if geometry.flip:
+        n = len(slides)
+        w = b("Slice", w, *map(b.constant, ([-1] * n, [-(2**62)] * n, range(2, 2 + n), [-1] * n)))
+    pads, strides, dilations = [s.pad for s in slides] * 2, geometry.stride, geometry.dilation
+    return b("Conv", x, w, pads=pads, strides=strides, dilations=dilations, group=geometry.groups)
+
+
+@translate.register
+def _(op: ops.Pool, b: Builder, node: Apply, x: str, *keys: str) -> str:
+    if keys or op.kind == "min":
+        return translate.dispatch(object)(op, b, node)
+    (source,), (y,), rank = node.inputs, node.outputs, len(op.slides)
+    image, counts = source.extents[-rank:], y.extents[-rank:]
+    sides = zip(op.slides, image, counts, strict=True)
+    after = [max(0, (count - 1) * s.stride + s.size - n - s.pad) for s, n, count in sides]
+    options: dict[str, Any] = dict(
+        kernel_shape=[s.size for s in op.slides],
+        strides=[s.stride for s in op.slides],
+        pads=[s.pad for s in op.slides] + after,
+    )
+    if op.kind == "max" and source.ndim == rank + 2:
+        return b("MaxPool", x, **options)
+    planes = b.reshape(x, [math.prod(source.extents[:-rank]), 1, *image])
+    if op.kind == "max":
+        return b.reshape(b("MaxPool", planes, **options), y.extents)
+    ones = b.constant(np.ones([1, 1, *options["kernel_shape"]]), y.dtype)
+    return b.reshape(b("Conv", planes, ones, **options), y.extents)
+
+
+@translate.register
+def _(op: ops.Reduce, b: Builder, node: Apply, x: str) -> str:
+    if op.dtype == "bool":
+        kind = "Max" if op.kind in ("sum", "max") else "Min"
+        numbers = b.cast(x, "int32")
+        return b.cast(b(f"Reduce{kind}", numbers, b.constant(op.axes), keepdims=0), "bool")
+    (wide,) = _as(b, node, (x,), [op.accumulator])
+    total = b(f"Reduce{op.kind.title()}", wide, b.constant(op.axes), keepdims=0)
+    return total if op.accumulator == op.dtype else b.cast(total, op.dtype)
+
+
+@translate.register
+def _(op: ops.ArgExtreme, b: Builder, node: Apply, x: str) -> str:
+    return b(f"Arg{op.kind.title()}", x, axis=-1, keepdims=0)
+
+
+@translate.register
+def _(op: ops.Softmax | ops.LogSoftmax, b: Builder, node: Apply, x: str) -> str:
+    return b(type(op).__name__, x, axis=op.axis)
+
+
+@translate.register
+def _(op: ops.Reshape, b: Builder, node: Apply, x: str, shape: str) -> str:
+    return b.reshape(x, node.outputs[0].extents)
+
+
+@translate.register
+def _(op: ops.DimShuffle, b: Builder, node: Apply, x: str) -> str:
+    kept = [int(axis) for axis in op.order if axis != "x"]
+    if kept != sorted(kept):
+        x = b("Transpose", x, perm=kept + [a for a in range(node.inputs[0].ndim) if a not in kept])
+    same_rank = len(kept) == len(op.order) == node.inputs[0].ndim
+    return x if same_rank else b.reshape(x, node.outputs[0].extents)
+
+
+@translate.register
+def _(op: ops.Broadcast, b: Builder, node: Apply, x: str, shape: str) -> str:
+    return b("Expand", x, b.constant(node.outputs[0].extents))
+
+
+@translate.register
+def _(op: ops.Join, b: Builder, node: Apply, *inputs: str) -> str:
+    return b("Concat", *_promoted(b, node, inputs), axis=op.axis)
+
+
+@translate.register
+def _(op: ops.Subtensor, b: Builder, node: Apply, x: str, layout: str, *parts: str) -> str:
+    """Slices with fixed bounds, and at most one index."""
+    key, (y,) = op._key(node.inputs), node.outputs
+    if len(key.indices) > 1:
+        return translate.dispatch(object)(op, b, node)
+    for entry in (entry for entry in key.entries if entry.kind == "slice"):
+        first = key.parts[entry.operand]
+        if not isinstance(first, Constant):
+            raise NotImplementedError("a slice that moves cannot be exported to ONNX")
+        start = int(first.data)
+        stop = start + entry.length * entry.step
+        numbers = start, stop if stop >= 0 else -(2**62), entry.axis, entry.step
+        x = b("Slice", x, *(b.constant([n]) for n in numbers))
+    for entry in key.indices:
+        x = b("Gather", x, b.cast(parts[entry.operand], "int64"), axis=entry.axis)
+    return b.reshape(x, y.extents)
+
+
+@translate.register
+def _(op: ops.Pad, b: Builder, node: Apply, x: str) -> str:
+    """As `BlockScales` makes it: at the ends only."""
+    grown = np.subtract(node.outputs[0].extents, node.inputs[0].extents)
+    return b("Pad", x, b.constant([0] * len(grown) + list(grown)))
+
+
+@translate.register
+def _(op: ops.Peak, b: Builder, node: Apply, x: str) -> str:
+    return b("ReduceMax", b("Abs", x), b.constant(op.axes), keepdims=0, noop_with_empty_axes=1)
+
+
+@translate.register
+def _(op: ops.PowerScale, b: Builder, node: Apply, peak: str) -> str:
+    emax, low, high = (b.constant(n, "float64") for n in (op.emax, -127, 127))
+    exponent = b("Clip", b("Sub", binade(b, b.cast(peak, "float64")), emax), low, high)
+    dtype = node.outputs[0].dtype
+    scale = b.cast(power_of_two(b, exponent), dtype)
+    return b("Where", b("Equal", peak, b.constant(0, dtype)), b.constant(1, dtype), scale)

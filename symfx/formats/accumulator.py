@@ -1,0 +1,35 @@
+"""The register in which a product adds up integer codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from symfx.checks import check_choice, check_integer
+from symfx.scalar import Scalar, apply, clamp
+
+from .base import described
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """Two's complement, in units of the product of the operands' steps. After every addition it
+    saturates, or wraps. With `bits=None` the sum is exact, in any order."""
+
+    bits: int | None
+    overflow: str = "saturate"
+
+    def __post_init__(self) -> None:
+        if self.bits is not None:
+            check_integer("an accumulator's bits", self.bits, 2, 128)
+        check_choice("overflow", self.overflow, ("saturate", "wrap"))
+
+    def confine(self, total: Scalar) -> Scalar:
+        """Of a whole number in a float."""
+        assert self.bits is not None
+        half = 2.0 ** (self.bits - 1)
+        if self.overflow == "saturate":
+            return clamp(total, -half, half - 1)
+        return total - apply("floor", (total + half) * (0.5 / half)) * (2 * half)
+
+    def __str__(self) -> str:
+        return described(self, "bits")

@@ -1,0 +1,45 @@
+"""Formats by name, as the command takes them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from symfx.checks import check_choice
+
+from .base import Format
+from .fixed import Binary, Fixed, Ternary
+from .floats import NAMED
+from .scaled import MX, Scaled, SharedScale
+
+NAMES: dict[str, Format] = {
+    **NAMED,
+    "fp8": Scaled(NAMED["float8_e4m3fn"]),
+    "fp8_e5m2": Scaled(NAMED["float8_e5m2"]),
+    "int8": Scaled(Fixed(8, 0, symmetric=True)),
+    "mxfp8": MX(NAMED["float8_e4m3fn"]),
+    "mxfp8_e5m2": MX(NAMED["float8_e5m2"]),
+    "mxfp6": MX(NAMED["float6_e2m3fn"]),
+    "mxfp6_e3m2": MX(NAMED["float6_e3m2fn"]),
+    "mxfp4": MX(NAMED["float4_e2m1fn"]),
+    "mxint8": MX(Fixed(8, 6)),
+    "binary": Binary(),
+    "ternary": Ternary(),
+}
+
+
+def number_format(name: str, rounding: str | None = None) -> Format:
+    """A named format, perhaps with another rounding.
+
+    >>> print(number_format("mxfp4", "stochastic"))
+    MX(float4_e2m1fn(stochastic))
+    """
+    check_choice("the format's name", name, NAMES)
+    format: Any = NAMES[name]
+    if rounding is None:
+        return format
+    if isinstance(format, SharedScale):
+        scaled: Any = format
+        element = dataclasses.replace(scaled.element, rounding=rounding)
+        return dataclasses.replace(scaled, element=element)
+    return dataclasses.replace(format, rounding=rounding)

@@ -1,0 +1,145 @@
+"""One self-contained HTML page about a function. All that it shows reaches it as JSON."""
+
+from __future__ import annotations
+
+import html
+import json
+import math
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from symfx import ops
+from symfx.graph import Apply, Constant, Variable
+from symfx.precision.diagnostics import Sample
+from symfx.precision.report import notes
+from symfx.precision.site import Site
+from symfx.profiling import Launch
+from symfx.rewrite import Graph, shown_inputs, toposort, value_inputs
+from symfx.state import SharedVariable
+
+Item = dict[str, Any]
+MOST_SAMPLES = 200  # of each site; a longer history is thinned
+
+
+def _kind(node: Apply) -> str:
+    if isinstance(node.op, ops.Quantize):
+        return "quantize"
+    if isinstance(node.op, (ops.Overflow, ops.Record, ops.RangeUpdate)):
+        return "overflow"
+    products = (ops.Contraction, ops.Accumulated, ops.OrderedDot)
+    return "product" if isinstance(node.op, products) else "op"
+
+
+def _graph_items(graph: Graph) -> list[Item]:
+    """Constants, scalars of the state and arithmetic on shapes are named only where they are read."""
+    items: list[Item] = []
+    numbers: dict[Variable, int] = {}
+
+    def add(label: str, kind: str, reads: Sequence[Variable], text: list[str]) -> int:
+        sources = sorted({numbers[x] for x in reads if x in numbers})
+        items.append({"label": label, "kind": kind, "reads": sources, "text": text})
+        return len(items) - 1
+
+    def leaves(variables: Sequence[Variable]) -> None:
+        for x in variables:
+            is_state = isinstance(x, SharedVariable)
+            if x.owner is None and x not in numbers and not isinstance(x, Constant):
+                if x.ndim or not is_state:
+                    numbers[x] = add(str(x), "state" if is_state else "input", [], [str(x.type)])
+
+    valued = set(graph.roots)  # variables whose values, not only shapes, matter
+    nodes = toposort(graph.roots, follow=shown_inputs)
+    for node in reversed(nodes):
+        if valued.intersection(node.outputs):
+            valued.update(value_inputs(node))
+    for node in nodes:
+        inputs = shown_inputs(node)
+        leaves(inputs)
+        read = [x for x in inputs if x in value_inputs(node)]
+        fixed = not any(x in numbers or isinstance(x, SharedVariable) for x in read)
+        if not valued.intersection(node.outputs) or (fixed and node.outputs[0].dtype == "int64"):
+            continue
+        text = [f"gives {y.name or ''} {y.type}" for y in node.outputs]
+        text += [f"reads {x} {x.type}" for x in inputs] + [f"created at {node.origin}"]
+        names = "".join(f" → {y.name}" for y in node.outputs if y.name)
+        number = add(f"{node.op}{names}", _kind(node), read, text)
+        numbers.update(dict.fromkeys(node.outputs, number))
+    leaves(graph.results)
+    for position, y in enumerate(graph.outputs):
+        add(f"output {position}", "input", [y], [str(y.type)])
+    for target, y in graph.updates.items():
+        if target.ndim or y not in numbers or items[numbers[y]]["kind"] != "overflow":
+            add(f"new {target}", "state", [y], [str(y.type)])
+    return items
+
+
+def _kernel_items(launches: Sequence[Launch]) -> list[Item]:
+    items: list[Item] = []
+    writers: dict[Variable, int] = {}
+    total = sum(launch.seconds for launch in launches) or 1
+    for number, (kernels, source, seconds) in enumerate(launches):
+        nodes = dict.fromkeys(node for kernel in kernels for node in kernel.nodes)
+        used = (x for kernel in kernels for x in kernel.buffers if x not in kernel.written)
+        item = {
+            "label": f"kernel {number}: {seconds * 1e6:.1f} µs, {seconds / total:.0%}",
+            "kind": "kernel",
+            "reads": sorted({writers[x] for x in used if x in writers}),
+            "members": [[str(node.op), _kind(node)] for node in nodes],
+            "text": [],
+            "source": source,
+        }
+        items.append(item)
+        writers.update((x, number) for kernel in kernels for x in kernel.written)
+    return items
+
+
+def _site_item(site: Site, now: Sample | None) -> Item:
+    samples = [*site.samples, *([now] if now else [])]
+    kept = samples[::-1][:: math.ceil(len(samples) / MOST_SAMPLES) or 1][::-1]
+    return {
+        "name": site.name,
+        "role": site.role,
+        "format": str(site.format),
+        "range": site.range,
+        "notes": notes(site),
+        "exponents": sorted(samples[-1].exponents.items()) if samples else [],
+        "series": {
+            field: [x if math.isfinite(x) else str(x) for x in (getattr(s, field) for s in kept)]
+            for field in ("step", "limit", "peak", "overflow", "underflow", "snr")
+        },
+    }
+
+
+def render(
+    title: str,
+    passes: Mapping[str, Graph],
+    launches: Sequence[Launch],
+    sites: Sequence[Site],
+    now: Mapping[str, Sample],
+) -> str:
+    views: list[Item] = []
+    before: list[Item] = []
+    for name, graph in passes.items():
+        items = _graph_items(graph)
+        views.append({"name": name, "items": None if views and items == before else items})
+        before = items
+    if launches:
+        views.append({"name": "kernels", "items": _kernel_items(launches)})
+    data = {
+        "title": title,
+        "views": views,
+        "sites": [_site_item(s, now.get(s.name)) for s in sites],
+    }
+    parts = {
+        name: resources.files(__name__).joinpath(f"page.{name}").read_text("utf-8")
+        for name in ("html", "css", "js")
+    }
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return parts["html"].format(data=text, css=parts["css"], js=parts["js"])
+
+
+def framed(page: str) -> str:
+    """For a notebook, whose own page the scripts must not touch."""
+    style = "width:100%;height:640px;border:1px solid #ccc"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
