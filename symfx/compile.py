@@ -126,7 +126,7 @@ class Function:
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""
-        nodes = quantizers(self.graph)
+        nodes = quantizers(self.graph, last=True)
         values = self._observe([node.outputs[0] for node in nodes.values()], args, named)
         return dict(zip(nodes, values, strict=True))
 

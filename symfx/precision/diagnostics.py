@@ -32,13 +32,14 @@ class Sample(NamedTuple):
     exponents: dict[int, int]  # how many values had each floor(log2 |x|) before rounding
 
 
-def quantizers(graph: Graph) -> dict[str, Apply]:
-    """The node of each site, in execution order. A site that rounds twice shows the last."""
+def quantizers(graph: Graph, last: bool = False) -> dict[str, Apply]:
+    """The node of each site, in execution order: the first if it rounds twice, or the `last`."""
     nodes: dict[str, Apply] = {}
     for node in graph.toposort():
         if isinstance(node.op, ops.Quantize) and node.op.site is not None and node.op.counts:
-            nodes.pop(node.op.site.name, None)
-            nodes[node.op.site.name] = node
+            if last:
+                nodes.pop(node.op.site.name, None)
+            nodes.setdefault(node.op.site.name, node)
     return nodes
 
 

@@ -77,9 +77,11 @@ def _graph_items(graph: Graph) -> list[Item]:
 def _kernel_items(launches: Sequence[Launch]) -> list[Item]:
     items: list[Item] = []
     writers: dict[Variable, int] = {}
+    every = (node.outputs[0] for launch in launches for k in launch.kernels for node in k.nodes)
+    order = {node: place for place, node in enumerate(toposort(every))}
     total = sum(launch.seconds for launch in launches) or 1
     for number, (kernels, source, seconds) in enumerate(launches):
-        nodes = dict.fromkeys(node for kernel in kernels for node in kernel.nodes)
+        nodes = sorted({node for kernel in kernels for node in kernel.nodes}, key=order.__getitem__)
         used = (x for kernel in kernels for x in kernel.buffers if x not in kernel.written)
         item = {
             "label": f"kernel {number}: {seconds * 1e6:.1f} µs, {seconds / total:.0%}",
