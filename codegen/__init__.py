@@ -1,10 +1,9 @@
 """From a graph with known shapes to running kernels: fusion, lowering, and a folder per target."""
 
+from .errors import DeviceError, GuardFailed
 from .kernel import Kernel
 from .targets import (
-    DeviceError,
     Executable,
-    GuardFailed,
     choose_device,
     container,
     executable,

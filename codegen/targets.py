@@ -11,18 +11,8 @@ from typing import Protocol
 from symfx.dtypes import Array
 from symfx.specialise import Concrete
 
-from .errors import DeviceError, GuardFailed
+from .errors import DeviceError
 from .kernel import Kernel
-
-__all__ = [
-    "DeviceError",
-    "Executable",
-    "GuardFailed",
-    "choose_device",
-    "container",
-    "executable",
-    "free_memory",
-]
 
 
 class Executable(Protocol):

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support import small_model
@@ -43,6 +46,12 @@ def test_the_search_finds_each_need_and_resumes(tmp_path):
     options["path"].write_text("[1")
     with pytest.raises(sx.CheckpointError, match="damaged"):
         sx.search_widths(Model(), 0.01, **options)
+
+
+def test_a_file_of_version_1_resumes(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "exports" / "search-v1.json", tmp_path)
+    found = sx.search_widths(Model(interrupt=1), 0.01, trials=3, path=path)
+    assert found.best.widths["weights"] == 9
 
 
 def test_nothing_is_best_if_the_widest_fails(tmp_path):

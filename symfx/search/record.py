@@ -117,14 +117,21 @@ class Search:
                 self.baseline = saved["baseline"] and float(saved["baseline"])
                 self.workload = saved["workload"] and Workload(*saved["workload"])
                 self.trials = [Trial(dict(w), float(e), a, b) for w, e, a, b in saved["trials"]]
+                for trial in self.trials:
+                    if self.costs(trial.widths) != trial[2:] or not math.isfinite(
+                        saved["baseline"]
+                    ):
+                        raise ValueError(f"the figures of {trial} do not agree")
         except FileNotFoundError:
             return self.save()  # so that a bad path fails before any work is done
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise CheckpointError(
                 f"{self._path} is damaged, or is not a search: {error!r}"
             ) from None
         if version != VERSION:
-            raise CheckpointError(f"{self._path} has version {version}; this symfx reads {VERSION}")
+            raise CheckpointError(
+                f"{self._path} has version {version!r}; this symfx reads {VERSION}"
+            )
         if identity != self._identity:
             raise CheckpointError(
                 f"{self._path} is a search of {identity}, not of {self._identity}"
