@@ -7,12 +7,10 @@ the update that follow it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from symfx.graph import Apply, TensorType, Variable
-from symfx.rewrite import toposort, value_inputs
-from symfx.specialise import Concrete
 
 from .inlining import primitive, size
 from .lowering import Effect, Lowering, Storage
@@ -36,30 +34,6 @@ class Group:
 
     def precedes(self, other: Group) -> bool:
         return bool(other.ancestors >> self.number & 1)
-
-
-def effects_of(
-    graph: Concrete, stored: Container[Variable], outputs: list[Variable], flag: Variable
-) -> Iterator[Effect]:
-    """Everything that a call has to do, each effect after those that it reads."""
-    ends = [
-        Effect("guard", guard.condition, flag, code) for code, guard in enumerate(graph.guards, 1)
-    ]
-    ends += [Effect("copy", *pair) for pair in zip(graph.outputs, outputs, strict=True)]
-    ends += [Effect("copy", value, target) for target, value in graph.updates.items()]
-    done: set[Variable] = set()
-    for end in ends:
-        for node in toposort([end.variable], done, value_inputs):
-            done.update(node.outputs)
-            y = node.outputs[0]
-            if primitive(node).tallies:
-                yield Effect("tally", y, y)
-            elif primitive(node).scatters(node):
-                yield Effect("copy", node.inputs[0], y)
-                yield Effect("scatter", y, y)
-            else:
-                yield from (Effect("compute", y, y) for y in node.outputs if y in stored)
-        yield end
 
 
 def new_buffer(like: Variable) -> Variable:
@@ -89,6 +63,8 @@ class Fusion:
         reads = trial.reads()
         if effect.kind == "scatter":
             reads = dict.fromkeys([*reads, effect.buffer], False)
+        elif effect.kind == "tally":  # in a loop, it follows the kernel that clears its totals
+            reads |= {x: False for x in effect.written if x in self.writer}
         before = {self.writer[x] for x in reads if x in self.writer}
         own = [x for x, aligned in reads.items() if aligned and not alone]
         producers = [self.writer[x] for x in own if x in self.fusable]
@@ -117,6 +93,17 @@ class Fusion:
         if effect.kind == "compute":
             group.sealed = self.seals(effect.node)
             self.fusable.add(effect.buffer)
+        return group
+
+    def add_loop(
+        self, effect: Effect, reads: Iterable[Variable], written: Iterable[Variable]
+    ) -> Group:
+        group = self.new_group(0)
+        group.effects, group.reads, group.sealed = [effect], dict.fromkeys(reads, False), True
+        for x in group.reads:
+            self.readers.setdefault(x, []).append(group)
+        self.order({self.writer[x] for x in group.reads if x in self.writer}, group)
+        self.writer.update(dict.fromkeys(written, group))
         return group
 
     def _can_join(

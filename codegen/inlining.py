@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from symfx import ops
 from symfx.dtypes import HALF
-from symfx.graph import Apply, Variable, producer
+from symfx.graph import Apply, Variable, producer, toposort
 from symfx.index import is_long
-from symfx.rewrite import toposort, value_inputs
+from symfx.rewrite import value_inputs
 
 MAX_COST = 120
 """The most that is inlined into one stored value, in the units of `Primitive.cost`."""
@@ -49,6 +49,9 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
     allowance: dict[Variable, int] = {}  # for values that are read again and again
     for node in reversed(nodes):
         op, y = primitive(node), node.outputs[0]
+        if isinstance(op, ops.Scan):
+            uses.update(node.inputs)
+            continue
         visits = size(node.inputs[0] if op.tallies else y) * op.terms(node)
         for x in dict.fromkeys(value_inputs(node)):
             uses[x] += uses[y] if op.is_view else 1
@@ -56,6 +59,8 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
             if isinstance(op, ops.Contraction):
                 limits.append(operand_cost)
             elif visits > size(x) and not isinstance(op, ops.Pad):
+                limits.append(0)
+            if x.loops != y.loops:
                 limits.append(0)
             if op.is_view:
                 limits.append(allowance.get(y, MAX_COST))
@@ -65,6 +70,9 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
     inlined: dict[Variable, frozenset[Apply]] = {}
     for node in nodes:
         op = primitive(node)
+        if isinstance(op, (ops.Step, ops.Carry, ops.Scan)):
+            stored.update(node.outputs)
+            continue
         parts = [x for x in value_inputs(node) if x in inlined]
         while True:
             members = frozenset([node]).union(*(inlined[x] for x in parts if x not in stored))

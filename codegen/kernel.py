@@ -54,6 +54,7 @@ class Kernel:
     nodes: list[Apply] = field(default_factory=list)  # that it computes, without views
     ordered: bool = False  # whether a float sum must take its terms one by one
     sealed: bool = False  # whether it was kept free of other effects
+    repeats: int = 1  # how often it runs in a call
 
     @property
     def label(self) -> str:

@@ -23,13 +23,15 @@ class Effect:
 
     "compute" stores a variable that has memory of its own, and "copy" stores any variable in
     another buffer. "tally" and "scatter" do the node that owns the variable. "guard" raises the
-    buffer to `code` where the variable is true.
+    buffer to `code` where the variable is true. "row" is a copy to row `step` of the buffer.
+    "loop" stands for all the kernels of the loop that owns the variable.
     """
 
     kind: str
     variable: Variable
     buffer: Variable
     code: int = 0
+    step: Variable | None = None
 
     @property
     def node(self) -> Apply:
@@ -88,7 +90,8 @@ class Lowering:
                 return const(Varying(x.data.item()), x.dtype)
         if x.owner is None or x in self.storage.stored:
             address = self.storage.address(x, at).scalar()
-            return node("load", x.dtype, address, attr=self.storage.homes.get(x, x))
+            dtype = x.dtype.replace("float16", "uint16")
+            return node("load", dtype, address, attr=self.storage.homes.get(x, x))
         return self.element(x, at)
 
     def readers(self, apply: Apply) -> list[Reader]:
@@ -108,9 +111,14 @@ class Lowering:
         at = self.storage.position(
             effect.buffer if effect.kind == "copy" else effect.domain, self.flat
         )
-        if effect.kind == "scatter":
+        if effect.step is not None:
+            row = Index.of(self.read(effect.step, ()), effect.buffer.extents[0])
+            value = self.read(x, unravel(self.flat, x.extents))
+            kernel.stores.append(Store(effect.buffer, (row * size(x) + self.flat).scalar(), value))
+        elif effect.kind == "scatter":
             apply = effect.node
-            scatter: ops.Scatter = primitive(apply).scatter(apply, *self.readers(apply))
+            readers: list[Reader] = [partial(self.read, x), *self.readers(apply)]
+            scatter: ops.Scatter = primitive(apply).scatter(apply, *readers)
             kernel.axes, kernel.serial = scatter.parallel, scatter.serial
             address = ravel(scatter.target, x.extents).scalar()
             kernel.stores.append(Store(x, address, scatter.value, scatter.add))

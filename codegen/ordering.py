@@ -22,7 +22,12 @@ def choose_orders(effects: Iterable[Effect], storage: Storage) -> None:
     """Matrices stay as they are, since products read either order."""
     for effect in effects:
         x = effect.domain
-        if effect.kind == "copy" or x.ndim < 3 or not size(x) or x in storage.orders:
+        if (
+            effect.kind in ("copy", "row", "loop")
+            or x.ndim < 3
+            or not size(x)
+            or x in storage.orders
+        ):
             continue
         if x.owner is None or (effect.kind != "compute" and x in storage.stored):
             continue

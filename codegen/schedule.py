@@ -3,71 +3,108 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import networkx as nx
 
-from symfx.graph import Apply, TensorType, Variable
+from symfx import ops
+from symfx.graph import Apply, TensorType, Variable, producer
 from symfx.specialise import Concrete
 
-from .fusion import Fusion, Group, effects_of, new_buffer
+from .effects import Effects
+from .fusion import Fusion, Group, new_buffer
 from .inlining import choose_stored, size
 from .kernel import Kernel
 from .lowering import Effect, Storage, lower
 from .ordering import choose_orders
 
 
-@dataclass
-class Schedule:
-    kernels: list[Kernel]
+@dataclass(eq=False)
+class Block:
+    """Kernels and inner blocks, to be run `count` times: a call, or the body of a loop."""
+
+    items: list[Kernel | Block]
     """In an order in which they can run one by one."""
-    order: nx.DiGraph[Kernel]
-    """Which must precede which. It may hold empty kernels, which `kernels` leaves out."""
-    outputs: list[Variable]
-    flag: Variable
-    """An int32 that is 0, or the number of a guard that fired, counted from 1."""
-    totals: list[Variable]
-    """Buffers that tallies add to, and that must start each call at zero."""
+    order: nx.DiGraph[Kernel | Block]
+    """Which must precede which. It may hold empty kernels, which `items` leaves out."""
+    count: int
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for item in self.items for kernel in kernels_of(item)]
 
 
-def schedule(
-    graph: Concrete, operand_cost: int, seals: Callable[[Apply], bool] = lambda node: False
-) -> Schedule:
+def kernels_of(item: Kernel | Block) -> list[Kernel]:
+    return item.kernels if isinstance(item, Block) else [item]
+
+
+class Schedule:
     """`seals` picks the nodes whose kernels are to do nothing else."""
-    storage = Storage(choose_stored(graph.roots, operand_cost))
-    outputs, flag = [new_buffer(x) for x in graph.outputs], TensorType("int32")("failed")
-    effects = list(effects_of(graph, storage.stored, outputs, flag))
-    choose_orders(effects, storage)
-    fusion = Fusion(storage, graph.updates, seals)
-    for effect in effects:
-        fusion.add(effect)
-    Updates(graph, fusion).place()
 
-    needed = {
-        x for x, groups in fusion.readers.items() for g in groups if fusion.writer.get(x) is not g
-    }
-    kernels = [lower(group.effects, storage, needed) for group in fusion.groups]
-    for group, kernel in zip(fusion.groups, kernels, strict=True):
-        kernel.ordered, kernel.sealed = graph.ordered, group.sealed
-        if graph.guards and any(store.buffer in graph.updates for store in kernel.stores):
-            kernel.gate = flag
-    order: nx.DiGraph[Kernel] = nx.DiGraph()
-    order.add_nodes_from(kernels)
-    for group, kernel in zip(fusion.groups, kernels, strict=True):
-        order.add_edges_from((kernel, kernels[later.number]) for later in group.followers)
-    numbers = {kernel: number for number, kernel in enumerate(kernels)}
-    serial = [k for k in nx.lexicographical_topological_sort(order, numbers.get) if k.values]
-    totals = [x for effect in effects if effect.kind == "tally" for x in effect.written]
-    return Schedule(serial, order, outputs, flag, totals)
+    def __init__(
+        self, graph: Concrete, operand_cost: int, seals: Callable[[Apply], bool] = lambda _: False
+    ) -> None:
+        self.outputs = [new_buffer(x) for x in graph.outputs]
+        self.flag = TensorType("int32")("failed")
+        """An int32 that is 0, or the number of a guard that fired, counted from 1."""
+        self._graph, self._seals = graph, seals
+        self._storage = Storage(choose_stored(graph.roots, operand_cost))
+        self._effects = effects = Effects(graph, self._storage.stored, self.outputs, self.flag)
+        self.totals = [x for e in effects.within[None] if e.kind == "tally" for x in e.written]
+        """Buffers that tallies add to, and that must start each call at zero."""
+        choose_orders(effects.all, self._storage)
+        self._bodies: dict[Group, tuple[Fusion, int]] = {}
+        self.block = self._lower(self._fuse(None, graph.updates), 1, 1)
+        self.kernels = self.block.kernels
+
+    def _fuse(self, step: Variable | None, state: Container[Variable]) -> Fusion:
+        """The effects of a call, or of one step of a loop, whose state is its carries."""
+        fusion = Fusion(self._storage, state, self._seals)
+        checks = (
+            {"guard", "loop"} if any(g.condition.loops for g in self._graph.guards) else {"guard"}
+        )
+        for effect in self._effects.within[step]:
+            if effect.kind != "loop":
+                fusion.add(effect)
+                continue
+            loop = ops.Loop.of(effect.node)
+            own = [loop.step, *loop.carries]
+            body = self._fuse(loop.step, own)
+            stacks = effect.node.outputs[len(loop.carries) :]
+            group = fusion.add_loop(effect, [*body.readers, *own], [*own, *stacks])
+            self._bodies[group] = body, int(ops.step_count(loop.step) or 0)
+        Updates(fusion, checks if step is None else set()).place()
+        return fusion
+
+    def _lower(self, fusion: Fusion, count: int, repeats: int) -> Block:
+        graph, items = self._graph, list[Kernel | Block]()
+        needed = {x for x, own in fusion.readers.items() if set(own) != {fusion.writer.get(x)}}
+        for group in fusion.groups:
+            if group in self._bodies:
+                body, steps = self._bodies[group]
+                items.append(self._lower(body, steps, repeats * steps))
+                continue
+            items.append(kernel := lower(group.effects, self._storage, needed))
+            kernel.ordered, kernel.sealed, kernel.repeats = graph.ordered, group.sealed, repeats
+            if graph.guards and any(store.buffer in graph.updates for store in kernel.stores):
+                kernel.gate = self.flag
+        order: nx.DiGraph[Kernel | Block] = nx.DiGraph()
+        order.add_nodes_from(items)
+        for group, item in zip(fusion.groups, items, strict=True):
+            order.add_edges_from((item, items[later.number]) for later in group.followers)
+        numbers = {item: number for number, item in enumerate(items)}
+        serial = nx.lexicographical_topological_sort(order, numbers.get)
+        return Block([x for x in serial if isinstance(x, Block) or x.values], order, count)
 
 
 class Updates:
     """Puts each write to the state after the guards, and after the other readers of the old value."""
 
-    def __init__(self, graph: Concrete, fusion: Fusion) -> None:
-        self.targets, self.fusion = graph.updates, fusion
-        guards = {g for g in fusion.groups if any(effect.kind == "guard" for effect in g.effects)}
+    def __init__(self, fusion: Fusion, checks: set[str]) -> None:
+        """`checks` are the kinds of effect in which a guard may fire."""
+        self.targets, self.fusion = fusion.state, fusion
+        guards = {g for g in fusion.groups if any(effect.kind in checks for effect in g.effects)}
         self.checked = fusion.new_group(0)  # does nothing, but spares an edge from each guard
         fusion.order(guards, self.checked)
         self.writers: dict[Variable, list[Group]] = defaultdict(list)
@@ -105,6 +142,8 @@ class Updates:
         for x, aligned in last.reads.items():
             alike = aligned and (x.dtype, size(x)) == (target.dtype, size(target))
             if not alike or x in fusion.storage.homes or x in self.targets or not self.writers[x]:
+                continue
+            if isinstance(producer(x), (ops.Step, ops.Carry)):
                 continue
             writer, others = self.writers[x][0], set(fusion.readers[x]) - {last}
             first = self._before(target, writer)

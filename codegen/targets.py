@@ -84,11 +84,12 @@ def container(device: str) -> str | None:
     return "uint16" if get_device().capability >= (8, 0) else None
 
 
-def executable(graph: Concrete, device: str) -> Executable:
+def executable(graph: Concrete, device: str, lazy: bool) -> Executable:
     if device == "cuda":
         from .cuda.executable import CudaExecutable
 
         return CudaExecutable(graph)
     from .cpu.executable import CpuExecutable
+    from .cpu.lazy import LazyExecutable
 
-    return CpuExecutable(graph)
+    return LazyExecutable(graph) if lazy else CpuExecutable(graph)

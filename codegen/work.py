@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from symfx.dtypes import FLOATS
+from symfx.graph import Variable
 from symfx.index import extent
+from symfx.scalar import Scalar
 
 from .kernel import Kernel, find, walk
 from .memory import nbytes
@@ -17,14 +23,22 @@ FREE = ("const", "argument", "affine", "loop", "bounded", "view", "load", "fold"
 class Work(NamedTuple):
     label: str
     shape: str
-    bytes: int  # of the buffers read, plus those written
+    bytes: int  # read, plus those written
     operations: int  # a product's multiply-adds; otherwise, scalar operations in the innermost loop
     kind: str | None  # of a product's operands: "codes" or their dtype
 
 
+def _touched(accesses: Sequence[tuple[Variable, Scalar]]) -> int:
+    """In bytes. A kernel may read only a part of a buffer, as in one step of a loop."""
+    counts: Counter[Variable] = Counter()
+    for x, address in accesses:
+        counts[x] += math.prod(extent(loop) for loop in address.free if loop.op == "loop")
+    return sum(min(nbytes(x), n * np.dtype(x.dtype).itemsize) for x, n in counts.items())
+
+
 def work_of(kernel: Kernel) -> Work:
-    read = {load.attr for load in find("load", kernel.values)}
-    moved = sum(map(nbytes, [*read, *set(kernel.written)]))
+    loads = [(load.attr, load.args[0]) for load in find("load", kernel.values)]
+    moved = _touched(loads) + _touched([store[:2] for store in kernel.stores])
     terms, kind = math.prod(map(extent, kernel.over)), None
     if kernel.anchor is not None and kernel.is_product:
         dtype = kernel.anchor.args[0].dtype
@@ -35,6 +49,6 @@ def work_of(kernel: Kernel) -> Work:
         operations += len(kernel.tallies) if kernel.anchor is None else 1
     shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
     shape += f" of {int(terms)}" * (terms > 1)
-    return Work(
-        kernel.label, shape, int(moved), int(kernel.size * terms * max(1, operations)), kind
-    )
+    shape += f", {kernel.repeats} times" * (kernel.repeats > 1)
+    total = int(kernel.size * terms * max(1, operations)) * kernel.repeats
+    return Work(kernel.label, shape, int(moved) * kernel.repeats, total, kind)

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from symfx.dtypes import SIGNED
+from symfx.dtypes import SIGNED, in_memory
 from symfx.extent import Varying
 from symfx.graph import Variable
 from symfx.index import COMBINE, extent, neutral, variable
@@ -114,7 +114,7 @@ class Writer:
     def buffer(self, x: Variable, dtype: str | None = None) -> str:
         if x not in self._known:
             self._known[x] = self.fresh("out" if x in self._written else "in")
-            element = dtype or x.dtype.replace("bool", "uint8")
+            element = dtype or in_memory(x.dtype)
             self.parameters.append(Parameter(self._known[x], element, x))
         return self._known[x]
 

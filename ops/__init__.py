@@ -2,6 +2,7 @@
 
 from .accumulation import Accumulated, OrderedDot
 from .base import Pointwise, Primitive, normal_axes
+from .branching import IfElse, ifelse
 from .codes import CodeDot, Decode, Encode, JoinLimbs
 from .convolution import (
     Conv,
@@ -9,8 +10,11 @@ from .convolution import (
     conv2d,
     conv2d_grad_wrt_inputs,
     conv2d_grad_wrt_weights,
+    conv3d,
+    conv3d_grad_wrt_inputs,
+    conv3d_grad_wrt_weights,
 )
-from .creation import Iota, alloc, arange, ones, ones_like, zeros, zeros_like
+from .creation import Iota, alloc, arange, is_zero, ones, ones_like, zeros, zeros_like
 from .elemwise import (
     Cast,
     Elemwise,
@@ -66,21 +70,81 @@ from .elemwise import (
     trunc,
     xor,
 )
+from .functions import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cosh,
+    erf,
+    erfc,
+    erfcinv,
+    erfcx,
+    erfinv,
+    exp2,
+    gamma,
+    gammaln,
+    j0,
+    j1,
+    psi,
+    sinh,
+    tri_gamma,
+)
+from .halves import Half
 from .indexing import IncSubtensor, Scatter, Subtensor, inc_subtensor, set_subtensor
 from .joins import Join, concatenate, stack
 from .keys import SliceBounds, subtensor
-from .markers import Gradient, Identity, Mark, Request, StraightThrough, mark, straight_through
+from .loops import (
+    Carry,
+    Loop,
+    Row,
+    Scan,
+    Step,
+    accumulate,
+    needs,
+    over_time,
+    reads,
+    scans,
+    stacked,
+    step_count,
+)
+from .markers import (
+    ChangeGradient,
+    Gradient,
+    Identity,
+    Mark,
+    Request,
+    StraightThrough,
+    Unbroadcast,
+    WithGradient,
+    addbroadcast,
+    disconnected_grad,
+    grad_clip,
+    grad_scale,
+    mark,
+    patternbroadcast,
+    straight_through,
+    unbroadcast,
+    zero_grad,
+)
 from .nnet import (
     LogSoftmax,
     Softmax,
     binary_crossentropy,
     categorical_crossentropy,
+    elu,
+    hard_sigmoid,
     logsoftmax,
     maxout,
     relu,
+    selu,
     softmax,
+    softsign,
 )
-from .pooling import Pool, pool_2d
+from .pooling import Pool, pool_2d, pool_3d
 from .products import Contraction, Dot, Terms, dot, matmul, outer
 from .random import Dither, RandomBits
 from .reductions import (
@@ -99,13 +163,27 @@ from .reductions import (
     var,
 )
 from .rounding import Edge, Overflow, Quantize, RangeUpdate, Record, quantize
+from .running import Running, cumprod, cumsum, flatnonzero, nonzero
 from .scaling import BlockScales, Peak, PowerScale, Recall, scale_of
-from .shapes import Pack, RunTime, ShapeOf, as_shape, lengths, product_of, run_time, shape, size
+from .shapes import (
+    Pack,
+    RunTime,
+    ShapeOf,
+    as_shape,
+    extent_constant,
+    lengths,
+    product_of,
+    run_time,
+    shape,
+    size,
+)
+from .sorting import ArgSort, argsort, searchsorted, sort, take_along_axis
 from .views import (
     Broadcast,
     Contiguous,
     DimShuffle,
     Reshape,
+    SpecifyShape,
     SumTo,
     broadcast_to,
     dimshuffle,
@@ -115,6 +193,7 @@ from .views import (
     shape_padaxis,
     shape_padleft,
     shape_padright,
+    specify_shape,
     squeeze,
     swapaxes,
     transpose,
@@ -122,24 +201,33 @@ from .views import (
 from .windows import Flip, Pad, Patches, Slide
 
 __all__ = [
-    "Accumulated", "ArgExtreme", "BlockScales", "Broadcast", "Cast", "CodeDot", "Contiguous",
-    "Contraction", "Conv", "ConvInputGrad", "Decode", "DimShuffle", "Dither", "Dot", "Edge",
-    "Elemwise", "Encode", "Flip", "Gradient", "Identity", "IncSubtensor", "Iota", "Join",
-    "JoinLimbs", "LogSoftmax", "Mark", "OrderedDot", "Overflow", "Pack", "Pad", "Patches", "Peak",
-    "Pointwise", "Pool", "PowerScale", "Primitive", "Quantize", "RandomBits", "RangeUpdate",
-    "Recall", "Record", "Reduce", "Request", "Reshape", "RunTime", "Scatter", "ShapeOf",
-    "SliceBounds", "Slide", "Softmax", "StraightThrough", "Subtensor", "SumTo", "Terms", "abs_",
-    "add", "add_all", "all", "alloc", "and_", "any", "arange", "argmax", "argmin", "as_shape",
-    "binary_crossentropy", "broadcast_to", "cast", "categorical_crossentropy", "ceil", "clip",
-    "concatenate", "conv2d", "conv2d_grad_wrt_inputs", "conv2d_grad_wrt_weights", "cos",
-    "dimshuffle", "dot", "eq", "exp", "expm1", "flatten", "floor", "gate", "ge", "gt",
-    "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "le", "lengths", "log", "log10",
-    "log1p", "log2", "logsoftmax", "lt", "mark", "matmul", "max", "maximum", "maxout", "mean",
-    "min", "minimum", "mod", "mul", "mul_all", "neg", "neq", "normal_axes", "ones", "ones_like",
-    "operands_of", "or_", "outer", "pool_2d", "pow", "prod", "product_of", "quantize", "rectify",
-    "relu", "reshape", "restore_axes", "round", "run_time", "scale_of", "set_subtensor", "sgn",
-    "shape", "shape_padaxis", "shape_padleft", "shape_padright", "sigmoid", "sin", "size",
-    "softmax", "softplus", "sqr", "sqrt", "squeeze", "stack", "std", "straight_through", "sub",
-    "subtensor", "sum", "swapaxes", "switch", "tan", "tanh", "transpose", "true_div", "trunc",
-    "var", "xor", "zeros", "zeros_like",
+    "Accumulated", "ArgExtreme", "ArgSort", "BlockScales", "Broadcast", "Carry", "Cast",
+    "ChangeGradient", "CodeDot", "Contiguous", "Contraction", "Conv", "ConvInputGrad", "Decode",
+    "DimShuffle", "Dither", "Dot", "Edge", "Elemwise", "Encode", "Flip", "Gradient", "Half",
+    "Identity", "IfElse", "IncSubtensor", "Iota", "Join", "JoinLimbs", "LogSoftmax", "Loop", "Mark",
+    "OrderedDot", "Overflow", "Pack", "Pad", "Patches", "Peak", "Pointwise", "Pool", "PowerScale",
+    "Primitive", "Quantize", "RandomBits", "RangeUpdate", "Recall", "Record", "Reduce", "Request",
+    "Reshape", "Row", "RunTime", "Running", "Scan", "Scatter", "ShapeOf", "SliceBounds", "Slide",
+    "Softmax", "SpecifyShape", "Step", "StraightThrough", "Subtensor", "SumTo", "Terms",
+    "Unbroadcast", "WithGradient", "abs_", "accumulate", "add", "add_all", "addbroadcast", "all",
+    "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
+    "arctanh", "argmax", "argmin", "argsort", "as_shape", "binary_crossentropy", "broadcast_to",
+    "cast", "categorical_crossentropy", "ceil", "clip", "concatenate", "conv2d",
+    "conv2d_grad_wrt_inputs", "conv2d_grad_wrt_weights", "conv3d", "conv3d_grad_wrt_inputs",
+    "conv3d_grad_wrt_weights", "cos", "cosh", "cumprod", "cumsum", "dimshuffle",
+    "disconnected_grad", "dot", "elu", "eq", "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp",
+    "exp2", "expm1", "extent_constant", "flatnonzero", "flatten", "floor", "gamma", "gammaln",
+    "gate", "ge", "grad_clip", "grad_scale", "gt", "hard_sigmoid", "ifelse", "inc_subtensor",
+    "int_div", "inv", "invert", "is_zero", "isinf", "isnan", "j0", "j1", "le", "lengths", "log",
+    "log10", "log1p", "log2", "logsoftmax", "lt", "mark", "matmul", "max", "maximum", "maxout",
+    "mean", "min", "minimum", "mod", "mul", "mul_all", "needs", "neg", "neq", "nonzero",
+    "normal_axes", "ones", "ones_like", "operands_of", "or_", "outer", "over_time",
+    "patternbroadcast", "pool_2d", "pool_3d", "pow", "prod", "product_of", "psi", "quantize",
+    "reads", "rectify", "relu", "reshape", "restore_axes", "round", "run_time", "scale_of", "scans",
+    "searchsorted", "selu", "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft",
+    "shape_padright", "sigmoid", "sin", "sinh", "size", "softmax", "softplus", "softsign", "sort",
+    "specify_shape", "sqr", "sqrt", "squeeze", "stack", "stacked", "std", "step_count",
+    "straight_through", "sub", "subtensor", "sum", "swapaxes", "switch", "take_along_axis", "tan",
+    "tanh", "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast", "var", "xor", "zero_grad",
+    "zeros", "zeros_like",
 ]  # fmt: skip

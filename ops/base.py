@@ -61,8 +61,8 @@ class Primitive(Op):
         """Whether `scatter` describes this node."""
         return False
 
-    def scatter(self, node: Apply, /, *inputs: Any) -> Any:
-        """A `Scatter` of values into a copy of the first input."""
+    def scatter(self, node: Apply, output: Reader, /, *inputs: Any) -> Any:
+        """A `Scatter` of values into a copy of the first input, which `output` reads."""
         raise NotImplementedError
 
     @property

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -273,15 +274,20 @@ class ConvFilterGrad(ConvAdjoint):
         return flipped(w) if self.geometry.flip else w
 
 
-def _geometry(border_mode: Any, subsample: Any, flip: Any, dilation: Any, groups: Any) -> Geometry:
+def _geometry(
+    border_mode: Any, subsample: Any, flip: Any, dilation: Any, groups: Any, rank: int = 2
+) -> Geometry:
     if isinstance(border_mode, str):
         check_choice("border_mode, unless it is a number,", border_mode, ("valid", "full", "half"))
     if not isinstance(border_mode, str) or border_mode == "valid":
         border_mode = per_axis(
-            "border_mode", 0 if isinstance(border_mode, str) else border_mode, 2, 0
+            "border_mode", 0 if isinstance(border_mode, str) else border_mode, rank, 0
         )
     check_integer("num_groups", groups, 1, 2**31)
-    steps = per_axis("subsample", subsample, 2, 1), per_axis("filter_dilation", dilation, 2, 1)
+    steps = (
+        per_axis("subsample", subsample, rank, 1),
+        per_axis("filter_dilation", dilation, rank, 1),
+    )
     return Geometry(border_mode, *steps, int(groups), bool(flip))
 
 
@@ -321,46 +327,73 @@ def conv2d(
     return Conv(geometry)(x, _declared("filter_shape", filters, filter_shape))
 
 
-def _full_shape(name: str, shape: Any, inferred: Sequence[Any]) -> Variable:
+def conv3d(
+    input: Any,
+    filters: Any,
+    input_shape: Any = None,
+    filter_shape: Any = None,
+    border_mode: Any = "valid",
+    subsample: Any = 1,
+    filter_flip: bool = True,
+    filter_dilation: Any = 1,
+    num_groups: int = 1,
+) -> Variable:
+    """As `conv2d`, of volumes `(B, C, D, H, W)` with filters `(F, C / num_groups, kd, kh, kw)`."""
+    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups, 3)
+    x = _declared("input_shape", input, input_shape)
+    return Conv(geometry)(x, _declared("filter_shape", filters, filter_shape))
+
+
+def _full_shape(name: str, shape: Any, inferred: Sequence[Any], ndim: int) -> Variable:
     """The first two extents follow from the operands, so they may be None."""
     if isinstance(shape, Variable):
-        return as_shape(shape, 4)
-    if len(shape) != 4 or any(n is None for n in shape[2:]):
-        raise ValueError(f"{name} must have four extents, of which the last two are known: {shape}")
+        return as_shape(shape, ndim)
+    if len(shape) != ndim or any(n is None for n in shape[2:]):
+        raise ValueError(f"{name} must have {ndim} extents, known after the first two: {shape}")
     return as_shape([inferred[axis] if n is None else n for axis, n in enumerate(shape)])
 
 
-def conv2d_grad_wrt_inputs(
+def conv_grad_wrt_inputs(
+    rank: int,
     output_grad: Any,
     filters: Any,
     input_shape: Any,
     filter_shape: Any = None,
     border_mode: Any = "valid",
-    subsample: Any = (1, 1),
+    subsample: Any = 1,
     filter_flip: bool = True,
-    filter_dilation: Any = (1, 1),
+    filter_dilation: Any = 1,
     num_groups: int = 1,
 ) -> Variable:
     """The transposed convolution. The options are those of the forward one."""
-    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups)
+    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups, rank)
     g, w = as_variable(output_grad), _declared("filter_shape", filters, filter_shape)
-    shape = _full_shape("input_shape", input_shape, [g.shape[0], w.shape[1] * num_groups])
+    shape = _full_shape("input_shape", input_shape, [g.shape[0], w.shape[1] * num_groups], rank + 2)
     return ConvInputGrad(geometry)(g, w, shape)
 
 
-def conv2d_grad_wrt_weights(
+def conv_grad_wrt_weights(
+    rank: int,
     input: Any,
     output_grad: Any,
     filter_shape: Any,
     input_shape: Any = None,
     border_mode: Any = "valid",
-    subsample: Any = (1, 1),
+    subsample: Any = 1,
     filter_flip: bool = True,
-    filter_dilation: Any = (1, 1),
+    filter_dilation: Any = 1,
     num_groups: int = 1,
 ) -> Variable:
-    """The gradient of `conv2d` with respect to its filters."""
-    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups)
+    """The gradient of a convolution with respect to its filters."""
+    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups, rank)
     x, g = _declared("input_shape", input, input_shape), as_variable(output_grad)
-    shape = _full_shape("filter_shape", filter_shape, [g.shape[1], x.shape[1] // num_groups])
-    return ConvFilterGrad(geometry)(x, g, shape)
+    inferred = [g.shape[1], x.shape[1] // num_groups]
+    return ConvFilterGrad(geometry)(
+        x, g, _full_shape("filter_shape", filter_shape, inferred, rank + 2)
+    )
+
+
+conv2d_grad_wrt_inputs, conv3d_grad_wrt_inputs = (partial(conv_grad_wrt_inputs, n) for n in (2, 3))
+conv2d_grad_wrt_weights, conv3d_grad_wrt_weights = (
+    partial(conv_grad_wrt_weights, n) for n in (2, 3)
+)

@@ -9,13 +9,13 @@ import numpy as np
 
 from symfx import dtypes
 from symfx.dtypes import Array
-from symfx.graph import Apply, Constant, Variable, as_variable
+from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
 from symfx.index import Position, Reader
 from symfx.scalar import Scalar
 
 from .elemwise import ceil, operands_of
 from .shapes import integer_scalar, static_int
-from .views import View, broadcast_to
+from .views import Broadcast, View, broadcast_to
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,12 @@ def alloc(value: Any, *shape: Any) -> Variable:
 
 def zeros(shape: Any, dtype: Any = None) -> Variable:
     return broadcast_to(np.zeros((), dtypes.checked(dtype)), shape)
+
+
+def is_zero(x: Variable) -> bool:
+    """Whether `x` is known to hold only zeros."""
+    fill = operands(x)[0] if isinstance(producer(x), Broadcast) else x
+    return isinstance(fill, Constant) and not fill.varying and not fill.data.any()
 
 
 def ones(shape: Any, dtype: Any = None) -> Variable:

@@ -53,6 +53,12 @@ class Elemwise(Pointwise):
     arity: int = field(default=1, compare=False, repr=False)
     operations: int = field(default=1, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        _BY_NAME[self.name] = self
+
+    def __reduce__(self) -> Any:
+        return _named, (self.name,)
+
     @property
     def cost(self) -> int:
         return self.operations
@@ -114,6 +120,13 @@ class Elemwise(Pointwise):
 
     def __str__(self) -> str:
         return self.name
+
+
+_BY_NAME: dict[str, Elemwise] = {}
+
+
+def _named(name: str) -> Elemwise:
+    return _BY_NAME[name]
 
 
 def _sets_the_shape(x: Variable, inputs: Sequence[Variable]) -> bool:
@@ -210,10 +223,10 @@ mul: Elemwise = Elemwise(
 true_div: Elemwise = Elemwise(
     "true_div", np.divide, operator.truediv, lambda g, y, a, b: (g / b, -g * y / b), "ratio", 2
 )
-int_div = Elemwise(
+int_div: Elemwise = Elemwise(
     "int_div", np.floor_divide, lambda a, b: elementary.divide_floor(a, b)[0], arity=2, operations=8
 )
-mod = Elemwise(
+mod: Elemwise = Elemwise(
     "mod",
     np.mod,
     lambda a, b: elementary.divide_floor(a, b)[1],
@@ -221,13 +234,15 @@ mod = Elemwise(
     arity=2,
     operations=8,
 )
-pow = Elemwise("pow", _power, elementary.power, _power_derivative, arity=2, operations=8)
+pow: Elemwise = Elemwise("pow", _power, elementary.power, _power_derivative, arity=2, operations=8)
 neg: Elemwise = Elemwise("neg", np.negative, operator.neg, lambda g, y, x: -g)
-abs_ = Elemwise("abs", np.abs, operator.abs, lambda g, y, x: g * sgn(x))
+abs_: Elemwise = Elemwise("abs", np.abs, operator.abs, lambda g, y, x: g * sgn(x))
 sgn: Elemwise = Elemwise("sgn", np.sign, _sign, operations=6)
 sqr = Elemwise("sqr", lambda x: x * x, lambda x: x * x, lambda g, y, x: g * x * 2, "any")
-inv = Elemwise("inv", lambda x: 1 / x, lambda x: 1 / x, lambda g, y, x: -g * y * y, "ratio")
-sqrt = Elemwise("sqrt", np.sqrt, _primitive("sqrt"), lambda g, y, x: g / (2 * y), "float")
+inv: Elemwise = Elemwise(
+    "inv", lambda x: 1 / x, lambda x: 1 / x, lambda g, y, x: -g * y * y, "ratio"
+)
+sqrt: Elemwise = Elemwise("sqrt", np.sqrt, _primitive("sqrt"), lambda g, y, x: g / (2 * y), "float")
 
 exp: Elemwise = _real("exp", lambda g, y, x: g * y)
 expm1 = _real("expm1", lambda g, y, x: g * exp(x))
@@ -270,14 +285,18 @@ _ROUND = {
     "half_away_from_zero": _rounding("round_half_away", _round_away, elementary.round_away),
 }
 
-lt, le = _operator("lt", operator.lt, "test"), _operator("le", operator.le, "test")
-gt, ge = _operator("gt", operator.gt, "test"), _operator("ge", operator.ge, "test")
-eq, neq = _operator("eq", Scalar.eq, "test"), _operator("neq", Scalar.ne, "test")
-and_, or_ = _operator("and_", operator.and_, "bits"), _operator("or_", operator.or_, "bits")
-xor = _operator("xor", operator.xor, "bits")
-invert = Elemwise("invert", np.invert, operator.invert, kind="bits")
-isnan = Elemwise("isnan", np.isnan, lambda x: x.ne(x), kind="test")
-isinf = Elemwise(
+lt: Elemwise = _operator("lt", operator.lt, "test")
+le: Elemwise = _operator("le", operator.le, "test")
+gt: Elemwise = _operator("gt", operator.gt, "test")
+ge: Elemwise = _operator("ge", operator.ge, "test")
+eq: Elemwise = _operator("eq", Scalar.eq, "test")
+neq: Elemwise = _operator("neq", Scalar.ne, "test")
+and_: Elemwise = _operator("and_", operator.and_, "bits")
+or_: Elemwise = _operator("or_", operator.or_, "bits")
+xor: Elemwise = _operator("xor", operator.xor, "bits")
+invert: Elemwise = Elemwise("invert", np.invert, operator.invert, kind="bits")
+isnan: Elemwise = Elemwise("isnan", np.isnan, lambda x: x.ne(x), kind="test")
+isinf: Elemwise = Elemwise(
     "isinf", np.isinf, lambda x: abs(x).eq(math.inf) if x.is_float else x.ne(x), kind="test"
 )
 

@@ -10,14 +10,15 @@ import numpy as np
 
 from symfx import dtypes
 from symfx.dtypes import Array
+from symfx.extent import marks
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
 from symfx.index import Index, Position, Reader, broadcast, loops
 from symfx.scalar import Scalar, clamp, const, select
 
 from .base import Primitive, broadcast_shapes
-from .creation import Iota, zeros_like
+from .creation import Iota, is_zero, zeros_like
 from .elemwise import operands_of
-from .shapes import as_shape, static_shape
+from .shapes import as_shape, static_int, static_shape
 from .views import broadcast_to, sum_to
 
 
@@ -59,11 +60,12 @@ class Key:
         shapes = [p.type.shape for p, k in zip(parts, with_operand, strict=True) if k == "index"]
         self.block_shape: Any = broadcast_shapes(*shapes)
         start = indexed[0] if indexed and indexed[-1] - indexed[0] < len(indexed) else 0
+        start -= kinds[:start].count("gap")
         self.block = range(start, start + len(self.block_shape))
         self.entries: list[Entry] = []
         self.shape: list[Any] = []
         numbers, axis, operand = iter(static_shape(layout)), 0, 0
-        for kind in kinds:
+        for kind in (kind for kind in kinds if kind != "gap"):
             extent = 1 if kind == "new" else x.type.shape[axis]
             step, length = (next(numbers), next(numbers)) if kind == "slice" else (1, extent)
             if step == 0:
@@ -126,6 +128,19 @@ class Key:
                 return entry
         return None
 
+    def _block(self, entry: Entry) -> int | None:
+        """If a slice is one of equal parts of its axis: which. Kernels then loop part by part."""
+        start = static_int(self.parts[entry.operand])
+        if start is None or entry.step != 1 or any(marks([start, entry.length, entry.extent])):
+            return None
+        is_part = entry.length > 1 and not start % entry.length and not entry.extent % entry.length
+        return start // entry.length if is_part else None
+
+    def is_whole(self) -> bool:
+        """Whether the selection is the tensor."""
+        kept = (e.kind in ("all", "slice") and e.step == 1 for e in self.entries)
+        return all(kept) and all(e.length == e.extent for e in self.entries)
+
     def inverse(self, at: Position, parts: Sequence[Reader]) -> tuple[Scalar, list[Index]]:
         """Whether a position in the tensor is selected, and where. It needs no block, or a counter."""
         inside, position, counter = const(True, "bool"), [Index()] * len(self.shape), self.counter()
@@ -141,6 +156,9 @@ class Key:
         for entry in self.entries:
             if entry.kind == "all":
                 position[entry.place] = at[entry.axis]
+            elif entry.kind == "slice" and (block := self._block(entry)) is not None:
+                position[entry.place] = at[entry.axis] % entry.length
+                inside &= (at[entry.axis] // entry.length).scalar().eq(block)
             elif entry.kind == "slice":
                 distance = at[entry.axis].scalar() - parts[entry.operand](())
                 distance = distance if entry.step > 0 else -distance
@@ -152,6 +170,9 @@ class Key:
         return inside, position
 
 
+_PLAIN = {"new": None, "all": slice(None), "gap": ...}
+
+
 def _numpy_key(kinds: Sequence[str], layout: Array, parts: Sequence[Array]) -> tuple[Any, ...]:
     key: list[Any] = []
     numbers, rest = iter(layout.tolist()), iter(parts)
@@ -161,12 +182,12 @@ def _numpy_key(kinds: Sequence[str], layout: Array, parts: Sequence[Array]) -> t
             stop = start + step * length
             key.append(slice(start, stop if stop >= 0 else None, step) if length else slice(0))
         else:
-            key.append(next(rest) if kind == "index" else None if kind == "new" else slice(None))
+            key.append(next(rest) if kind == "index" else _PLAIN[kind])
     return tuple(key)
 
 
 def _show(kinds: Sequence[str]) -> str:
-    return ",".join({"all": ":", "new": "None"}.get(kind, kind) for kind in kinds)
+    return ",".join({"all": ":", "new": "None", "gap": "..."}.get(kind, kind) for kind in kinds)
 
 
 @dataclass(frozen=True)
@@ -204,6 +225,9 @@ class Subtensor(Primitive):
 
     def faults(self, node: Apply) -> list[Variable]:
         return self._key(node.inputs).faults()
+
+    def simplify(self, node: Apply) -> Variable | None:
+        return node.inputs[0] if self._key(node.inputs).is_whole() else None
 
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,)
@@ -257,6 +281,12 @@ class IncSubtensor(Primitive):
     def faults(self, node: Apply) -> list[Variable]:
         return self._key(node.inputs).faults()
 
+    def simplify(self, node: Apply) -> Variable | None:
+        x, y, *_ = node.inputs
+        if not self._key(node.inputs).is_whole():
+            return None
+        return x + y if self.add and not is_zero(x) else broadcast_to(y, x.shape)
+
     def expand(self, node: Apply) -> Variable | None:
         empty = 0 in (*self._key(node.inputs).shape, *node.inputs[0].extents)
         return node.inputs[0] if empty else None
@@ -271,7 +301,9 @@ class IncSubtensor(Primitive):
         old, new = x(at), y(broadcast(position, node.inputs[1].extents))
         return select(inside, old + new if self.add else new, old)
 
-    def scatter(self, node: Apply, x: Reader, y: Reader, _: Reader, *parts: Reader) -> Scatter:
+    def scatter(
+        self, node: Apply, output: Reader, x: Reader, y: Reader, _: Reader, *parts: Reader
+    ) -> Scatter:
         key = self._key(node.inputs)
         every, at = loops(key.shape)
         serial = [loop for axis in key.block for loop in at[axis].terms]

@@ -15,7 +15,9 @@ from symfx.scalar import Scalar, clamp, const, select
 
 from .base import Pointwise
 from .indexing import Subtensor
-from .shapes import ShapeOf, as_shape, integer_scalar, shape_items
+from .running import nonzero
+from .shapes import ShapeOf, as_shape, integer_scalar, lengths, shape_items
+from .views import SpecifyShape
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,17 @@ def _slice(extent: Variable, entry: slice) -> list[Variable]:
 
 def _index(entry: Any) -> Variable:
     index = as_variable(np.zeros(0, "int64") if isinstance(entry, list) and not entry else entry)
-    if index.dtype == "bool":
-        raise TypeError("indexing by a boolean mask is not supported; use T.switch")
+    if index.dtype == "bool" and not index.ndim:
+        raise TypeError("a boolean index needs at least one axis")
     if index.dtype in dtypes.FLOATS:
         raise TypeError(f"an index must hold integers, not {index.dtype}")
     return index
+
+
+def _axes_taken(entry: Any) -> int:
+    if isinstance(entry, Variable) and entry.dtype == "bool":
+        return entry.ndim
+    return entry is not None and entry is not ...
 
 
 def subtensor(x: Any, key: Any) -> Variable:
@@ -84,27 +92,33 @@ def subtensor(x: Any, key: Any) -> Variable:
         if not any(isinstance(i, Variable) for i in (key.start, key.stop, key.step)):
             return as_shape(items[key])
 
-    entries = list(key) if isinstance(key, tuple) else [key]
-    missing = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    given = key if isinstance(key, tuple) else (key,)
+    entries = [e if e is None or e is ... or isinstance(e, slice) else _index(e) for e in given]
+    missing = x.ndim - sum(map(_axes_taken, entries))
     gaps = [i for i, entry in enumerate(entries) if entry is ...]
     if missing < 0 or len(gaps) > 1:
         raise IndexError(f"too many indices for {x}, which is {x.type}")
     gap = gaps[0] if gaps else len(entries)
-    entries[gap : gap + 1] = [slice(None)] * missing
+    if missing or not 0 < gap < len(entries) - 1:  # even an empty one parts two index arrays
+        entries[gap : gap + 1] = [slice(None)] * missing
 
     kinds: list[str] = []
     layout: list[Variable] = []
     parts: list[Variable] = []
     for entry in entries:
-        if entry is None:
-            kinds.append("new")
-        elif not isinstance(entry, slice):
-            kinds.append("index")
-            parts.append(_index(entry))
+        axis = sum(kind not in ("new", "gap") for kind in kinds)
+        if entry is None or entry is ...:
+            kinds.append("new" if entry is None else "gap")
+        elif isinstance(entry, Variable):
+            indices = [entry]
+            if entry.dtype == "bool":
+                indices = nonzero(SpecifyShape(IndexError)(entry, lengths(x)[axis:][: entry.ndim]))
+            kinds += ["index"] * len(indices)
+            parts += indices
         elif entry.start is entry.stop is entry.step is None:
             kinds.append("all")
         else:
-            start, *numbers = _slice(ShapeOf(len(kinds) - kinds.count("new"))(x), entry)
+            start, *numbers = _slice(ShapeOf(axis)(x), entry)
             kinds.append("slice")
             parts.append(start)
             layout += numbers

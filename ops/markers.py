@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ from symfx.checks import check_choice
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, TensorType, Variable, as_variable
 
-from .base import Primitive
-from .views import broadcast_to
+from .base import Primitive, normal_axes
+from .elemwise import clip, mul
+from .shapes import lengths
+from .views import broadcast_to, specify_shape
 
 ROLES = (
     "weight",
@@ -61,6 +63,48 @@ class StraightThrough(Identity):
 
     def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
         return [None, broadcast_to(g, inputs[1].shape)]
+
+
+@dataclass(frozen=True)
+class ChangeGradient(Identity):
+    """Scales the gradient by `numbers[0]`, or clips it to them, or gives none."""
+
+    how: str
+    numbers: tuple[float, ...] = ()
+
+    def sources(self, node: Apply, output: int) -> Sequence[int]:
+        return () if self.how == "disconnected" else (0,)
+
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+        return [(clip if self.how == "clip" else mul)(g, *self.numbers)] if self.numbers else []
+
+    def __str__(self) -> str:
+        return f"{self.how.title()}Grad"
+
+
+@dataclass(frozen=True)
+class WithGradient(Identity):
+    """The first input is computed from the others, whose gradients are `rule(*others, g)`."""
+
+    rule: Callable[..., Any]
+
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+        grads = self.rule(*inputs[1:], g)
+        grads = grads if isinstance(grads, (list, tuple)) else [grads]
+        if len(grads) != len(inputs) - 1:
+            raise ValueError(f"expected {len(inputs) - 1} gradients, not {len(grads)}")
+        return [None, *grads]
+
+
+@dataclass(frozen=True)
+class Unbroadcast(Identity):
+    """Forgets that some axes have length 1."""
+
+    axes: tuple[int, ...]
+
+    def make_node(self, x: Any) -> Apply:
+        shape = [None if axis in self.axes else n for axis, n in enumerate(x.type.shape)]
+        return self.node([x], x.dtype, shape)
 
 
 class Request(NamedTuple):
@@ -138,3 +182,48 @@ def straight_through(y: Any, z: Any) -> Variable:
     """The value of `y`, with the gradient going to `z` instead."""
     result: Variable = StraightThrough()(y, z)
     return result
+
+
+def zero_grad(x: Any) -> Variable:
+    """`x`, with a gradient of zero."""
+    return ChangeGradient("zero")(x)
+
+
+def disconnected_grad(x: Any) -> Variable:
+    """`x`, as if the cost did not depend on it by this way."""
+    return ChangeGradient("disconnected")(x)
+
+
+def grad_clip(x: Any, lower_bound: float, upper_bound: float) -> Variable:
+    """`x`, with each element of its gradient clipped."""
+    if not lower_bound <= upper_bound:
+        raise ValueError(f"grad_clip: the bounds {lower_bound} and {upper_bound} are out of order")
+    return ChangeGradient("clip", (float(lower_bound), float(upper_bound)))(x)
+
+
+def grad_scale(x: Any, multiplier: float) -> Variable:
+    return ChangeGradient("scale", (float(multiplier),))(x)
+
+
+def patternbroadcast(x: Any, broadcastable: Sequence[bool]) -> Variable:
+    """`x`, with a type in which just these axes have length 1."""
+    x = as_variable(x)
+    if len(broadcastable) != x.ndim:
+        raise ValueError(f"the pattern {broadcastable} does not suit {x.type}")
+    pairs = list(zip(map(bool, broadcastable), x.broadcastable, strict=True))
+    if (True, False) in pairs:
+        x = specify_shape(
+            x, [1 if one else n for one, n in zip(broadcastable, lengths(x), strict=True)]
+        )
+    forgotten = tuple(axis for axis, pair in enumerate(pairs) if pair == (False, True))
+    return Unbroadcast(forgotten)(x) if forgotten else x
+
+
+def addbroadcast(x: Variable, *axes: int) -> Variable:
+    chosen = normal_axes(axes, x.ndim)
+    return patternbroadcast(x, [one or a in chosen for a, one in enumerate(x.broadcastable)])
+
+
+def unbroadcast(x: Variable, *axes: int) -> Variable:
+    chosen = normal_axes(axes, x.ndim)
+    return patternbroadcast(x, [one and a not in chosen for a, one in enumerate(x.broadcastable)])

@@ -17,7 +17,7 @@ from symfx.scalar import evaluator
 
 from .base import Primitive, normal_axes
 from .creation import arange
-from .elemwise import Elemwise, exp, log, rectify, round
+from .elemwise import Elemwise, clip, exp, expm1, log, minimum, rectify, round, switch
 from .shapes import lengths
 from .views import reshape, shape_padleft
 
@@ -139,3 +139,20 @@ def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
 def binary_crossentropy(output: Any, target: Any) -> Variable:
     p, t = as_variable(output), as_variable(target)
     return -(t * log(p) + (1.0 - t) * log(1.0 - p))
+
+
+def elu(x: Any, alpha: Any = 1) -> Variable:
+    x = as_variable(x)
+    return switch(x > 0, x, alpha * expm1(minimum(x, 0)))
+
+
+def selu(x: Any) -> Variable:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def softsign(x: Any) -> Variable:
+    return as_variable(x) / (1 + abs(as_variable(x)))
+
+
+def hard_sigmoid(x: Any) -> Variable:
+    return clip(as_variable(x) * 0.2 + 0.5, 0, 1)

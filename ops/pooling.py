@@ -192,20 +192,56 @@ def pool_2d(
     array([[4, 5],
            [7, 8]])
     """
+    return _pool(2, input, ws, ignore_border, stride, pad, mode, ties)
+
+
+def pool_3d(
+    input: Any,
+    ws: Any,
+    ignore_border: bool | None = False,
+    stride: Any = None,
+    pad: Any = 0,
+    mode: str = "max",
+    ties: str = "all",
+) -> Variable:
+    """As `pool_2d`, over the last three axes."""
+    return _pool(3, input, ws, ignore_border, stride, pad, mode, ties)
+
+
+def _gathered(rank: int, x: Variable, ws: Any, stride: Any, mode: str) -> Variable:
+    """Pooling with windows whose sizes are symbolic."""
+    first = x.ndim - rank
+    for i, (size, step) in enumerate(zip(as_shape(ws, rank), as_shape(stride, rank), strict=True)):
+        starts = arange(0, lengths(x)[first + 2 * i] - size + 1, step)
+        x = x[*[slice(None)] * (first + 2 * i), shape_padright(starts) + arange(size)]
+    return getattr(x, "mean" if "average" in mode else mode)(range(first + 1, x.ndim, 2))
+
+
+def _pool(
+    rank: int, input: Any, ws: Any, ignore_border: Any, stride: Any, pad: Any, mode: str, ties: str
+) -> Variable:
     check_choice("mode", mode, ("max", "sum", "average_inc_pad", "average_exc_pad"))
     check_choice("ties", ties, ("all", "first"))
-    x, sizes, pads = as_variable(input), per_axis("ws", ws, 2, 1), per_axis("pad", pad, 2, 0)
-    steps = sizes if stride is None else per_axis("stride", stride, 2, 1)
+    given = [n for own in (ws, stride) for n in (own if isinstance(own, (list, tuple)) else [own])]
+    if any(isinstance(n, Variable) for n in given):
+        if not ignore_border or np.any(pad) or ties != "all":
+            raise ValueError("a symbolic window needs ignore_border=True, no padding and all ties")
+        return _gathered(rank, as_variable(input), ws, ws if stride is None else stride, mode)
+    x, sizes, pads = as_variable(input), per_axis("ws", ws, rank, 1), per_axis("pad", pad, rank, 0)
+    steps = sizes if stride is None else per_axis("stride", stride, rank, 1)
     slides = tuple(map(Slide, sizes, steps, pads))
     if any(slide.pad >= slide.size for slide in slides):
-        raise ValueError(f"pool_2d: the padding {pads} must be smaller than the window {sizes}")
+        raise ValueError(
+            f"pool_{rank}d: the padding {pads} must be smaller than the window {sizes}"
+        )
     if mode == "max":
         return Pool(slides, not ignore_border, "max", ties)(x)
     total = Pool(slides, not ignore_border, "sum")(x if x.dtype in FLOATS else x.astype("int64"))
     if mode == "sum":
         return total
-    cells = []
-    for slide, n, count in zip(slides, lengths(x)[-2:], lengths(total)[-2:], strict=True):
+    cells = as_variable(np.int64(1))
+    for slide, n, count in zip(slides, lengths(x)[-rank:], lengths(total)[-rank:], strict=True):
         start, margin = arange(count) * slide.stride - slide.pad, slide.pad * ("inc" in mode)
-        cells.append(minimum(start + slide.size, n + margin) - maximum(start, -margin))
-    return total / (shape_padright(cells[0]) * cells[1])
+        side = minimum(start + slide.size, n + margin) - maximum(start, -margin)
+        cells = shape_padright(cells) * side
+    return total / cells

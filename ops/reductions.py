@@ -115,11 +115,15 @@ class ArgExtreme(Primitive):
         return f"Arg{self.kind}"
 
 
+def total_dtype(dtype: str) -> str:
+    """Of a sum or a product."""
+    return dtype if dtype in FLOATS else "uint64" if dtype in dtypes.UNSIGNED else "int64"
+
+
 def _reduce(kind: str, x: Any, axis: Any, dtype: Any, keepdims: bool) -> Variable:
     x = as_variable(x)
     if dtype is None:
-        widened = "uint64" if x.dtype in dtypes.UNSIGNED else "int64"
-        dtype = x.dtype if x.dtype in FLOATS or kind in ("max", "min") else widened
+        dtype = x.dtype if kind in ("max", "min") else total_dtype(x.dtype)
     axes = tuple(sorted(normal_axes(axis, x.ndim)))
     result: Variable = Reduce(kind, axes, dtypes.checked(dtype))(x) if axes else x.astype(dtype)
     return restore_axes(result, axes) if keepdims else result

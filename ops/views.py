@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from symfx.dtypes import Array
-from symfx.graph import Apply, Variable, as_variable, show_shape
+from symfx.graph import Apply, TensorType, Variable, as_variable, show_shape
 from symfx.index import Index, Position, Reader, broadcast, regroup
 from symfx.scalar import Scalar
 
@@ -114,6 +114,21 @@ class Reshape(Shaping, View):
         return x(regroup(at, node.outputs[0].extents, node.inputs[0].extents))
 
 
+@dataclass(frozen=True)
+class SpecifyShape(Shaping, View):
+    """The tensor, which must have the shape."""
+
+    error: type[Exception] = ValueError
+
+    def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
+        if not TensorType("bool", source).admits(target):
+            raise self.error(f"expected the shape {show_shape(target)}, not {show_shape(source)}")
+        return [b if a is None else a for a, b in zip(source, target, strict=True)]
+
+    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
+        return [g]
+
+
 def _check_stretch(small: tuple[Any, ...], large: tuple[Any, ...]) -> None:
     pairs = zip(small[::-1], large[::-1], strict=False)
     if len(small) > len(large) or any(a not in (1, None, b) and b is not None for a, b in pairs):
@@ -186,9 +201,12 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
     return dimshuffle(x, order)
 
 
-def squeeze(x: Any) -> Variable:
-    """Drop the axes that are known to have length 1."""
-    return dimshuffle(x, [axis for axis, n in enumerate(as_variable(x).type.shape) if n != 1])
+def squeeze(x: Any, axis: Any = None) -> Variable:
+    """Drop axes of length 1: by default, those that are known to have it."""
+    x = as_variable(x)
+    if axis is not None:
+        return DimShuffle(tuple(a for a in range(x.ndim) if a not in normal_axes(axis, x.ndim)))(x)
+    return dimshuffle(x, [a for a, n in enumerate(x.type.shape) if n != 1])
 
 
 def restore_axes(x: Variable, axes: Sequence[int]) -> Variable:
@@ -225,6 +243,11 @@ def flatten(x: Any, ndim: int = 1) -> Variable:
     return (
         x if ndim == x.ndim else reshape(x, [*extents[: ndim - 1], product_of(extents[ndim - 1 :])])
     )
+
+
+def specify_shape(x: Any, shape: Any) -> Variable:
+    """`x`. It is an error if its shape turns out to be another."""
+    return SpecifyShape()(x, as_shape(shape, as_variable(x).ndim))
 
 
 def broadcast_to(x: Any, shape: Any) -> Variable:

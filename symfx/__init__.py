@@ -3,10 +3,12 @@
 from symfx import _checkout  # noqa: F401
 
 # isort: split
-from symfx import codegen, nn, ops, optim, tensor  # noqa: F401
+from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
 from symfx.checkpoint import CheckpointError, load, save
+from symfx.cloning import clone
 from symfx.codegen import DeviceError
 from symfx.compile import Function, function
+from symfx.elementwise import elementwise
 from symfx.export import export_codes, export_onnx
 from symfx.formats import (
     MX,
@@ -21,9 +23,11 @@ from symfx.formats import (
     float_format,
     number_format,
 )
-from symfx.gradient import DisconnectedInputError, grad
+from symfx.gradient import DisconnectedInputError, Lop, Rop, grad
 from symfx.graph import Apply, Constant, Op, Variable
-from symfx.ops import Overflow, Quantize, RangeUpdate, mark, quantize, straight_through
+from symfx.loops.interface import foldl, foldr, reduce, scan, until
+from symfx.loops.interface import map_ as map
+from symfx.ops import Overflow, Quantize, RangeUpdate, ifelse, mark, quantize, straight_through
 from symfx.precision import Precision, Site
 from symfx.printing import dprint, show, to_dot, to_networkx
 from symfx.search import search_widths
@@ -35,12 +39,13 @@ from symfx.verify import GradientError, verify_grad
 
 __version__ = "0.1.0"
 __all__ = [
-    "Accumulator", "Apply", "Binary", "CheckpointError", "Constant", "DeviceError",
+    "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "Constant", "DeviceError",
     "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
-    "GradientError", "MX", "MissingInputError", "Op", "Overflow", "Precision", "Quantize",
-    "RandomStreams", "RangeUpdate", "Scaled", "SharedVariable", "Site", "Ternary",
-    "UnusedInputError", "Variable", "config", "dprint", "export_codes", "export_onnx",
-    "float_format", "function", "grad", "load", "mark", "nn", "number_format", "optim", "quantize",
-    "save", "search_widths", "shared", "show", "straight_through", "tensor", "to_dot",
-    "to_networkx", "verify_grad",
+    "GradientError", "Lop", "MissingInputError", "Op", "Overflow", "Precision", "Quantize",
+    "RandomStreams", "RangeUpdate", "Rop", "Scaled", "SharedVariable", "Site", "Ternary",
+    "UnusedInputError", "Variable", "clone", "config", "dprint", "elementwise", "export_codes",
+    "export_onnx", "float_format", "foldl", "foldr", "function", "grad", "gradient", "ifelse",
+    "load", "map", "mark", "nn", "number_format", "optim", "quantize", "reduce", "save", "scan",
+    "search_widths", "shared", "show", "straight_through", "tensor", "to_dot", "to_networkx",
+    "until", "verify_grad",
 ]  # fmt: skip

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from symfx import codegen, viewer
+from symfx import codegen, ops, viewer
 from symfx.checks import check_choice
 from symfx.dtypes import Array
 from symfx.formats import Accumulator
@@ -42,12 +42,13 @@ class Function:
         name: str | None,
         downcast: bool,
         check_finite: bool,
+        lazy: bool = False,
     ) -> None:
         self.name, self.device, self.precision = name, device, precision
         self._layout, self._bind = layout, Binder(graph.inputs, downcast)
         exact = precision is not None and precision.accumulator is not None
         finite = set(graph.updates) if check_finite else None
-        self._options = Options(device, finite, exact, bool(config.format_analysis))
+        self._options = Options(device, finite, exact, bool(config.format_analysis), lazy)
         self._placement = None if precision is None else Placement(precision)
         self._equipment = Equipment(self._placement)
         self._passes = run_passes(graph, self._placement, self._equipment)
@@ -145,7 +146,8 @@ class Function:
     def _observe(self, variables: list[Variable], args: Any, named: Any) -> list[Array]:
         """The values of some variables of `graph`."""
         if (key := tuple(variables)) not in self._observers:
-            graph = Graph(self.graph.inputs, variables)
+            whole = ops.over_time(self.graph.roots, variables)
+            graph = Graph(self.graph.inputs, [whole[x] for x in variables])
             self._observers[key] = Program(graph, self._options._replace(finite=None))
         return self._observers[key](self._bind(args, named))
 
@@ -162,6 +164,12 @@ class Function:
     def _repr_html_(self) -> str:
         return viewer.framed(self._page())
 
+    def __reduce__(self) -> Any:
+        """A copy has its own state, and compiles again."""
+        options, checks = self._options, self._options.finite is not None
+        head = self._passes["input"], self._layout, self.precision, self.device, self.name
+        return Function, (*head, self._bind.downcast, checks, options.lazy)
+
     def __repr__(self) -> str:
         inputs = ", ".join(map(repr, self.graph.inputs))
         return f"<symfx function {self.name or ''}({inputs}) on {self.device}>"
@@ -176,6 +184,7 @@ def function(
     device: str = "auto",
     *,
     check_finite: bool = False,
+    lazy: bool = False,
     name: str | None = None,
     no_default_updates: bool | Sequence[Variable] = False,
     on_unused_input: str | None = None,
@@ -191,7 +200,8 @@ def function(
     and a call that fails changes none of it. `givens` replaces variables anywhere in the graph.
     `precision` rounds the graph's weights, activations, gradients and updates. `device` is "cpu",
     "cuda", "numpy", or "auto" for CUDA where it works and otherwise the CPU. With `check_finite`,
-    a call whose outputs or updates hold NaN or infinity fails and names the op at fault.
+    a call whose outputs or updates hold NaN or infinity fails and names the op at fault. A small `lazy`
+    function on the CPU is compiled only once it has run for a while, which changes no result.
 
     Theano's `mode`, `profile`, `accept_inplace` and `rebuild_strict` are accepted and unused.
 
@@ -212,4 +222,4 @@ def function(
     graph = build_graph(inputs, outputs, updates, givens, no_default_updates, unused)
     device, downcast = codegen.choose_device(device), bool(allow_input_downcast)
     with LOCK:
-        return Function(graph, layout, precision, device, name, downcast, check_finite)
+        return Function(graph, layout, precision, device, name, downcast, check_finite, bool(lazy))

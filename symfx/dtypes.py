@@ -12,7 +12,7 @@ Array = NDArray[Any]
 
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
-FLOATS = ("float32", "float64")
+FLOATS = ("float16", "float32", "float64")
 DTYPES = ("bool", *SIGNED, *UNSIGNED, *FLOATS)
 
 # How the compiler holds the integer codes of fixed-point values.
@@ -30,14 +30,14 @@ def checked(dtype: Any) -> str:
     if dtype is None or (isinstance(dtype, str) and dtype == "floatX"):
         return config.floatX
     name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
-    if name == "float16":
-        raise TypeError(
-            "tensors cannot have dtype float16: keep them in float32, "
-            "and round with sx.quantize(x, sx.float_format('float16'))"
-        )
     if name not in DTYPES:
         raise TypeError(f"tensors cannot have dtype {name}; choose from {', '.join(DTYPES)}")
     return name
+
+
+def in_memory(dtype: str) -> str:
+    """As what kernels load and store a dtype."""
+    return {"bool": "uint8", "float16": "uint16"}.get(dtype, dtype)
 
 
 def promote(dtypes: Iterable[str]) -> str:

@@ -1,17 +1,21 @@
-"""Reverse-mode differentiation."""
+"""Gradients, higher derivatives, and ways to change what flows back."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from symfx import ops
+from symfx.backprop import NullTypeGradError, Undefined, differentiate, disconnected
 from symfx.checks import check_choice
-from symfx.dtypes import FLOATS
-from symfx.graph import Apply, Variable, as_variable, describe
-from symfx.origin import inheriting, locate
-from symfx.rewrite import toposort, value_inputs
+from symfx.graph import Op, Variable, as_variable
+from symfx.ops import disconnected_grad, grad_clip, grad_scale, zero_grad
+
+__all__ = [
+    "DisconnectedInputError", "Lop", "NullTypeGradError", "Rop", "disconnected_grad", "grad",
+    "grad_clip", "grad_scale", "grad_undefined", "hessian", "jacobian", "zero_grad",
+]  # fmt: skip
 
 
 class DisconnectedInputError(ValueError):
@@ -45,7 +49,7 @@ def grad(
 
     seeds = {x: ops.operands_of(x, g)[1] for x, g in known.items()}
     request = ops.Request(cost, variables, seeds, constants)
-    for x in _disconnected(request):
+    for x in disconnected(request):
         message = f"the cost does not depend on {x}; disconnected_inputs='ignore' gives zeros"
         if disconnected_inputs == "raise":
             raise DisconnectedInputError(message)
@@ -55,66 +59,75 @@ def grad(
     return (tuple(results) if isinstance(wrt, tuple) else results) if many else results[0]
 
 
-def _starts(request: ops.Request) -> list[Variable]:
-    return [*request.known, *([] if request.cost is None else [request.cost])]
+def grad_undefined(op: Op, x_pos: int, x: Variable, comment: str = "") -> Undefined:
+    """For an op's `grad` to return. It is an error only if that gradient is needed."""
+    return Undefined(f"{op} has no gradient for input {x_pos} ({x}). {comment}".strip())
 
 
-def _disconnected(request: ops.Request) -> list[Variable]:
-    reached = set(_starts(request))
-    for node in reversed(toposort(_starts(request), follow=value_inputs)):
-        for k, output in enumerate(node.outputs):
-            if output in reached:
-                reached.update(node.inputs[i] for i in node.op.sources(node, k))
-    return [x for x in request.wrt if x not in reached]
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, (list, tuple)) else [items]
 
 
-def differentiate(request: ops.Request) -> list[Variable]:
-    """The backward graph of a request."""
-    blocked = set(request.constants)
-    order = toposort(_starts(request), blocked, value_inputs)
-    active = set(request.wrt)  # what a gradient has to reach
-    for node in order:
-        for k, output in enumerate(node.outputs):
-            if any(node.inputs[i] in active for i in node.op.sources(node, k)):
-                active.update([output] if output.dtype in FLOATS else [])
-
-    grads = {x: _seed(x, g) for x, g in request.known.items()}
-    if request.cost is not None and request.cost.dtype in FLOATS:
-        grads.setdefault(request.cost, ops.cast(1, request.cost.dtype))
-    for node in reversed(order):
-        flowing = [y for y in node.outputs if y in grads and y.dtype in FLOATS and y not in blocked]
-        sources = {i for y in flowing for i in node.op.sources(node, y.index)}
-        wanted = [i for i in sorted(sources) if node.inputs[i] in active]
-        if not wanted:
-            continue
-        with inheriting(node.origin):
-            terms = _pull(node, [grads[y] if y in flowing else _zeros(y) for y in node.outputs])
-            for x, term in ((node.inputs[i], terms[i]) for i in wanted):
-                if term is not None and x.dtype in FLOATS and x not in request.known:
-                    term = ops.cast(term, x.dtype)
-                    grads[x] = grads[x] + term if x in grads else term
-    return [grads[x] if x in grads else _zeros(x) for x in request.wrt]
+def _like(model: Any, results: list[Variable]) -> Any:
+    return type(model)(results) if isinstance(model, (list, tuple)) else results[0]
 
 
-def _zeros(x: Variable) -> Variable:
-    return ops.zeros(x.shape, x.dtype if x.dtype in FLOATS else None)
+def _paired(variables: Any, points: Any) -> dict[Variable, Variable]:
+    """Each variable as a key of its own, since one known gradient must not replace another."""
+    variables, points = _listed(variables), [as_variable(v) for v in _listed(points)]
+    if [x.ndim for x in variables] != [v.ndim for v in points]:
+        raise ValueError(f"{variables} need one evaluation point each, of the same rank")
+    return {ops.Identity()(x): v for x, v in zip(variables, points, strict=True)}
 
 
-def _seed(x: Variable, g: Variable) -> Variable:
-    fit = ops.reshape if g.ndim > x.ndim else ops.broadcast_to
-    return fit(ops.cast(g, x.dtype if x.dtype in FLOATS else None), x.shape)
+def Lop(
+    f: Any,
+    wrt: Any,
+    eval_points: Any,
+    consider_constant: Iterable[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """`eval_points`, shaped like `f`, times the Jacobian of `f`."""
+    return grad(None, wrt, consider_constant, disconnected_inputs, _paired(f, eval_points))
 
 
-def _pull(node: Apply, grads: list[Variable]) -> Sequence[Variable | None]:
-    try:
-        terms = node.op.L_op(list(node.inputs), list(node.outputs), grads)
-        if not isinstance(terms, (list, tuple)) or len(terms) != len(node.inputs):
-            raise ValueError("grad must return a list with one gradient for each input")
-        variables = [None if term is None else as_variable(term) for term in terms]
-        for x, term in zip(node.inputs, variables, strict=True):
-            if term is not None and term.ndim != x.ndim:
-                raise ValueError(f"grad returned {term.type} for an input of {x.type}")
-        return variables
-    except Exception as error:
-        locate(error, describe(node.op, node.inputs), node.origin)
-        raise
+def Rop(f: Any, wrt: Any, eval_points: Any, disconnected_outputs: str = "raise") -> Any:
+    """The Jacobian of `f` times `eval_points`, which are shaped like `wrt`.
+
+    `Lop` is linear in its points, so this is its gradient with respect to them.
+    """
+    points = [ops.zeros_like(y) for y in _listed(f)]
+    pulled = Lop(_listed(f), _listed(wrt), points, None, "ignore")
+    for y in _listed(f):
+        request = ops.Request(None, _listed(wrt), {y: y}, [])
+        if len(disconnected(request)) == len(request.wrt):
+            grad(None, wrt, None, disconnected_outputs, {y: y})  # raises or warns
+    return _like(f, Lop(pulled, points, eval_points, None, "ignore"))
+
+
+def jacobian(
+    expression: Variable,
+    wrt: Any,
+    consider_constant: Iterable[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """The gradient of each element: its shape is that of `expression`, then that of `wrt`."""
+    if not expression.ndim:
+        return grad(expression, wrt, consider_constant, disconnected_inputs)
+    step = ops.Step()(expression.size)
+    unit = ops.reshape(ops.eq(ops.arange(expression.size), step), expression.shape)
+    rows = Lop(expression, _listed(wrt), unit, consider_constant, disconnected_inputs)
+    pairs = zip(ops.Loop(step, collected=rows).run(), _listed(wrt), strict=True)
+    return _like(wrt, [ops.reshape(stack, [*expression.shape, *x.shape]) for stack, x in pairs])
+
+
+def hessian(
+    cost: Variable,
+    wrt: Any,
+    consider_constant: Iterable[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """The second derivatives of a scalar, for a variable or for each of a list on its own."""
+    slopes = grad(cost, _listed(wrt), consider_constant, disconnected_inputs)
+    pairs = zip(slopes, _listed(wrt), strict=True)
+    return _like(wrt, [jacobian(g, x, consider_constant, "ignore") for g, x in pairs])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.operators import Operators
-from symfx.origin import current_origin, locate
+from symfx.origin import Origin, current_origin, inheriting, locate
 
 Shape = tuple[int | None, ...]
 
@@ -31,6 +33,7 @@ class TensorType:
         dtype: Any,
         shape: Iterable[int | None] = (),
         broadcastable: Iterable[bool] | None = None,
+        name: str | None = None,  # Theano's, which had no effect
     ) -> None:
         extents = shape if broadcastable is None else map(bool, broadcastable)
         object.__setattr__(self, "dtype", dtypes.checked(dtype))
@@ -77,12 +80,15 @@ class Variable(Operators):
     `==` compares identity, so variables serve as keys. `T.eq` compares values.
     """
 
+    owner: Apply | None = None
+    loops: frozenset[Variable] = frozenset()
+    """The step counters of the loops within which it changes."""
+
     def __init__(self, type: TensorType, name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"a variable's name must be a string or None, not {name!r}")
         self.type = type
         self.name = name
-        self.owner: Apply | None = None
         self.index = 0
 
     @property
@@ -104,6 +110,23 @@ class Variable(Operators):
             raise ValueError(f"the shape of {self} is not known yet: {self.type}")
         return self.type.shape  # type: ignore[return-value]
 
+    @functools.cached_property
+    def tag(self) -> SimpleNamespace:
+        """A place for the user's notes."""
+        return SimpleNamespace()
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_functions", "loops", "owner")
+        return {key: value for key, value in vars(self).items() if key not in derived}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The nodes go first, in order, so that pickling one finds the earlier ones done."""
+        if self.owner is None:
+            return super().__reduce_ex__(protocol)
+        nodes = toposort([self])
+        roots = [x for node in nodes for x in node.inputs if x.owner is None]
+        return _output_of_last, (roots, nodes, self.index), self.__getstate__()
+
     def __bool__(self) -> bool:
         if self.dtype == "bool":
             raise TypeError("a symbolic condition has no truth value; use T.switch")
@@ -113,6 +136,10 @@ class Variable(Operators):
         if self.name is not None:
             return self.name
         return f"<{self.type}>" if self.owner is None else f"{self.owner.op}.{self.index}"
+
+
+def _output_of_last(roots: list[Variable], nodes: list[Apply], index: int) -> Variable:
+    return nodes[-1].outputs[index]
 
 
 class Constant(Variable):
@@ -168,19 +195,36 @@ class Apply:
         self.origin = current_origin()
         for index, output in enumerate(outputs):
             output.owner, output.index = self, index
+        if loops := op.loops(self):
+            for output in outputs:
+                output.loops = loops
+
+    def __reduce__(self) -> Any:
+        inputs = [x if x.owner is None else (x.owner, x.index) for x in self.inputs]
+        return _restored, (self.op, inputs, [(y.type, y.name) for y in self.outputs], self.origin)
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.inputs))})"
 
 
+def _restored(op: Op, inputs: list[Any], outputs: list[Any], origin: Origin) -> Apply:
+    variables = [x if isinstance(x, Variable) else x[0].outputs[x[1]] for x in inputs]
+    with inheriting(origin):
+        return Apply(op, variables, [type(name) for type, name in outputs])
+
+
 class Op:
     """An operation on tensors, with Theano's signatures.
 
-    A subclass that defines `make_node` and `perform` runs on every device, by way of the host.
+    A subclass with `perform`, and `make_node` or else `itypes` and `otypes`, runs on every device,
+    by way of the host.
     With `grad` it is differentiable. Ops whose `__props__` are equal are merged.
     """
 
     __props__: tuple[str, ...] | None = None
+    itypes: Sequence[TensorType] | None = None
+    otypes: Sequence[TensorType] | None = None
+    default_output: int | None = None
 
     @property
     def _shown(self) -> int | None:
@@ -189,7 +233,12 @@ class Op:
 
     def make_node(self, *inputs: Any) -> Apply:
         """Check the inputs and return the node that computes the outputs from them."""
-        raise NotImplementedError(f"{self} has no make_node method")
+        if self.itypes is None or self.otypes is None:
+            raise NotImplementedError(f"{self} has no make_node method, nor itypes and otypes")
+        variables = [as_variable(x) for x in inputs]
+        if [(x.dtype, x.ndim) for x in variables] != [(t.dtype, t.ndim) for t in self.itypes]:
+            raise TypeError(f"the inputs must be {', '.join(map(str, self.itypes))}")
+        return Apply(self, variables, [type() for type in self.otypes])
 
     def perform(self, node: Apply, inputs: list[Array], output_storage: list[list[Any]]) -> None:
         """Compute with NumPy, and put output `i` in `output_storage[i][0]`."""
@@ -207,19 +256,30 @@ class Op:
 
     def sources(self, node: Apply, output: int) -> Sequence[int]:
         """The positions of the inputs on whose values an output depends."""
-        return range(len(node.inputs))
+        pattern = self.connection_pattern(node)
+        return [i for i in range(len(node.inputs)) if pattern is None or pattern[i][output]]
+
+    def connection_pattern(self, node: Apply) -> Sequence[Sequence[bool]] | None:
+        """For each input, whether each output depends on its values. None says that all do."""
+        return None
+
+    def loops(self, node: Apply) -> frozenset[Variable]:
+        """The `loops` of the outputs."""
+        return frozenset().union(*(x.loops for x in node.inputs))
 
     def remake(self, node: Apply, inputs: list[Variable]) -> Apply:
         """`node` on other inputs."""
         return Apply(self, inputs, [output.type() for output in node.outputs])
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: Any, return_list: bool = False, **options: Any) -> Any:
         try:
             outputs = self.make_node(*inputs, **options).outputs
         except (TypeError, ValueError, IndexError) as error:
             locate(error, describe(self, inputs), current_origin())
             raise
-        return outputs[0] if len(outputs) == 1 else outputs
+        if self.default_output is not None:
+            outputs = [outputs[self.default_output]]
+        return outputs[0] if len(outputs) == 1 and not return_list else outputs
 
     def _identity(self) -> object:
         if self.__props__ is None:
@@ -251,3 +311,23 @@ def producer(variable: Variable) -> Op | None:
 
 def operands(variable: Variable) -> list[Variable]:
     return [] if variable.owner is None else variable.owner.inputs
+
+
+def toposort(
+    roots: Iterable[Variable],
+    stop: Container[Variable] = (),
+    follow: Callable[[Apply], Sequence[Variable]] = lambda node: node.inputs,
+) -> list[Apply]:
+    """The nodes that compute `roots`, depth first, without those behind a variable in `stop`."""
+    order: list[Apply] = []
+    seen: set[Apply] = set()
+    stack: list[Variable | Apply] = list(roots)[::-1]  # type: ignore[assignment]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Apply):
+            order.append(item)
+        elif item.owner is not None and item.owner not in seen and item not in stop:
+            seen.add(item.owner)
+            stack.append(item.owner)
+            stack.extend(reversed(follow(item.owner)))
+    return order

@@ -82,6 +82,11 @@ class Grids:
 
     def visit(self, node: Apply) -> None:
         """Take in a node, after those that it reads."""
+        if isinstance(node.op, ops.Scan):
+            loop = ops.Loop.of(node)
+            for x, stack in zip(loop.collected, node.outputs[len(loop.carries) :], strict=True):
+                self.found[stack] = self[x]
+            return
         y = node.outputs[0]
         grid = self._derive(node) if y.dtype in FLOATS else None
         if grid and grid.bound > 2**24:  # rounding keeps a value on its grid, but may raise it

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
+from symfx import dtypes, ops
 from symfx.dtypes import Array
-from symfx.graph import Apply, Constant, TensorType, Variable, describe
+from symfx.graph import Apply, Constant, TensorType, Variable, describe, toposort
+from symfx.loops.host import HostLoop
 from symfx.origin import locate
-from symfx.rewrite import toposort
+from symfx.rewrite import Graph
 
 
 def perform(node: Apply, inputs: list[Array]) -> list[Array]:
@@ -45,8 +46,13 @@ class Values(dict[Variable, Array]):
 class Interpreter:
     def __init__(self, results: Sequence[Variable]) -> None:
         self.results = results
-        self.nodes = toposort(results)
-        last = {x: node for node in self.nodes for x in (*node.inputs, *node.outputs)}
+        self.nodes = toposort(results, follow=ops.needs)
+        self.loops = {
+            node: HostLoop(ops.Loop.of(node), _interpreted).standing_for(node)
+            for node in self.nodes
+            if isinstance(node.op, ops.Scan)
+        }
+        last = {x: node for node in self.nodes for x in (*ops.needs(node), *node.outputs)}
         for x in results:
             last.pop(x, None)
         self.dying: dict[Apply, list[Variable]] = {node: [] for node in self.nodes}
@@ -57,7 +63,8 @@ class Interpreter:
         """The results; with `keep`, every intermediate value too."""
         values = Values(leaves)
         for node in self.nodes:
-            outputs = perform(node, [values[x] for x in node.inputs])
+            actual = self.loops.get(node, node)
+            outputs = perform(actual, [values[x] for x in actual.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
             for x in () if keep else self.dying[node]:
                 values.pop(x, None)
@@ -66,6 +73,11 @@ class Interpreter:
     def __call__(self, leaves: Mapping[Variable, Array]) -> list[Array]:
         values = self.values(leaves)
         return [values[x] for x in self.results]
+
+
+def _interpreted(graph: Graph) -> Callable[[list[Array]], list[Array]]:
+    run = Interpreter(graph.outputs)
+    return lambda arguments: run(dict(zip(graph.inputs, arguments, strict=True)))
 
 
 def evaluate(results: Sequence[Variable], leaves: Mapping[Variable, Array]) -> list[Array]:
@@ -83,7 +95,7 @@ def raise_first_fault(
 
     culprit, x = None, first_bad(finite)
     while x is not None and x.owner is not None:
-        culprit, x = x.owner, first_bad(x.owner.inputs)
+        culprit, x = x.owner, first_bad(ops.needs(x.owner))
     if culprit is not None:
         cause = "" if x is None else f", from {x}, which holds one"
         error = FloatingPointError(f"{culprit.op} gave NaN or infinity{cause}")

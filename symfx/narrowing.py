@@ -12,10 +12,10 @@ import numpy as np
 
 from symfx import ops
 from symfx.dtypes import FLOATS, HALF, NO_CODE, POISON
-from symfx.graph import Apply, Constant, Variable, operands, producer
+from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
 from symfx.grids import Grid, Grids
 from symfx.index import Summing, is_long
-from symfx.rewrite import merging, remake, toposort
+from symfx.rewrite import merging, remake
 from symfx.specialise import Concrete, Guard
 
 

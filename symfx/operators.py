@@ -1,11 +1,11 @@
 """The operators and NumPy-style methods of variables.
 
-They are found in `symfx.ops` when they are called, because the ops are built on the graph.
+They are found in `symfx.ops` and `symfx.tensor` when they are called, because the ops are built on the graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import symfx
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def _forward(name: str) -> Callable[..., Variable]:
     def method(self: Any, *args: Any, **options: Any) -> Any:
-        return getattr(symfx.ops, name)(self, *args, **options)
+        function = getattr(symfx.ops, name, None) or getattr(symfx.tensor, name)
+        return function(self, *args, **options)
 
     method.__doc__ = f"`T.{name}` of this variable."
     return method
@@ -63,6 +64,41 @@ class Operators:
     flatten, ravel = _forward("flatten"), _forward("flatten")
     squeeze, swapaxes = _forward("squeeze"), _forward("swapaxes")
     zeros_like, ones_like = _forward("zeros_like"), _forward("ones_like")
+    cumsum, cumprod, fill = _forward("cumsum"), _forward("cumprod"), _forward("fill")
+    sort, argsort, searchsorted = _forward("sort"), _forward("argsort"), _forward("searchsorted")
+    nonzero, nonzero_values = _forward("nonzero"), _forward("nonzero_values")
+    repeat, take, norm, ptp = (
+        _forward("repeat"),
+        _forward("take"),
+        _forward("norm"),
+        _forward("ptp"),
+    )
+    diagonal, trace = _forward("diagonal"), _forward("trace")
+
+    def __pos__(self: Any) -> Variable:
+        return self
+
+    def __divmod__(self, other: Any) -> tuple[Variable, Variable]:
+        return self // other, self % other
+
+    def compress(self, condition: Any, axis: int | None = None) -> Variable:
+        return symfx.tensor.compress(condition, self, axis)
+
+    def copy(self, name: str | None = None) -> Variable:
+        """The same value as a variable of its own."""
+        result = symfx.ops.Identity()(self)
+        result.name = name
+        return result
+
+    def eval(self, inputs_to_values: Mapping[Variable, Any] | None = None) -> Any:
+        """The value, given those of its inputs. The function that computes it is kept."""
+        values, kept = dict(inputs_to_values or {}), vars(self).setdefault("_functions", {})
+        if (inputs := tuple(values)) not in kept:
+            kept[inputs] = self._compiled(inputs)
+        return kept[inputs](*values.values())
+
+    def _compiled(self, inputs: Sequence[Variable]) -> Callable[..., Any]:
+        return symfx.function(inputs, self, on_unused_input="ignore", lazy=True)
 
     @property
     def shape(self) -> Variable:
@@ -84,6 +120,8 @@ class Operators:
         return symfx.ops.dimshuffle(self, _unpacked(pattern))
 
     def reshape(self, *shape: Any, ndim: int | None = None) -> Variable:
+        if len(shape) == 2 and _unpacked(shape[:1]) is shape[0]:  # Theano's (shape, ndim)
+            return symfx.ops.reshape(self, *shape)
         return symfx.ops.reshape(self, _unpacked(shape), ndim)
 
     def __iter__(self: Any) -> Iterator[Variable]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import networkx as nx
 
 from symfx import ops
-from symfx.gradient import differentiate
+from symfx.backprop import differentiate
 from symfx.graph import Apply, Variable
 from symfx.precision.equipment import Equipment
 from symfx.precision.placement import Placement

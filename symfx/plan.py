@@ -12,11 +12,11 @@ import numpy as np
 from symfx import codegen, ops
 from symfx.accumulating import accumulate
 from symfx.dtypes import FLOATS, Array
-from symfx.graph import Variable
+from symfx.graph import Variable, toposort
 from symfx.grids import Grids
 from symfx.interpret import Interpreter, raise_first_fault
 from symfx.narrowing import in_float64, narrow
-from symfx.rewrite import leaves, toposort
+from symfx.rewrite import leaves
 from symfx.specialise import Concrete, Guard, expand
 from symfx.state import SharedVariable, Width
 
@@ -27,6 +27,7 @@ class Options(NamedTuple):
     """The shared variables whose updates are checked for NaN and infinity, along with the outputs."""
     exact: bool = False
     analysis: bool = True
+    lazy: bool = False
 
 
 class Plan:
@@ -108,13 +109,13 @@ class Plan:
 class Variant:
     """The kernels of a plan, under one set of assumptions."""
 
-    def __init__(self, graph: Concrete, device: str) -> None:
+    def __init__(self, graph: Concrete, device: str, lazy: bool) -> None:
         self.graph = graph
         # A device that runs behind the host would report a bad argument late.
         self.host_guards = [g for g in graph.guards if device == "cuda" and _on_host(g, graph)]
         self.host_check = Interpreter([guard.condition for guard in self.host_guards])
         guards = [guard for guard in graph.guards if guard not in self.host_guards]
-        self.executable = codegen.executable(replace(graph, guards=guards), device)
+        self.executable = codegen.executable(replace(graph, guards=guards), device, lazy)
         self.run = self._check_and_run if self.host_guards else self.executable.run
 
     def _check_and_run(self, arguments: list[Array]) -> list[Array]:
@@ -140,10 +141,10 @@ class CompiledPlan(Plan):
         self.stages["narrow"] = self.variant.graph
 
     def _variant(self, masks: Mapping[Variable, Array], codes: bool) -> Variant:
-        device, _, exact, analysis = self.options
+        device, _, exact, analysis, lazy = self.options
         container = codegen.container(device) if codes and analysis else None
         graph = narrow(self.stages["expand"], self._grids(masks), container, exact)
-        return Variant(replace(graph, ordered=exact), device)
+        return Variant(replace(graph, ordered=exact), device, lazy)
 
     @functools.cached_property
     def _without_codes(self) -> Variant:
@@ -175,15 +176,17 @@ def _is_mask(array: Array) -> bool:
 
 
 def _on_host(guard: Guard, graph: Concrete) -> bool:
-    heavy = any(isinstance(node.op, ops.Contraction) for node in toposort([guard.condition]))
+    heavy = any(isinstance(n.op, (ops.Contraction, ops.Scan)) for n in toposort([guard.condition]))
     reads_state = any(x in graph.state for x in leaves([guard.condition]))
-    return bool(guard.node or guard.assumption) and not heavy and not reads_state
+    is_simple = not heavy and not reads_state and not guard.condition.loops
+    return bool(guard.node or guard.assumption) and is_simple
 
 
 def make_plan(plan: Plan, known: Mapping[Variable, Array], last: bool) -> Plan:
     """`plan`, compiled if that is worth it. `known` has the arguments of its first call."""
     # Before the last stage, index arithmetic and the arguments of users' ops are the host's business.
     scalars = not plan.graph.state and not any(x.ndim for x in plan.graph.arguments)
+    scalars &= not plan.interpreter.loops
     if plan.options.device == "numpy" or (not last and (scalars or not plan.interpreter.nodes)):
         return plan
     return CompiledPlan(plan, known)

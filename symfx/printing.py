@@ -13,8 +13,8 @@ import networkx as nx
 
 from symfx import files, viewer
 from symfx.compile import Function
-from symfx.graph import Apply, Constant, Variable
-from symfx.rewrite import Graph, shown_inputs, toposort
+from symfx.graph import Apply, Constant, Variable, toposort
+from symfx.rewrite import Graph, shown_inputs
 from symfx.state import SharedVariable
 
 

@@ -11,11 +11,13 @@ from symfx.dtypes import Array
 from symfx.extent import Varying, derived
 from symfx.graph import Constant, Variable
 from symfx.interpret import perform
+from symfx.loops.host import with_host_loops
 from symfx.plan import Options, Plan, make_plan
 from symfx.rewrite import Graph, leaves
 from symfx.specialise import specialise
 from symfx.staging import Stage, split
 from symfx.state import LOCK, SharedVariable, Width
+from symfx.widening import widen
 
 PLANS = 32  # kept for each stage; the least recently used goes first
 
@@ -82,7 +84,8 @@ class Planner:
 class Program:
     def __init__(self, graph: Graph, options: Options):
         self.graph = graph
-        stages = split(graph)
+        inner = options._replace(finite=None)
+        stages = split(with_host_loops(widen(graph), lambda body: Program(body, inner)))
         self.planners = [Planner(stage, stages[:i], options) for i, stage in enumerate(stages)]
         self.latest: list[Plan] = []
         self._repeats: object = None  # what a call must match to go straight to the latest plan

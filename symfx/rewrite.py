@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from symfx.graph import Apply, Constant, Variable, describe
+from symfx.graph import Apply, Constant, Variable, describe, toposort
 from symfx.origin import inheriting, locate
 from symfx.state import SharedVariable
 
@@ -50,26 +50,6 @@ class Graph:
 
     def rewritten(self, visit: Visitor) -> Graph:
         return self.mapped(rebuild(self.roots, visit))
-
-
-def toposort(
-    roots: Iterable[Variable],
-    stop: Container[Variable] = (),
-    follow: Callable[[Apply], Sequence[Variable]] = lambda node: node.inputs,
-) -> list[Apply]:
-    """The nodes that compute `roots`, depth first, without those behind a variable in `stop`."""
-    order: list[Apply] = []
-    seen: set[Apply] = set()
-    stack: list[Variable | Apply] = list(roots)[::-1]  # type: ignore[assignment]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, Apply):
-            order.append(item)
-        elif item.owner is not None and item.owner not in seen and item not in stop:
-            seen.add(item.owner)
-            stack.append(item.owner)
-            stack.extend(reversed(follow(item.owner)))
-    return order
 
 
 def leaves(roots: Sequence[Variable], stop: Container[Variable] = ()) -> list[Variable]:

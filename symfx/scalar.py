@@ -7,6 +7,7 @@ the same description also evaluates on the host.
 
 from __future__ import annotations
 
+import importlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +18,23 @@ import numpy as np
 from symfx.dtypes import FLOATS, Array
 from symfx.extent import Varying
 
-LIBM = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "tanh", "pow", "fmod")
+
+def from_scipy(name: str) -> Callable[..., Any]:
+    """A special function, for which SciPy is imported when it is first called."""
+    return lambda *args: getattr(importlib.import_module("scipy.special"), name)(*args)
+
+
+_IN_NUMPY = (
+    *"exp exp2 expm1 log log1p log2 log10 pow fmod".split(),
+    *"sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh".split(),
+)
+_IN_SCIPY = dict(erf="erf", erfc="erfc", tgamma="gamma", lgamma="gammaln", j0="j0", j1="j1")
+LIBM = (*_IN_NUMPY, *_IN_SCIPY)
 COMPARISONS = ("lt", "le", "eq", "ne")
 NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *COMPARISONS)},
-    **{name: getattr(np, name) for name in (*LIBM, "abs", "sqrt", "copysign")},
+    **{name: getattr(np, name) for name in (*_IN_NUMPY, "abs", "sqrt", "copysign")},
+    **{name: from_scipy(theirs) for name, theirs in _IN_SCIPY.items()},
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
     "div": np.divide,
     "floordiv": np.floor_divide,

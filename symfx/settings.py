@@ -19,8 +19,8 @@ class Config:
 
     @floatX.setter
     def floatX(self, dtype: str) -> None:
-        if dtype not in ("float32", "float64"):
-            raise ValueError(f"floatX must be 'float32' or 'float64', not {dtype!r}")
+        if dtype not in ("float16", "float32", "float64"):
+            raise ValueError(f"floatX must be 'float16', 'float32' or 'float64', not {dtype!r}")
         self._float = str(dtype)
 
 

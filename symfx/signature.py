@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from symfx import dtypes, ops
 from symfx.checks import check_choice
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Constant, Variable, as_variable, operands
-from symfx.rewrite import Graph, leaves
-from symfx.state import SharedVariable
+from symfx.rewrite import Graph, leaves, rebuild
+from symfx.state import Alias, SharedVariable
 
 
 class MissingInputError(ValueError):
@@ -24,7 +25,7 @@ class UnusedInputError(ValueError):
     """An input of a function has no effect."""
 
 
-def _pairs(pairs: Any, what: str) -> list[tuple[Any, Any]]:
+def checked_pairs(pairs: Any, what: str) -> list[tuple[Any, Any]]:
     items = list(pairs.items() if isinstance(pairs, Mapping) else () if pairs is None else pairs)
     for item in items:
         if not isinstance(item, (tuple, list)) or len(item) != 2:
@@ -39,13 +40,22 @@ def _pairs(pairs: Any, what: str) -> list[tuple[Any, Any]]:
     return items
 
 
-def _replacement(old: Variable, new: Any, what: str, cast: bool) -> Variable:
+def replacement(old: Variable, new: Any, what: str, cast: bool) -> Variable:
     if not isinstance(new, Variable):
         new = Constant(dtypes.cast_value(new, old.dtype, f"{what} {old}"))
     elif cast and (old.dtype in FLOATS or (new.dtype not in FLOATS and old.dtype != "bool")):
         new = ops.cast(new, old.dtype)
     if new.dtype != old.dtype or not old.type.admits(new.type.shape):
         raise TypeError(f"{what} {old} must be {old.type}, not {new.type}")
+    return new
+
+
+def checked_updates(updates: Any) -> dict[SharedVariable, Variable]:
+    new: dict[SharedVariable, Variable] = {}
+    for target, value in checked_pairs(updates, "updates"):
+        if not isinstance(target, SharedVariable):
+            raise TypeError(f"only shared variables can be updated, and {target} is not one")
+        new[target] = replacement(target, value, "the update of", True)
     return new
 
 
@@ -57,7 +67,7 @@ def _checked_inputs(inputs: Any) -> list[Variable]:
             raise TypeError(f"{x} has a value, so it cannot be an input; replace it with givens")
         if not isinstance(x, Variable):
             raise TypeError(f"inputs must be symbolic variables, not {x!r}")
-    _pairs([(x, x) for x in inputs], "inputs")
+    checked_pairs([(x, x) for x in inputs], "inputs")
     return list(inputs)
 
 
@@ -70,7 +80,9 @@ def build_graph(
     on_unused_input: str,
 ) -> Graph:
     check_choice("on_unused_input", on_unused_input, ("raise", "warn", "ignore"))
-    given = {k: _replacement(k, v, "the given for", False) for k, v in _pairs(givens, "givens")}
+    given = {
+        k: replacement(k, v, "the given for", False) for k, v in checked_pairs(givens, "givens")
+    }
     parameters = []
     for x in _checked_inputs(inputs):
         if x.owner is not None:  # an intermediate value: the graph is cut there
@@ -79,13 +91,11 @@ def build_graph(
             given[x] = x = x.type(x.name)
         parameters.append(x)
 
-    new: dict[SharedVariable, Variable] = {}
-    for target, value in _pairs(updates, "updates"):
-        if not isinstance(target, SharedVariable):
-            raise TypeError(f"only shared variables can be updated, and {target} is not one")
-        new[target] = _replacement(target, value, "the update of", True)
-
-    results = [as_variable(output) for output in outputs]
+    new, results = checked_updates(updates), [as_variable(output) for output in outputs]
+    for x in (x for x in (*results, *new.values(), *given.values()) if x.loops):
+        raise ValueError(
+            f"{x} exists only within a step of scan; return it from the step, as an output or update"
+        )
     read: set[Variable] = set()
     pending = [*results, *new.values()]
     frozen = () if isinstance(no_default_updates, bool) else no_default_updates
@@ -100,7 +110,7 @@ def build_graph(
                     pending += operands(x)
             elif isinstance(x, SharedVariable) and x.default_update is not None:
                 if no_default_updates is not True and x not in frozen and x not in new:
-                    new[x] = _replacement(x, x.default_update, "the default update of", True)
+                    new[x] = replacement(x, x.default_update, "the default update of", True)
                     pending.append(new[x])
 
     for position, x in enumerate(parameters):
@@ -110,7 +120,19 @@ def build_graph(
             if on_unused_input == "raise":
                 raise UnusedInputError(message)
             warnings.warn(message, stacklevel=3)
-    return Graph(parameters, results, new, [pair for pair in given.items() if pair[0] in read])
+    graph = Graph(parameters, results, new, [pair for pair in given.items() if pair[0] in read])
+    return _without_aliases(graph, [x for x in (*read, *new) if isinstance(x, Alias)])
+
+
+def _without_aliases(graph: Graph, aliases: list[Alias]) -> Graph:
+    """Of several updates to one value, the first counts."""
+    if not aliases:
+        return graph
+    graph = graph.mapped(rebuild(graph.roots, replaced={x: x.original for x in aliases}))
+    updates: dict[SharedVariable, Variable] = {}
+    for x, value in graph.updates.items():
+        updates.setdefault(x.original if isinstance(x, Alias) else x, value)
+    return replace(graph, updates=updates)
 
 
 def check_complete(graph: Graph) -> None:

@@ -8,19 +8,20 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.graph import Apply, Constant, TensorType, Variable, describe, operands, producer
-from symfx.interpret import evaluate
-from symfx.origin import inheriting, locate
-from symfx.rewrite import (
-    Graph,
-    Substitution,
-    Visitor,
-    copy_node,
-    merging,
-    rebuild,
-    remake,
+from symfx.graph import (
+    Apply,
+    Constant,
+    TensorType,
+    Variable,
+    describe,
+    operands,
+    producer,
     toposort,
 )
+from symfx.interpret import evaluate
+from symfx.loops.motion import arrange
+from symfx.origin import inheriting, locate
+from symfx.rewrite import Graph, Substitution, Visitor, copy_node, merging, rebuild, remake
 from symfx.state import SharedVariable
 
 FOLDED = 64  # elements; a larger computation on constants is left to the kernels
@@ -102,7 +103,12 @@ def specialise(
     """
     stand_ins = {x: TensorType(x.dtype, shape)(x.name) for x, shape in shapes.items()}
     new: Substitution = {**stand_ins, **values}
+    graph = _choose_branches(graph, values)
     graph = graph.mapped(rebuild(graph.roots, _settling(expand=False), new))
+    if ops.scans(graph.roots):
+        graph = graph.rewritten(merging())  # now, or two loops could come to share a step later
+        graph = graph.mapped(dict(zip(graph.roots, arrange(graph.roots), strict=True)))
+        graph = graph.rewritten(_settling(expand=False))
     outputs, updates, resized = list(graph.outputs), {}, []
     for target, value in graph.updates.items():
         if not target.type.admits(value.extents):
@@ -117,8 +123,20 @@ def specialise(
     return Concrete(arguments, state, outputs, updates).pruned(), resized
 
 
+def _choose_branches(graph: Graph, values: Mapping[Variable, Constant]) -> Graph:
+    """Before any shape is checked, since the other branch need not be valid."""
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if isinstance(node.op, ops.IfElse) and inputs[0] in values:
+            return [inputs[1 if values[inputs[0]].data else 2]]
+        return remake(node, inputs)
+
+    return graph.mapped(rebuild(graph.roots, visit, {n: n for n in values})) if values else graph
+
+
 def expand(graph: Concrete, finite: Sequence[Variable] = ()) -> Concrete:
     """Break composite ops up, and guard each index and each tensor of `finite`."""
+    finite = [ops.Half()(x) if x.dtype == "float16" else x for x in finite]
     guards = [Guard(ops.isnan(x) | ops.isinf(x), None) for x in finite]
     for node in toposort(graph.roots):
         assert isinstance(node.op, ops.Primitive)
@@ -156,7 +174,7 @@ def _settling(expand: bool) -> Visitor:
             if (result := rule(made)) is not None:
                 settled.update((x, x) for x in inputs)
                 return [rebuild([result], visit, settled).get(result, result)]
-        if all(isinstance(x, Constant) or x in constant for x in inputs):
+        if all(isinstance(x, Constant) or x in constant for x in inputs) and not outputs[0].loops:
             varying = any(x.varying if isinstance(x, Constant) else constant[x] for x in inputs)
             constant.update(dict.fromkeys(outputs, varying))
             if any(x in large or math.prod(x.extents) > FOLDED for x in inputs):

@@ -19,26 +19,40 @@ class Stage(NamedTuple):
     host_nodes: list[Apply]  # performed on the outputs
 
 
+def _is_static(x: Variable) -> bool:
+    """Whether a value is known as soon as shapes are."""
+    pending, seen = [x], set()
+    while pending:
+        x = pending.pop()
+        op = producer(x)
+        if x in seen or isinstance(x, Constant) or isinstance(op, ops.ShapeOf):
+            continue
+        if not isinstance(op, ops.Primitive) or isinstance(op, ops.Step):
+            return False
+        seen.add(x)
+        pending += operands(x)
+    return True
+
+
+def dynamic_extents(node: Apply) -> list[Variable]:
+    """The integers on which a node's shapes depend, and that its inputs' shapes do not tell."""
+    if not isinstance(node.op, ops.Primitive):
+        return []
+    shapes = [node.inputs[i] for i in node.op.shape_inputs]
+    items = [n for x in shapes for n in (operands(x) if producer(x) == ops.Pack() else [x])]
+    return [n for n in items if isinstance(node.op, ops.IfElse) or not _is_static(n)]
+
+
 def split(graph: Graph) -> list[Stage]:
     level: dict[Variable, int] = defaultdict(int)  # the first stage that can compute a variable
-    static: set[Variable] = set()  # known as soon as shapes are
     extents: dict[int, dict[Variable, None]] = defaultdict(dict)
     host_nodes: dict[int, list[Apply]] = defaultdict(list)
-
-    def is_static(x: Variable) -> bool:
-        return x in static or isinstance(x, Constant)
-
     for node in graph.toposort():
         stage = max((level[x] for x in node.inputs), default=0)
-        if isinstance(node.op, ops.Primitive):
-            for shape in (node.inputs[i] for i in node.op.shape_inputs):
-                for n in operands(shape) if isinstance(producer(shape), ops.Pack) else [shape]:
-                    if not is_static(n):
-                        extents[level[n]][n] = None
-                        stage = max(stage, level[n] + 1)
-            if isinstance(node.op, ops.ShapeOf) or all(map(is_static, node.inputs)):
-                static.update(node.outputs)
-        else:
+        for n in dynamic_extents(node):
+            extents[level[n]][n] = None
+            stage = max(stage, level[n] + 1)
+        if not isinstance(node.op, ops.Primitive):
             host_nodes[stage].append(node)
             stage += 1
         level.update(dict.fromkeys(node.outputs, stage))

@@ -78,7 +78,7 @@ class SharedVariable(Variable):
         self.borrowed = False  # whether the user may hold a reference to the buffer
         self._adopt(value, borrow)
 
-    def get_value(self, borrow: bool = False) -> Array:
+    def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Array:
         """A copy of the value. With `borrow`, it may be the value's own memory."""
         with LOCK:
             if not isinstance(self.buffer, np.ndarray):
@@ -113,9 +113,33 @@ class SharedVariable(Variable):
         self.buffer, self.borrowed = buffer, borrowed
         SharedVariable.moves += 1
 
+    def __getstate__(self) -> dict[str, Any]:
+        value = {"buffer": self.get_value()} if "buffer" in vars(self) else {}
+        return super().__getstate__() | value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "buffer" in state:
+            self._adopt(state["buffer"], borrow=False)
+
     def _adopt(self, value: Array, borrow: bool) -> None:
         borrow = borrow and value.flags.writeable
         self.move(value if borrow else aligned_copy(value), borrow)
+
+
+class Alias(SharedVariable):
+    """Another variable for the same value, with a `default_update` of its own."""
+
+    def __init__(self, original: SharedVariable) -> None:
+        Variable.__init__(self, original.type, original.name)
+        self.original: SharedVariable = getattr(original, "original", original)
+        self.default_update = None
+
+    def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Array:
+        return self.original.get_value(borrow)
+
+    def set_value(self, new_value: Any, borrow: bool = False) -> None:
+        self.original.set_value(new_value, borrow)
 
 
 class Width(SharedVariable):

@@ -1,6 +1,7 @@
 """Every op, beside a function of NumPy or SciPy that gives its value."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ CUBE, WIDE = Arg(("n", 4, 3)), Arg(("n", 70))
 INTS, DIVISORS = Arg(("n", 6), -90, 90, "int8"), Arg(("n", 6), -3, 4, "int8")
 BOOLS, LABELS = Arg(("n", 6), 0, 2, "bool"), Arg(("n",), 0, 6, "int32")
 PICKS = Arg((9,), -6, 6, "int64")
+SHARE = Arg(("n", 6), 0.1, 0.9)
+SPECIAL = "erf erfc erfinv erfcinv erfcx gamma gammaln psi j0 j1".split()
 IMAGES, FILTERS, MAPS = Arg(("n", 2, 4, 5)), Arg((3, 2, 2, 3)), Arg(("n", 3, 3, 3))
 
 
@@ -259,10 +262,44 @@ TABLE = {
         lambda a, t: -t * special.log_expit(a) - (1 - t) * special.log_expit(-a),
         (X, Arg(("n", 6), 0, 1)),
     ),
+    "trigonometric": Row(
+        lambda a: T.arcsin(a) * T.arccos(a) + T.arctan(a) * T.arctan2(a, a - 2) + T.exp2(a),
+        lambda a: np.asin(a) * np.acos(a) + np.atan(a) * np.atan2(a, a - 2) + np.exp2(a),
+        (SHARE,),
+    ),
+    "hyperbolic": Row(
+        lambda a: T.sinh(a) * T.cosh(a) + T.arcsinh(a) * T.arccosh(a + 2) + T.arctanh(a),
+        lambda a: np.sinh(a) * np.cosh(a) + np.asinh(a) * np.acosh(a + 2) + np.atanh(a),
+        (SHARE,),
+    ),
+    "special": Row(
+        lambda a: sum(getattr(T, name)(a) for name in SPECIAL),
+        lambda a: sum(getattr(special, name)(a) for name in SPECIAL),
+        (Arg((6,), 0.1, 0.9),),
+    ),
+    "tri_gamma": Row(T.tri_gamma, lambda a: np.float32(special.polygamma(1, a)), (V,), False),
+    "cumsum": same(lambda a: a.cumsum(0).cumsum(1), X),
+    "cumprod": same(lambda a: (a * (abs(a) > 0.3)).cumprod(1), X),
+    "sort": Row(lambda a: T.sort(a, 0), lambda a: np.sort(a, 0), (X,)),
+    "argsort": Row(T.argsort, lambda a: a.argsort(kind="stable"), (DIVISORS,)),
+    "mask": same(lambda a: a[a > 0], X),
+    "ifelse": Row(
+        lambda a: sx.ifelse(a.size > 6, a[1:], -a), lambda a: a[1:] if a.size > 6 else -a, (X,)
+    ),
+    "scan": Row(
+        lambda a, w: sx.scan(lambda row, h: h * w + row, a, w)[0],
+        lambda a, w: np.array([*accumulate(a, lambda h, row: h * w + row, initial=w)])[1:],
+        (X, Arg((6,), -1, 1)),
+    ),
+    "patterns": Row(
+        lambda a: T.unbroadcast(T.addbroadcast(a[:, :1], 1), 1), lambda a: a[:, :1], (X,)
+    ),
     # Their gradients are not derivatives, and are checked in test_gradient.py.
     "quantize": Row(
         lambda a: sx.quantize(a, sx.Fixed(4, 3)), lambda a: fixed_point(a, 4, 3), (X,), False
     ),
     "straight_through": Row(lambda a: sx.straight_through(a * 2, a), lambda a: a * 2, (X,), False),
+    "grad_clip": Row(lambda a: sx.gradient.grad_clip(a, -9, 9), lambda a: a, (X,)),
+    "elementwise": Row(sx.elementwise(lambda a: a * a, lambda a, g: 2 * a * g), np.square, (X,)),
     "mark": Row(lambda a: sx.mark(a, "a"), lambda a: a, (X,)),
 }

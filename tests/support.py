@@ -23,9 +23,11 @@ def symbolic(array, name=None):
     return T.TensorType(array.dtype, [None] * array.ndim)(name)
 
 
-def run(build, *arrays, device="cpu"):
+def run(build, *arrays, device="cpu", lazy=False):
     inputs = [symbolic(array) for array in arrays]
-    return sx.function(inputs, build(*inputs), device=device, on_unused_input="ignore")(*arrays)
+    return sx.function(inputs, build(*inputs), device=device, on_unused_input="ignore", lazy=lazy)(
+        *arrays
+    )
 
 
 def environment(**settings):
@@ -81,7 +83,7 @@ GFLOAT_MODES = {
 }
 
 
-def small_model(precision, device, conv=False):
+def small_model(precision, device, conv=False, lazy=False):
     """(train, predict, arguments of train) of two layers with momentum."""
     layers = [nn.ConvMaxout(3, 2, 3, pad=1, pool=3, pool_stride=2)] if conv else [nn.Maxout(20, 2)]
     shape = (2, 6, 6) if conv else (40,)
@@ -91,5 +93,5 @@ def small_model(precision, device, conv=False):
     x, y = symbolic(data[0], "x"), T.ivector("y")
     loss = T.nnet.categorical_crossentropy(model(x), y).mean()
     updates = optim.momentum(loss, model.params, 0.1)
-    train = sx.function([x, y], loss, updates, precision=precision, device=device)
-    return train, sx.function([x], model(x), precision=precision, device=device), data
+    train = sx.function([x, y], loss, updates, precision=precision, device=device, lazy=lazy)
+    return train, sx.function([x], model(x), precision=precision, device=device, lazy=lazy), data

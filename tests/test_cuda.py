@@ -18,10 +18,11 @@ GROUPS = {
     "cases": ["cases", "test_cache.py", "test_inspection.py"],
     "codes": ["test_codes.py", "test_launches.py"],
     "kernels": ["test_kernels.py", "test_rounding.py", "test_random.py"],
+    "loops": ["test_scan.py", "test_indexing.py", "test_language.py", "test_derivatives.py"],
     "floats": ["test_floats.py"],
     "scales": ["test_scales.py", "test_accumulators.py", "test_diagnostics.py"],
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
-    "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py"],
+    "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py", "test_copies.py"],
 }
 SLOW = "traces", "networks", "floats", "scales"
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from support import GFLOAT_MODES, run
 
 import symfx as sx
+import symfx.tensor as T
 
 NAMES = ["float16", *(name for name in dir(ml_dtypes) if "float" in name)]
 
@@ -106,3 +107,17 @@ def test_without_subnormals_small_values_go_to_zero_or_the_least_normal(device):
     formats = [sx.Float(3, 2, rounding=r, subnormals=False) for r in ("even", "up")]
     results = run(lambda x: [sx.quantize(x, f) for f in formats], x, device=device)
     assert_array_equal(results, [[0, 0, 0.25, -0.25, 0.3125], [0.25, 0.25, 0.25, 0, 0.3125]])
+
+
+def test_float16_tensors(device):
+    every = np.arange(2**16, dtype="uint16").view("float16")
+    wide = np.array([1 + 2.0**-11 + 2.0**-40, 65519, 65520, -(2.0**-25), 3 * 2.0**-25])
+    w, x, d = sx.shared(np.float16([3, 0.1])), T.vector(dtype="float16"), T.dvector()
+    slope = sx.grad(sx.foldl(lambda a, h: h * a, w, T.ones((), "float16"))[0], w)
+    outputs = [x[::-1], x * x + x / 3, x.astype("float32"), d.astype("float16"), w.sum()]
+    with np.errstate(all="ignore"):
+        expected = [every[::-1], every * every + every / 3, np.float32(every), np.float16(wide)]
+    results = sx.function([x, d], outputs, {w: w - slope}, device=device)(every, wide)
+    for found, value in zip(results, [*expected, np.float16([3, 0.1]).sum()], strict=True):
+        assert_array_equal(found, value, strict=True)
+    assert_array_equal(w.get_value(), np.float16([3, 0.1]) - np.float16([0.1, 3]), strict=True)

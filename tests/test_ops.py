@@ -62,7 +62,7 @@ def test_value_and_gradient(name, device):
 
 
 def concrete_ops(base):
-    for cls in base.__subclasses__():
+    for cls in (cls for cls in base.__subclasses__() if cls.__module__.startswith("symfx")):
         yield from concrete_ops(cls) if cls.__subclasses__() else [cls]
 
 
@@ -79,6 +79,6 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.Pad, ops.Patches, ops.Flip, ops.Contiguous}  # parts of convolutions
     elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_codes.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
-    elsewhere |= {ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
+    elsewhere |= {ops.Half, ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}
     assert {op for op in vars(ops).values() if isinstance(op, ops.Elemwise)} <= used

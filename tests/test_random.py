@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import symfx as sx
@@ -68,3 +68,34 @@ def test_dropout_uses_one_mask_forward_and_backward(device):
     assert_array_equal(value, gradient)
     assert set(value.ravel()) == {0, 4}
     assert value.mean() == pytest.approx(1, abs=0.15)
+
+
+def frequencies(draws, count):
+    return np.bincount(draws.ravel(), minlength=count) / draws.size
+
+
+def test_discrete_distributions():
+    rng, n, p = sx.RandomStreams(1), 20000, np.array([0.2, 0, 0.5, 0.3])
+    draws = [
+        (rng.random_integers([n], 1, 3), [0, 1 / 3, 1 / 3, 1 / 3]),
+        (rng.choice([n], 4, p=p), p),
+        (rng.choice([n // 2, 2], [3, 0]), [0.5, 0, 0, 0.5]),
+        (rng.choice([1], 4, False, np.tile(p, (n, 1))), p),
+        (rng.multinomial([n], 1, p).argmax(1), p),
+        (rng.permutation([n], 4)[:, 2], [0.25] * 4),
+        (rng.binomial([n, 2], np.array([9, 3]), 0.4)[:, 1], stats.binom.pmf(range(4), 3, 0.4)),
+        (rng.poisson([n], 2.5), stats.poisson.pmf(range(25), 2.5)),
+        (rng.poisson([n], 0), [1]),
+    ]
+    for draw, expected in draws:
+        assert_allclose(frequencies(draw.eval(), len(expected)), expected, atol=0.015)
+    large = rng.poisson([2000], 900).eval()
+    assert abs(large.mean() - 900) < 3 and abs(large.std() - 30) < 2
+    assert rng.multinomial(None, [2, 7], [p, p]).eval().sum(1).tolist() == [2, 7]
+    assert sorted(rng.shuffle_row_elements([5, 6, 7]).eval()) == [5, 6, 7]
+
+
+def test_truncated_normal():
+    draws = sx.RandomStreams(1).truncated_normal([20000], 1, 3).eval()
+    law = stats.truncnorm(-2, 2, 1, 3 / stats.truncnorm.std(-2, 2))
+    assert stats.kstest(draws, law.cdf).pvalue > 0.01

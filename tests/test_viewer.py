@@ -34,7 +34,7 @@ def page(browser):
     assert not problems
 
 
-def trainer(device):
+def trainer(device="cpu"):
     x, W = T.matrix(NAME), sx.shared(np.ones((3, 2), "float32"), NAME)
     updates = [(W, W - 0.1 * sx.grad(T.sum(T.tanh(T.dot(x, W))), W))]
     precision = sx.Precision(sx.DynamicFixed(8), diagnostics=1)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import time
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,11 +19,11 @@ from symfx.state import SharedVariable, address_of, aligned_copy, aligned_empty
 from ..errors import GuardFailed
 from ..kernel import Kernel
 from ..memory import Layout, constants_of
-from ..schedule import schedule
+from ..schedule import Block, Schedule, kernels_of
 from ..work import work_of
 from .host import thread_count
 from .loader import HEADER, load_kernels
-from .pool import ENTRY, Job, Task
+from .pool import ENTRY, Job, Repeat, Stage, Task
 from .skeletons import routine_for
 
 OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
@@ -33,17 +34,17 @@ CALL_WORK = 2_000_000  # and worth waking one
 class CpuExecutable:
     def __init__(self, graph: Concrete) -> None:
         self.graph = graph
-        self.schedule = plan = schedule(graph, OPERAND_COST)
-        works = [work_of(kernel).operations for kernel in plan.kernels]
-        threads = thread_count() if sum(works) > CALL_WORK else 1
-        shares = [max(1, min(threads, work // TASK_WORK)) for work in works]
+        self.schedule = plan = Schedule(graph, OPERAND_COST)
+        works = {kernel: work_of(kernel).operations for kernel in plan.kernels}
+        threads = thread_count() if sum(works.values()) > CALL_WORK else 1
+        shares = [max(1, min(threads, n // k.repeats // TASK_WORK)) for k, n in works.items()]
         self.routines = list(map(routine_for, plan.kernels, shares))
 
         outside = [*graph.arguments, *plan.outputs, *graph.state]
         self.constants = constants_of(plan.kernels)
         layout = Layout()
         zeroed = layout.append([plan.flag, *plan.totals], alignment=8)
-        layout.share([[kernel] for kernel in plan.kernels], {*outside, *self.constants})
+        layout.share(list(map(kernels_of, plan.block.items)), {*outside, *self.constants})
         self.arena = aligned_empty([layout.size], "uint8")
         self.zeroed, self.zeros = self.arena.data[: zeroed.stop], bytes(zeroed.stop)
         self.flag = self.arena.data[:4].cast("i")
@@ -60,7 +61,7 @@ class CpuExecutable:
         self.moves = -1
         self.exposed: list[Array] = []
 
-        self.tasks: list[list[Task]] = []  # of each kernel
+        self.tasks: dict[Kernel, list[Task]] = {}
         indices = self.indices.ctypes.data
         entries = load_kernels(self.routines)
         for kernel, routine, share, entry in zip(
@@ -68,10 +69,19 @@ class CpuExecutable:
         ):
             parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
             cuts = [routine.units * part // parts for part in range(parts + 1)]
-            self.tasks.append([Task(entry, *span, indices) for span in itertools.pairwise(cuts)])
+            self.tasks[kernel] = [Task(entry, *span, indices) for span in itertools.pairwise(cuts)]
             indices += 8 * len(routine.parameters)
         self.workspace = max((routine.scratch for routine in self.routines), default=0)
-        self.job = Job(self.tasks, self.slots, self.workspace, max(shares, default=1))
+        self.job = Job(self._stages(plan.block), self.slots, self.workspace, max(shares, default=1))
+
+    def _stages(self, block: Block, after: Mapping[Kernel, Stage] = {}) -> list[Stage]:
+        stages: list[Stage] = []
+        for item in block.items:
+            if isinstance(item, Block):
+                stages.append(Repeat(item.count, self._stages(item, after)))
+            else:
+                stages += [self.tasks[item], after.get(item, [])]
+        return stages
 
     def _bind_state(self) -> None:
         """Point the kernels at the shared values, none of which may overlap one that is updated."""
@@ -104,17 +114,24 @@ class CpuExecutable:
 
     def timed(self, arguments: list[Array]) -> list[float]:
         """A call in which a task after each kernel reads the clock."""
-        times, ordinary = list[float](), self.job
-        clock = ENTRY(lambda *_: times.append(time.perf_counter()))
-        stamp = [Task(ctypes.cast(clock, ctypes.c_void_p).value or 0, 0, 0, 0)]
-        stages = [stamp, stamp, *(stage for own in self.tasks for stage in (own, stamp))]
+        times, numbers, ordinary = list[float](), list[int](), self.job
+
+        def stamp(number: int, *_: int) -> None:
+            times.append(time.perf_counter())
+            numbers.append(number)
+
+        clock = ENTRY(stamp)
+        address = ctypes.cast(clock, ctypes.c_void_p).value or 0
+        stamps = {kernel: [Task(address, n, 0, 0)] for n, kernel in enumerate(self.tasks)}
+        first: list[Stage] = [[Task(address, 0, 0, 0)]] * 2
+        stages = first + self._stages(self.schedule.block, stamps)
         self.job = Job(stages, self.slots, self.workspace, ordinary.threads)
         try:
             with contextlib.suppress(GuardFailed):
                 self.run(arguments)
         finally:
             self.job = ordinary
-        return np.diff(times[1:]).tolist()
+        return np.bincount(numbers[2:], np.diff(times[1:]), len(self.tasks)).tolist()
 
     def listing(self) -> list[tuple[list[Kernel], str]]:
         pairs = zip(self.schedule.kernels, self.routines, strict=True)

@@ -25,7 +25,9 @@ def _llvm(name: str, builder: Any, *args: Any) -> Any:
 
 
 def _libm(name: str, builder: Any, *args: Any) -> Any:
-    return call(builder, name + "f" * is_single(args[0]), args[0].type, *args)
+    result = call(builder, name + "f" * is_single(args[0]), args[0].type, *args)
+    set.add(result.attributes, "nobuiltin")  # or pow(2, x) would become exp2(x), with other bits
+    return result
 
 
 def _begin(builder: Any) -> None:
@@ -56,6 +58,7 @@ _NAMES = {
     **{name: define(partial(_libm, name), 0) for name in LIBM},
     "begin": define(_begin),
     "add_in_any_order": define(lambda b, x, y: b.fadd(x, y, flags=["reassoc"]), 0),
+    "multiply_add": define(microkernel.multiply_add, 0),
     "atomic_add": define(partial(_atomic, "add")),
     "atomic_max": define(partial(_atomic, "max")),
     "pair": define(microkernel.pair, types.int32),

@@ -40,11 +40,14 @@ def _loop(builder: Any, start: Any, stop: Any, step: int = 1) -> Any:
     return cgutils.for_range_slice(builder, start, stop, I64(step))
 
 
+def multiply_add(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    """Of floats. "contract" allows a fused multiply-add, and no more."""
+    return builder.fadd(total, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
+
+
 def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
-    if not isinstance(
-        a.type.element, ir.IntType
-    ):  # "contract" allows a fused multiply-add, no more
-        return builder.fadd(total, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
+    if not isinstance(a.type.element, ir.IntType):
+        return multiply_add(builder, total, a, b)
     group = a.type.element.width // 16
     count = a.type.count * group
     a, b = (builder.bitcast(x, ir.VectorType(I16, count)) for x in (a, b))

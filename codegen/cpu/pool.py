@@ -2,14 +2,14 @@
 
 Threads take the next task from one counter, and wait until everything before its kernel is done.
 No thread is ever waited for unless it holds a task, so a busy machine, a slow wake-up or a fork
-costs only parallelism.
+costs only parallelism. The counter runs on through loops, and each thread follows it through the
+list with a cursor of its own.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import os
 import queue
 import sys
@@ -33,11 +33,19 @@ class Task(NamedTuple):
     indices: int  # the address of the list of its parameters' slots
 
 
+class Repeat(NamedTuple):
+    times: int
+    stages: list[Stage]
+
+
+Stage = list[Task] | Repeat
+DEEPEST = 64  # loops within loops
 ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 _ORDERS = "{ptr, ptr, i64, ptr, i64, i64}"  # one thread's; ctypes is slow to pass them apart
+_TASK = "{ptr, i64, i64, ptr, i64}"  # a row of `_list_rows`
 _DRIVER = f"""
 declare i32 @{_YIELD}()
 
@@ -62,6 +70,7 @@ exit:
 
 define void @symfx_drive(ptr %orders) {{
 entry:
+  %turns = alloca i64, i64 {DEEPEST}
   %all = load {_ORDERS}, ptr %orders
   %next = extractvalue {_ORDERS} %all, 0
   %tasks = extractvalue {_ORDERS} %all, 1
@@ -77,17 +86,43 @@ reset:
   store atomic i64 0, ptr %next seq_cst, align 8
   br label %claim
 claim:
+  %last.row = phi i64 [0, %entry], [0, %reset], [%row, %work]
+  %last.at = phi i64 [0, %entry], [0, %reset], [%at, %work]
   %number = atomicrmw add ptr %next, i64 1 seq_cst
   %valid = icmp slt i64 %number, %count
-  br i1 %valid, label %work, label %finish
+  %anew = icmp slt i64 %number, %last.at
+  %first.row = select i1 %anew, i64 0, i64 %last.row
+  %first.at = select i1 %anew, i64 0, i64 %last.at
+  br i1 %valid, label %seek, label %finish
+seek:
+  %row = phi i64 [%first.row, %claim], [%below, %compare], [%onward, %jump]
+  %at = phi i64 [%first.at, %claim], [%later, %compare], [%at, %jump]
+  %place = getelementptr {_TASK}, ptr %tasks, i64 %row
+  %task = load {_TASK}, ptr %place
+  %kernel = extractvalue {_TASK} %task, 0
+  %start = extractvalue {_TASK} %task, 1
+  %stop = extractvalue {_TASK} %task, 2
+  %indices = extractvalue {_TASK} %task, 3
+  %rank = extractvalue {_TASK} %task, 4
+  %below = add i64 %row, 1
+  %marker = icmp eq ptr %kernel, null
+  br i1 %marker, label %jump, label %compare
+jump:
+  %counter = getelementptr i64, ptr %turns, i64 %start
+  %old = load i64, ptr %counter
+  %fewer = sub i64 %old, 1
+  %enters = icmp ne i64 %stop, 0
+  %left = select i1 %enters, i64 %stop, i64 %fewer
+  store i64 %left, ptr %counter
+  %again = icmp sgt i64 %left, 0
+  %onward = select i1 %again, i64 %rank, i64 %below
+  br label %seek
+compare:
+  %later = add i64 %at, 1
+  %found = icmp eq i64 %at, %number
+  br i1 %found, label %work, label %seek
 work:
-  %place = getelementptr {{ptr, i64, i64, ptr, i64}}, ptr %tasks, i64 %number
-  %task = load {{ptr, i64, i64, ptr, i64}}, ptr %place
-  %kernel = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 0
-  %start = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 1
-  %stop = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 2
-  %indices = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 3
-  %after = extractvalue {{ptr, i64, i64, ptr, i64}} %task, 4
+  %after = sub i64 %number, %rank
   call void @await(ptr %done, i64 %after)
   call void %kernel(i64 %start, i64 %stop, i64 %workspace, ptr %slots, ptr %indices)
   atomicrmw add ptr %done, i64 1 seq_cst
@@ -108,23 +143,38 @@ def _driver() -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
 
 
+def _list_rows(stages: list[Stage], rows: list[tuple[int, ...]], depth: int = 0) -> int:
+    """Append the driver's rows, and return how many tasks a run through them takes.
+
+    A task ends in its rank within its stage. A loop lies between two markers, which are
+    (0, its depth, its count or at the end 0, 0, the row of its first task).
+    """
+    if depth > DEEPEST:
+        raise ValueError(f"loops may be nested {DEEPEST} deep at most")
+    count = 0
+    for stage in stages:
+        if isinstance(stage, Repeat):
+            rows.append((0, depth, stage.times, 0, top := len(rows) + 1))
+            count += stage.times * _list_rows(stage.stages, rows, depth + 1)
+            rows.append((0, depth, 0, 0, top))
+        else:
+            rows += [(*task, rank) for rank, task in enumerate(stage)]
+            count += len(stage)
+    return count
+
+
 class Job:
     """Stages of tasks, each after the last. `slots` has the addresses and integers that they take."""
 
-    def __init__(
-        self, stages: list[list[Task]], slots: Array, workspace: int, threads: int
-    ) -> None:
-        starts = itertools.accumulate(map(len, stages), initial=0)
-        tasks = [
-            (*task, done) for stage, done in zip(stages, starts, strict=False) for task in stage
-        ]
-        self.threads = threads
+    def __init__(self, stages: list[Stage], slots: Array, workspace: int, threads: int) -> None:
+        rows: list[tuple[int, ...]] = []
+        count, self.threads = _list_rows(stages, rows), threads
         self._counters = aligned_empty([32], "int64")  # the next task, and the tasks done
-        self._counters[:] = len(tasks)
-        self._tasks, self._slots = np.array(tasks, "int64"), slots
+        self._counters[:] = count
+        self._tasks, self._slots = np.array(rows, "int64"), slots
         self._workspace = aligned_empty([threads, workspace], "uint8")
         self._workspace[:] = 0  # the spare lanes of a tile must not meet slow subnormals
-        shared = self._counters.ctypes.data, self._tasks.ctypes.data, len(tasks), slots.ctypes.data
+        shared = self._counters.ctypes.data, self._tasks.ctypes.data, count, slots.ctypes.data
         base = self._workspace.ctypes.data
         self._orders = np.array([(*shared, base + i * workspace, i == 0) for i in range(threads)])
         self._calls = [ctypes.c_void_p(row.ctypes.data) for row in self._orders]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from symfx.state import SharedVariable
 from ..errors import GuardFailed
 from ..kernel import Kernel
 from ..memory import Layout, constants_of
-from ..schedule import schedule
+from ..schedule import Block, Schedule
 from . import blas
 from .arguments import Arguments
 from .device import DeviceArray, api, get_device
@@ -36,6 +37,22 @@ class Step(NamedTuple):
     work: Launch | blas.Gemm
 
 
+class Repeat(NamedTuple):
+    """A loop. The graph holds its launches once for each step."""
+
+    times: int
+    steps: list[Step | Repeat]
+
+
+def _unrolled(steps: list[Step | Repeat], once: bool = False) -> Iterator[Step]:
+    for step in steps:
+        if isinstance(step, Step):
+            yield step
+        else:
+            for _ in range(1 if once else step.times):
+                yield from _unrolled(step.steps, once)
+
+
 class CudaExecutable:
     """A call uploads the arguments and launches the graph. It waits only to return an output.
 
@@ -49,17 +66,18 @@ class CudaExecutable:
         if not graph.ordered:
             graph = graph.rewritten(functools.partial(split_long_product, device.multiprocessors))
         self.graph = graph
-        self.schedule = plan = schedule(graph, OPERAND_COST, blas.suits)
-        waves = waves_of(plan)
+        self.schedule = plan = Schedule(graph, OPERAND_COST, blas.suits)
+        waves = waves_of(plan.block)
         self.starts_early = device.capability >= (9, 0)
-        self.steps = [step for wave in waves for step in self._steps(wave)]
+        self.program = self._steps(waves)
+        self.steps = list(_unrolled(self.program, once=True))
         self.launches = [step.work for step in self.steps if isinstance(step.work, Launch)]
         self.functions = dict(zip(self.launches, load_kernels(self.launches), strict=True))
 
         constants, layout = constants_of(plan.kernels), Layout()
         layout.append([plan.flag, *plan.outputs, *constants])
         self.zeroed = layout.append(plan.totals, alignment=8)
-        steps = [[kernel for chain in wave for kernel in chain.kernels] for wave in waves]
+        steps = [[k for chain in wave for k in (chain.loop or chain).kernels] for wave in waves]
         layout.share(steps, {*graph.state, *graph.arguments})
         self.arena = DeviceArray([layout.size], "uint8")
         self.addresses = {x: self.arena.address + at for x, at in layout.offsets.items()}
@@ -74,7 +92,15 @@ class CudaExecutable:
         self.moves = -1
         self.waits = bool(graph.outputs) or any(guard.node is None for guard in graph.guards)
 
-    def _steps(self, wave: list[Chain]) -> Iterator[Step]:
+    def _steps(self, waves: list[list[Chain]]) -> list[Step | Repeat]:
+        steps: list[Step | Repeat] = []
+        for wave in waves:
+            steps += self._launches([chain for chain in wave if chain.kernels])
+            loops: list[Block] = [chain.loop for chain in wave if chain.loop]
+            steps += [Repeat(loop.count, self._steps(waves_of(loop))) for loop in loops]
+        return steps
+
+    def _launches(self, wave: list[Chain]) -> Iterator[Step]:
         gemms = {chain: gemm for chain in wave if (gemm := blas.gemm_of(chain.kernels[0]))}
         if chains := [chain for chain in wave if chain not in gemms]:
             sms = self.device.multiprocessors
@@ -86,14 +112,16 @@ class CudaExecutable:
 
     def _enqueue(self, copy: int, after_step: Callable[[], None] | None = None) -> None:
         """One call's work, on one copy of the arguments."""
-        table = np.array([self.tables[copy].address], "int64")
+        sizes = (8 * len(launch.table) for launch in self.launches)
+        starts = itertools.accumulate(sizes, initial=self.tables[copy].address)
+        places, table = dict(zip(self.launches, starts, strict=False)), np.zeros(1, "int64")
         parameters, follows = np.array([table.ctypes.data], "int64"), False
         self.device.clear(self.arena.address + self.zeroed.start, len(self.zeroed))
-        for _, work in self.steps:
+        for _, work in _unrolled(self.program):
             if isinstance(work, Launch):
+                table[0] = places[work]
                 config = _configuration(work, self.device.stream, follows and self.starts_early)
                 api("cuLaunchKernelEx", config, self.functions[work], parameters.ctypes.data, 0)
-                table += 8 * len(work.table)
             else:
                 work.launch(self.addresses | self.arguments.places[copy])
             follows = isinstance(work, Launch) and after_step is None
@@ -164,12 +192,12 @@ class CudaExecutable:
         self._enqueue(copy, mark)
         self.arguments.release()
         api("cuStreamSynchronize", device.stream)
-        times = [
-            api("cuEventElapsedTime", a, b) / 1e3 for a, b in zip(events, events[1:], strict=False)
-        ]
+        times = dict.fromkeys((id(step) for step in self.steps), 0.0)
+        for step, pair in zip(_unrolled(self.program), itertools.pairwise(events), strict=True):
+            times[id(step)] += api("cuEventElapsedTime", *pair) / 1e3
         for event in events:
             api("cuEventDestroy", event)
-        return times
+        return list(times.values())
 
     def _failed_guard(self) -> Guard | None:
         flag = self.addresses[self.schedule.flag]

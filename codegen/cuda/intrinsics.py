@@ -15,7 +15,7 @@ from numba import cuda  # noqa: E402
 from numba.cuda import types  # noqa: E402
 from numba.cuda.extending import intrinsic  # noqa: E402
 
-from symfx.dtypes import DTYPES  # noqa: E402
+from symfx.dtypes import DTYPES, in_memory  # noqa: E402
 from symfx.scalar import LIBM  # noqa: E402
 
 from ..intrinsics import Definer, call, is_single  # noqa: E402
@@ -170,7 +170,7 @@ _NAMES = {
     **{
         f"{space}_{dtype}": define(partial(emit, dtype), types.CPointer(getattr(types, dtype)))
         for space, emit in (("global", _global), ("shared", _shared))
-        for dtype in DTYPES[1:]
+        for dtype in set(map(in_memory, DTYPES))
     },
     "copysign": define(lambda b, size, sign: _instruction("copysign.{}", b, sign, size), 0),
     "quotient": define(partial(_narrow, "udiv"), 0),

@@ -20,7 +20,7 @@ from symfx.scalar import Scalar, from_half
 
 from ..inlining import footprint
 from ..kernel import Kernel, find, substitute
-from ..schedule import Schedule
+from ..schedule import Block
 from .skeletons import COLUMNS, Share
 from .writer import THREADS, typical
 
@@ -35,15 +35,19 @@ class Chain:
     level: int
     kernels: list[Kernel]
     share: Share | None = None
+    loop: Block | None = None  # in place of kernels
 
 
-def waves_of(plan: Schedule) -> list[list[Chain]]:
+def waves_of(plan: Block) -> list[list[Chain]]:
     """Sets of independent chains, in order."""
-    chains: dict[Kernel, Chain] = {}
+    chains: dict[Kernel | Block, Chain] = {}
     for kernel in TopologicalSorter(
         {k: list(plan.order.pred[k]) for k in plan.order}
     ).static_order():
         level = max((chains[k].level for k in plan.order.pred[kernel]), default=-1)
+        if isinstance(kernel, Block):
+            chains[kernel] = Chain(level + 1, [], loop=kernel)
+            continue
         if not kernel.values:
             chains[kernel] = Chain(level, [])
             continue
@@ -58,10 +62,14 @@ def waves_of(plan: Schedule) -> list[list[Chain]]:
             chain = Chain(level + 1, [kernel])
         chains[kernel] = chain
     waves: dict[int, list[Chain]] = {}
-    for chain in dict.fromkeys(chains[kernel] for kernel in plan.kernels):
+    for chain in dict.fromkeys(chains[kernel] for kernel in plan.items):
         waves.setdefault(chain.level, []).append(chain)
     # Blocks start in order, so the long ones come first.
-    return [sorted(waves[n], key=lambda c: not c.kernels[0].is_product) for n in sorted(waves)]
+    return [sorted(waves[n], key=_is_short) for n in sorted(waves)]
+
+
+def _is_short(chain: Chain) -> bool:
+    return not any(kernel.is_product for kernel in chain.kernels)
 
 
 def _reduce_if_thin(kernel: Kernel) -> None:

@@ -11,12 +11,11 @@ from typing import Any
 from symfx import ops
 from symfx.compile import Function
 from symfx.files import atomic
-from symfx.graph import Apply, Constant, Variable, describe
+from symfx.graph import Apply, Constant, Variable, describe, toposort
 from symfx.interpret import perform
 from symfx.origin import locate
 from symfx.plan import Options
 from symfx.program import Program
-from symfx.rewrite import toposort
 from symfx.specialise import Concrete
 from symfx.state import LOCK, Transient, unique_names
 

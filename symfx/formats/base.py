@@ -12,8 +12,7 @@ import numpy as np
 
 from symfx.dtypes import Array
 from symfx.elementary import round_away
-from symfx.graph import Constant, TensorType, Variable
-from symfx.rewrite import toposort
+from symfx.graph import Constant, TensorType, Variable, toposort
 from symfx.scalar import Scalar, apply, const, select
 
 _DETERMINISTIC: dict[str, Callable[[Scalar], Scalar]] = {
@@ -61,7 +60,7 @@ class Format:
 
     def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
         """`round` in the scalar IR, where the built-in formats are written."""
-        values = {TensorType(v.dtype)(): v for v in (x, noise) if v is not None}
+        values = {TensorType(v.dtype, [None])(): v for v in (x, noise) if v is not None}
         result = self.round(*values)
         if not isinstance(result, Variable):
             raise TypeError(f"{self}.round must return a symbolic tensor, not {result!r}")

@@ -11,12 +11,23 @@ import numpy as np
 from symfx import ops
 from symfx.dtypes import FLOATS
 from symfx.formats import MX, Float, Scaled
-from symfx.graph import Apply, TensorType, Variable
+from symfx.graph import Apply, TensorType, Variable, toposort
 from symfx.precision.placement import Placement
 from symfx.rewrite import Graph, remake
 from symfx.state import History, SharedVariable, Transient
 
 STREAM = 2**31  # Philox's counter word for rounding; random variables count up from 0
+ODD = np.array([0x9E3779B9, 0x85EBCA6B], "uint32")
+
+
+def _for_each_step(keys: Variable, inputs: list[Variable]) -> Variable:
+    """Within loops, the keys move on with each step."""
+    inside = frozenset().union(*(x.loops for x in inputs))
+    for step in (
+        n.outputs[0] for n in toposort(inputs if inside else ()) if n.outputs[0] in inside
+    ):
+        keys = keys * 0x2C1B3C6D + step.astype("uint32") * ODD
+    return keys
 
 
 class Equipment:
@@ -38,11 +49,18 @@ class Equipment:
         self.accumulator = precision._narrow_accumulator if precision and accumulates else None
         self.stateful = bool(graph.updates)
         self.updates: dict[SharedVariable, Variable] = {}
+        self.peaks: dict[SharedVariable, Variable] = {}  # for each history
         seeds = Counter(map(self._seed_of, graph.toposort()))
         self.keys = {
             seed: iter(self._keys(seed, n)) for seed, n in seeds.items() if seed is not None
         }
         graph = graph.rewritten(self._visit)
+        whole = ops.over_time(graph.roots, list(self.peaks.values()))
+        for history, peak in self.peaks.items():
+            steps = tuple(range(whole[peak].ndim - peak.ndim))
+            peak = ops.Peak(steps, finite=True)(whole[peak]) if steps else peak
+            earlier = ops.Recall()(history, peak)
+            self.updates[history] = ops.concatenate([ops.shape_padleft(peak), earlier[:-1]])
         return replace(graph, updates={**graph.updates, **self.updates})
 
     def _accumulates(self, node: Apply) -> bool:
@@ -71,7 +89,7 @@ class Equipment:
 
     def _visit(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         op, seed = node.op, self._seed_of(node)
-        keys = [] if seed is None else [next(self.keys[seed])]
+        keys = [] if seed is None else [_for_each_step(next(self.keys[seed]), inputs)]
         if self._accumulates(node):
             assert isinstance(op, ops.Contraction) and self.accumulator is not None
             return [ops.Accumulated(op, self.accumulator)(*inputs, *keys)]
@@ -102,7 +120,7 @@ class Equipment:
             history = owner._histories[key]
             earlier = ops.Recall()(history, peak)
             if self.trains or op.site is None:
-                self.updates[history] = ops.concatenate([ops.shape_padleft(peak), earlier[:-1]])
+                self.peaks[history] = peak
             highest = ops.Peak((0,), finite=False)(earlier)
             peak = ops.switch(highest > 0, highest, peak)
         return ops.restore_axes(ops.scale_of(format, peak), axes)

@@ -20,12 +20,16 @@ def is_float_state(x: Variable) -> bool:
     return isinstance(x, SharedVariable) and x.dtype in FLOATS
 
 
+def is_float_carry(x: Variable) -> bool:
+    return isinstance(producer(x), ops.Carry) and x.dtype in FLOATS
+
+
 def is_view(node: Apply) -> bool:
     """Whether the output holds values of the first input, unchanged."""
     op = node.op
     if isinstance(op, ops.Cast):
         return op.dtype in FLOATS and node.inputs[0].dtype in FLOATS
-    return isinstance(op, ops.Mark) or (
+    return isinstance(op, (ops.Mark, ops.ChangeGradient, ops.Unbroadcast)) or (
         isinstance(op, ops.Primitive) and op.is_view and not isinstance(op, ops.Iota)
     )
 
@@ -50,7 +54,7 @@ class Flow:
             is_gradient = isinstance(node.op, ops.Gradient)
             for x in () if is_gradient else dict.fromkeys(inputs):
                 self.readers[x].append(node)
-            if self.parametric.intersection(inputs):
+            if self.parametric.intersection(inputs) or is_float_carry(node.outputs[0]):
                 self.parametric.update(node.outputs)
             if is_gradient or self.backward.intersection(inputs):
                 self.backward.update(node.outputs)
@@ -129,8 +133,12 @@ def rounded_by(x: Variable) -> ops.Quantize | None:
         op = producer(x)
         if isinstance(op, ops.Quantize):
             return op
-        if op == ops.mul:
+        if (collected := ops.stacked(x)) is not None:
+            stack.append(collected)
+        elif op == ops.mul:
             stack += operands(x)
-        elif x.owner is not None and (is_view(x.owner) or op in (ops.true_div, ops.SumTo())):
+        elif x.owner and isinstance(op, ops.Scan):
+            stack += ops.Loop.of(x.owner).results[x.index : x.index + 1]
+        elif x.owner and (is_view(x.owner) or op in (ops.true_div, ops.SumTo(), ops.Contiguous())):
             stack += operands(x)[:1]
     return None

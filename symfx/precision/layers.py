@@ -14,7 +14,7 @@ from typing import NamedTuple
 from symfx import ops
 from symfx.dtypes import FLOATS
 from symfx.graph import Apply, Variable
-from symfx.precision.flow import Edge, Flow, Source, is_float_state, is_view
+from symfx.precision.flow import Edge, Flow, Source, is_float_carry, is_float_state, is_view
 from symfx.rewrite import value_inputs
 from symfx.state import SharedVariable
 
@@ -62,7 +62,7 @@ class Layers:
         self._layers = layers = self._find_layers()
         self._learned = {x for x in flow.parametric if x.owner is None} - self.data
         for node in flow.nodes:  # rows that are looked up in a data set are data too
-            if self._learned.intersection(value_inputs(node)):
+            if self._learned.intersection(value_inputs(node)) or is_float_carry(node.outputs[0]):
                 self._learned.update(node.outputs)
         self._name_layers(layers)
         for layer in layers:
@@ -181,7 +181,9 @@ class Layers:
                         maker.is_last = False
                     if marked or (node, i) in self._weights or x.dtype not in FLOATS:
                         continue
-                    if x in nearest:
+                    if is_float_carry(x):
+                        self._add(x, f"{layer.name}.state", "activation")
+                    elif x in nearest:
                         self._add(x, joined(nearest[x][1]), "activation")
                     elif x not in self._learned:
                         self.inputs[node, i] = Spot(self._unique(f"{layer.name}.input"), "input")

@@ -32,8 +32,9 @@ def move_to_edges(graph: Graph, sites: Collection[Site]) -> Graph:
         if isinstance(op := node.op, ops.Contraction):
             for i, x in enumerate(node.inputs[:2]):
                 axes, transposed = op.summed(i, x.ndim), False
-                while isinstance(producer(x), ops.DimShuffle):
-                    x, transposed = operands(x)[0], True
+                while isinstance(producer(x), ops.DimShuffle) or ops.stacked(x) is not None:
+                    transposed |= isinstance(producer(x), ops.DimShuffle)
+                    x = operands(x)[0] if (source := ops.stacked(x)) is None else source
                 if (site := site_of(x.owner)) in moving:
                     assert site is not None
                     edge = ops.Edge(axes, op.groups(i), f"{op}{i}" + "T" * transposed)

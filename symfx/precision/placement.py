@@ -19,6 +19,10 @@ from symfx.rewrite import Graph, Substitution, rebuild, remake
 from symfx.state import SharedVariable
 
 
+class NoMatchError(ValueError):
+    """A function has nothing for a precision to round."""
+
+
 class Placement:
     """The precision learns of this function only in `commit`, once it has compiled."""
 
@@ -31,6 +35,7 @@ class Placement:
         self.found: dict[Site, None] = {}
         self.operands: set[Site] = set()  # sites that round only for products
         self.results: dict[Variable, Site] = {}  # products whose gradient is such an operand
+        self.loops: list[Apply] = []  # of the forward graph, once it is rounded
         self.trains = False
 
     def _site(
@@ -82,11 +87,13 @@ class Placement:
         )
         products = any(isinstance(node.op, ops.Contraction) for node in flow.nodes)
         if not self.found and not (products and self.precision.accumulator):
-            raise ValueError(
+            raise NoMatchError(
                 "the precision matches nothing in this function: no product reads a float shared "
                 "variable, and no value is declared with sx.mark"
             )
-        return self._rounded(graph, edges, values, layers)
+        graph = self._rounded(graph, edges, values, layers)
+        self.loops = ops.scans(graph.roots)
+        return graph
 
     def _find_values(self, layers: Layers) -> tuple[dict[Edge, Site], dict[Variable, Site]]:
         edges = {edge: self._of(x, "use") for edge, x in layers.uses.items()}
@@ -156,6 +163,9 @@ class Placement:
                     inputs[i] = edges[node, i].forward(inputs[i])
                 elif node in layers.unrounded.get(x, ()):
                     inputs[i] = plain[x]
+            if isinstance(node.op, ops.Scan):  # it binds the carries themselves
+                n = node.op.carries
+                inputs[1 + n : 1 + 2 * n] = [plain[x] for x in ops.Loop.of(node).carries]
             outputs = list(remake(node, inputs))
             plain.update(zip(node.outputs, outputs, strict=True))
             for i, y in enumerate(node.outputs):
@@ -213,8 +223,9 @@ class Placement:
         counted: dict[Meter, Site] = {site._meter: site for site in seen}
         counted.update((site._meter, site) for site in seen if site in self.stored)
         updates = dict(graph.updates)
+        whole = ops.over_time(graph.roots, [x for own in seen.values() for x in own])
         for meter, site in counted.items():
-            new = ops.Record()(*meter.statistics, *_overflow(site, list(seen[site])))
+            new = ops.Record()(*meter.statistics, *_overflow(site, [whole[x] for x in seen[site]]))
             updates.update(zip(meter.statistics, new, strict=True))
             if meter.rule and meter.rule.interval and rule != "peak":
                 updates.update(meter.range_update(meter.rule.interval, *new[:3]))
@@ -236,6 +247,13 @@ class Placement:
                         for q in sides
                     ]
                     floats.append(f"{node.op}({', '.join(names)}), created at {node.origin}")
+        for node in self.loops:
+            loop = ops.Loop.of(node)
+            floats += [
+                f"the carry {x.type} of the scan created at {node.origin}"
+                for x, new in zip(loop.carries, loop.nexts, strict=True)
+                if x.dtype in FLOATS and not isinstance(producer(new), ops.Quantize)
+            ]
         floats += [
             f"the state {x}"
             for x, new in graph.updates.items()

@@ -118,6 +118,9 @@ class Precision:
         self._steps = 0  # of training, which diagnostics go by
         self._trainer: Program | None = None  # the latest, whose cost a search measures
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(["_range_program", "_calibration", "_trainer"])
+
     @property
     def _narrow_accumulator(self) -> Accumulator | Float | None:
         return self.accumulator if self.accumulator and self.accumulator.bits else None

@@ -10,10 +10,9 @@ import numpy as np
 
 from symfx import ops
 from symfx.dtypes import FLOATS
-from symfx.graph import Variable
+from symfx.graph import Variable, toposort
 from symfx.precision import Precision
 from symfx.precision.flow import rounded_by
-from symfx.rewrite import toposort
 
 Width = str | int
 """The name of a site, or the bits of a tensor that no site rounds."""
@@ -55,9 +54,9 @@ def workload_of(precision: Precision) -> Workload:
         op = node.op.product if isinstance(node.op, ops.Accumulated) else node.op
         if isinstance(op, ops.Contraction):
             a, b = node.inputs[:2]
-            products.append(
-                (_width(a), _width(b), int(_multiplications(op, a, b, node.outputs[0])))
-            )
+            steps = math.prod(ops.step_count(step) or 0 for step in node.outputs[0].loops)
+            count = int(steps * _multiplications(op, a, b, node.outputs[0]))
+            products.append((_width(a), _width(b), count))
     stored = [
         (_width(new), int(math.prod(new.extents)))
         for new in graph.updates.values()

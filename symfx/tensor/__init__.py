@@ -1,27 +1,49 @@
 """The tensor language, with Theano's names and argument order."""
 
-from symfx.gradient import grad
+from symfx.gradient import Lop, Rop, grad, hessian, jacobian
 from symfx.graph import TensorType, Variable, as_variable
 from symfx.ops import (
     abs_,
+    addbroadcast,
     all,
     alloc,
     and_,
     any,
     arange,
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
     argmax,
     argmin,
+    argsort,
+    broadcast_to,
     cast,
     ceil,
     clip,
     concatenate,
     cos,
+    cosh,
+    cumprod,
+    cumsum,
     dot,
     eq,
+    erf,
+    erfc,
+    erfcinv,
+    erfcx,
+    erfinv,
     exp,
+    exp2,
     expm1,
+    flatnonzero,
     flatten,
     floor,
+    gamma,
+    gammaln,
     ge,
     gt,
     inc_subtensor,
@@ -30,12 +52,15 @@ from symfx.ops import (
     invert,
     isinf,
     isnan,
+    j0,
+    j1,
     le,
     log,
     log1p,
     log2,
     log10,
     lt,
+    matmul,
     max,
     maximum,
     mean,
@@ -44,14 +69,18 @@ from symfx.ops import (
     mod,
     neg,
     neq,
+    nonzero,
     ones,
     ones_like,
     or_,
     outer,
+    patternbroadcast,
     pow,
     prod,
+    psi,
     reshape,
     round,
+    searchsorted,
     set_subtensor,
     sgn,
     shape,
@@ -59,6 +88,9 @@ from symfx.ops import (
     shape_padleft,
     shape_padright,
     sin,
+    sinh,
+    sort,
+    specify_shape,
     sqr,
     sqrt,
     squeeze,
@@ -68,11 +100,14 @@ from symfx.ops import (
     sum,
     swapaxes,
     switch,
+    take_along_axis,
     tan,
     tanh,
     transpose,
+    tri_gamma,
     true_div,
     trunc,
+    unbroadcast,
     var,
     xor,
     zeros,
@@ -80,8 +115,11 @@ from symfx.ops import (
 )
 from symfx.ops import add_all as add
 from symfx.ops import mul_all as mul
+from symfx.tensor import arranging, contractions, extra_ops, formulas, nnet, signal
 from symfx.tensor import inputs as _inputs
-from symfx.tensor import nnet, signal
+from symfx.tensor.arranging import *  # noqa: F403
+from symfx.tensor.contractions import *  # noqa: F403
+from symfx.tensor.formulas import *  # noqa: F403
 from symfx.tensor.inputs import (
     col,
     constant,
@@ -91,6 +129,8 @@ from symfx.tensor.inputs import (
     tensor3,
     tensor4,
     tensor5,
+    tensor6,
+    tensor7,
     vector,
 )
 
@@ -98,17 +138,25 @@ abs, square, where, power = abs_, sqr, switch, pow
 as_tensor_variable, TensorVariable = as_variable, Variable
 
 __all__ = [
-    "TensorType", "TensorVariable", "abs", "abs_", "add", "all", "alloc", "and_", "any", "arange",
-    "argmax", "argmin", "as_tensor_variable", "cast", "ceil", "clip", "col", "concatenate",
-    "constant", "cos", "dot", "eq", "exp", "expm1", "flatten", "floor", "ge", "grad", "gt",
-    "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "le", "log", "log10", "log1p",
-    "log2", "lt", "matrix", "max", "maximum", "mean", "min", "minimum", "mod", "mul", "neg", "neq",
-    "nnet", "ones", "ones_like", "or_", "outer", "pow", "power", "prod", "reshape", "round", "row",
-    "scalar", "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft", "shape_padright",
-    "signal", "sin", "sqr", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "swapaxes", "switch",
-    "tan", "tanh", "tensor3", "tensor4", "tensor5", "transpose", "true_div", "trunc", "var",
-    "vector", "where", "xor", "zeros", "zeros_like",
+    "Lop", "Rop", "TensorType", "TensorVariable", "abs", "abs_", "add", "addbroadcast", "all",
+    "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
+    "arctanh", "argmax", "argmin", "argsort", "as_tensor_variable", "broadcast_to", "cast", "ceil",
+    "clip", "col", "concatenate", "constant", "cos", "cosh", "cumprod", "cumsum", "dot", "eq",
+    "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp", "exp2", "expm1", "extra_ops", "flatnonzero",
+    "flatten", "floor", "gamma", "gammaln", "ge", "grad", "gt", "hessian", "inc_subtensor",
+    "int_div", "inv", "invert", "isinf", "isnan", "j0", "j1", "jacobian", "le", "log", "log10",
+    "log1p", "log2", "lt", "matmul", "matrix", "max", "maximum", "mean", "min", "minimum", "mod",
+    "mul", "neg", "neq", "nnet", "nonzero", "ones", "ones_like", "or_", "outer", "patternbroadcast",
+    "pow", "power", "prod", "psi", "reshape", "round", "row", "scalar", "searchsorted",
+    "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft", "shape_padright", "signal",
+    "sin", "sinh", "sort", "specify_shape", "sqr", "sqrt", "square", "squeeze", "stack", "std",
+    "sub", "sum", "swapaxes", "switch", "take_along_axis", "tan", "tanh", "tensor3", "tensor4",
+    "tensor5", "tensor6", "tensor7", "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast",
+    "var", "vector", "where", "xor", "zeros", "zeros_like",
 ]  # fmt: skip
+__all__ += arranging.__all__
+__all__ += contractions.__all__
+__all__ += formulas.__all__
 __all__ += list(_inputs.TYPED)
 
 

@@ -16,7 +16,7 @@ SHAPES: dict[str, Shape] = {
     "matrix": (None, None),
     "row": (1, None),
     "col": (None, 1),
-    **{f"tensor{rank}": (None,) * rank for rank in (3, 4, 5)},
+    **{f"tensor{rank}": (None,) * rank for rank in (3, 4, 5, 6, 7)},
 }
 PREFIXES = {"b": "int8", "w": "int16", "i": "int32", "l": "int64", "f": "float32", "d": "float64"}
 TYPED = {
@@ -35,7 +35,9 @@ def _constructor(kind: str) -> Callable[..., Variable]:
     return make
 
 
-scalar, vector, matrix, row, col, tensor3, tensor4, tensor5 = map(_constructor, SHAPES)
+scalar, vector, matrix, row, col, tensor3, tensor4, tensor5, tensor6, tensor7 = map(
+    _constructor, SHAPES
+)
 
 
 def constant(x: Any, name: str | None = None, dtype: Any = None) -> Constant:

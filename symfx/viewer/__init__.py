@@ -10,12 +10,12 @@ from importlib import resources
 from typing import Any
 
 from symfx import ops
-from symfx.graph import Apply, Constant, Variable
+from symfx.graph import Apply, Constant, Variable, toposort
 from symfx.precision.diagnostics import Sample
 from symfx.precision.report import notes
 from symfx.precision.site import Site
 from symfx.profiling import Launch
-from symfx.rewrite import Graph, shown_inputs, toposort, value_inputs
+from symfx.rewrite import Graph, shown_inputs, value_inputs
 from symfx.state import SharedVariable
 
 Item = dict[str, Any]

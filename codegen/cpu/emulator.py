@@ -1,0 +1,187 @@
+"""Running kernels without compiling them, to the same bits.
+
+NumPy does IEEE arithmetic as kernels do. It has other math functions and no fused multiply-add,
+so those come from a few small kernels that serve every shape.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symfx import scalar
+from symfx.dtypes import Array
+from symfx.elementary import power_of_two
+from symfx.graph import Variable
+from symfx.index import extent, neutral
+from symfx.scalar import Scalar, const
+from symfx.state import address_of
+
+from ..kernel import Kernel
+from ..writer import Parameter, Routine
+from .loader import load_kernels
+from .pool import ENTRY
+from .product import Product
+from .writer import CpuWriter
+
+PRODUCT = """\
+for i in range(start, stop):
+    for k in range(depth):
+        for j in range(width):
+            sums[i * width + j] = multiply_add(sums[i * width + j], a[i * depth + k], b[k * width + j])"""
+
+
+@functools.cache
+def _compiled(body: str, dtype: str, arrays: tuple[str, ...], numbers: tuple[str, ...]) -> Any:
+    parameters = [Parameter(name, dtype, None) for name in arrays]  # type: ignore[arg-type]
+    parameters += [Parameter(name, None, 0) for name in numbers]
+    return ENTRY(*load_kernels([Routine(parameters, ["begin()", *body.splitlines()], 1, 0, "")]))
+
+
+def _call(body: str, count: int, arrays: Mapping[str, Array], **numbers: int) -> None:
+    """The first of `arrays` is written."""
+    packed = [np.ascontiguousarray(array) for array in arrays.values()]
+    slots = np.array([*map(address_of, packed), *numbers.values()], "int64")
+    indices = np.arange(len(slots))
+    entry = _compiled(body, packed[0].dtype.name, tuple(arrays), tuple(numbers))
+    entry(0, count, 0, address_of(slots), address_of(indices))
+
+
+def _libm(name: str, *operands: Array) -> Array:
+    inputs = dict(zip("ab", np.broadcast_arrays(*operands), strict=False))
+    result = np.empty(inputs["a"].shape, inputs["a"].dtype)
+    body = f"for i in range(stop):\n    y[i] = {name}({', '.join(f'{x}[i]' for x in inputs)})"
+    _call(body, result.size, {"y": result, **inputs})
+    return result
+
+
+def _multiply(a: Array, b: Array, depth: int, dtype: str) -> Array:
+    """Of two stacks of matrices, adding the terms in passes of `depth` as a tile does."""
+    if a.dtype.kind != "f":
+        return (a.astype("int64") @ b.astype("int64")).astype(dtype)
+    result = np.empty((*a.shape[:-1], b.shape[-1]), dtype)
+    for at, base in itertools.product(np.ndindex(a.shape[:-2]), range(0, a.shape[-1], depth)):
+        left, right = a[at][:, base : base + depth], b[at][base : base + depth]
+        sums = np.zeros(result.shape[-2:], dtype)
+        _call(
+            PRODUCT,
+            len(left),
+            dict(sums=sums, a=left, b=right),
+            depth=len(right),
+            width=b.shape[-1],
+        )
+        result[at] = result[at] + sums if base else sums
+    return result
+
+
+class Grid:
+    """The values of expressions for all iterations of some loops. Inner loops add axes in front."""
+
+    def __init__(self, emulator: Emulator, known: dict[Scalar, Any], shape: Sequence[int]) -> None:
+        self.emulator, self.known, self.shape = emulator, known, tuple(shape)
+
+    def within(self, loops: Sequence[Scalar]) -> Grid:
+        known, shape = dict(self.known), self.shape
+        for loop in reversed(loops):
+            known[loop] = np.arange(extent(loop)).reshape(-1, *[1] * len(shape))
+            shape = (extent(loop), *shape)
+        return Grid(self.emulator, known, shape)
+
+    def at(self, values: Mapping[Scalar, Any]) -> Grid:
+        return Grid(self.emulator, self.known | dict(values), self.shape)
+
+    def full(self, value: Scalar) -> Array:
+        return np.broadcast_to(self[value], self.shape)
+
+    def __getitem__(self, root: Scalar) -> Array:
+        pending = [root]
+        while pending:
+            if (value := pending.pop()) in self.known:
+                continue
+            args = () if value.op in ("fold", "product") else value.args
+            if missing := [arg for arg in args if arg not in self.known]:
+                pending += [value, *missing]
+            else:
+                result = self._compute(value, [self.known[arg] for arg in args])
+                self.known[value] = np.asarray(result).astype(value.dtype, copy=False)
+        return self.known[root]
+
+    def _compute(self, value: Scalar, args: list[Array]) -> Any:
+        op = value.op
+        if op in ("const", "argument"):
+            return value.attr
+        if op == "affine":
+            return value.attr[0] + sum(
+                x * int(k) for x, k in zip(args, value.attr[1:], strict=True)
+            )
+        if op == "load":
+            return self.emulator.memory[value.attr][args[0]]
+        if op in ("bounded", "cast", "view"):
+            return args[0].view(value.dtype) if op == "view" else args[0]
+        if op.startswith("power_of_two"):
+            return power_of_two(const(args[0], args[0].dtype.name), value.dtype).attr
+        if op in ("fold", "product"):
+            return self._fold(value) if op == "fold" else self._product(value)
+        if op in scalar.LIBM:
+            return _libm(op, *args)
+        return scalar.NUMPY["floordiv" if op == "quotient" else op](*args)
+
+    def _fold(self, value: Scalar) -> Array:
+        (term,), (kind, over) = value.args, value.attr
+        total = np.broadcast_to(neutral(kind, value.dtype).attr, self.shape)
+        if kind == "steps":
+            own = [x for x in term.free if x.op == "total"]
+            for position in np.ndindex(*map(extent, over)):
+                now = dict(zip(over, map(np.asarray, position), strict=True))
+                total = self.at(now | dict.fromkeys(own, total))[term]
+            return total
+        terms = self.within(over).full(term).reshape(-1, *self.shape)
+        if kind in ("sum", "prod"):  # `accumulate` takes the terms one by one
+            ufunc = np.add if kind == "sum" else np.multiply
+            return ufunc.accumulate(np.concatenate([total[None], terms]), 0, value.dtype)[-1]
+        best = terms.max(0) if kind == "max" else terms.min(0)
+        first = np.take_along_axis(terms, (terms == best).argmax(0)[None], 0)[0]  # as 0 and -0 tie
+        return np.where(best == best, first, best)
+
+    def _product(self, value: Scalar) -> Array:
+        inner = self.within(value.attr[1])
+        a, b = (np.moveaxis(inner.full(x), 0, -1) for x in value.args)
+        return _multiply(
+            a[..., 0, :], b[..., 0, :, :].swapaxes(-1, -2), self.emulator.depth, value.dtype
+        )
+
+
+class Emulator:
+    """Of one kernel. `memory` has each buffer as a flat array."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.memory = kernel, dict[Variable, Array]()
+        self.depth = Product(CpuWriter(kernel), 1).depth if kernel.is_product else 0
+
+    @property
+    def passes(self) -> int:
+        """How often NumPy goes through the kernel's expressions."""
+        in_order = self.kernel.anchor is not None and self.kernel.anchor.attr[0] == "steps"
+        return math.prod(map(extent, self.kernel.over if in_order else self.kernel.serial))
+
+    def run(self, memory: dict[Variable, Array]) -> None:
+        kernel, self.memory = self.kernel, memory
+        if kernel.gate is not None and memory[kernel.gate][0]:
+            return
+        outer = Grid(self, {}, ()).within(kernel.axes)
+        for position in np.ndindex(*map(extent, kernel.serial)):
+            grid = outer.at(dict(zip(kernel.serial, map(np.asarray, position), strict=True)))
+            stores = [(s, grid.full(s.address), grid.full(s.value)) for s in kernel.stores]
+            terms = [grid.full(tally.value) for tally in kernel.tallies]
+            for store, address, value in stores:
+                target = memory[store.buffer]
+                target[address] = target[address] + value if store.add else value
+            for tally, term in zip(kernel.tallies, terms, strict=True):
+                total = memory[tally.buffer].view("int64" if tally.counts else "int32")
+                total[0] = total[0] + term.sum() if tally.counts else max(total[0], term.max())
+        self.memory = {}

@@ -1,0 +1,1 @@
+"""Loops: `scan`, its gradient, what moves out of a body, and bodies that the host steps through."""

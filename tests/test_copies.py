@@ -1,0 +1,49 @@
+"""Pickling and deep copies. Only pickles made here are loaded."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import small_model
+
+import symfx as sx
+import symfx.tensor as T
+
+
+@pytest.fixture(
+    params=[copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"]
+)
+def duplicate(request):
+    return request.param
+
+
+def test_a_deep_graph_keeps_its_inner_variables(duplicate):
+    x = T.scalar("x")
+    y = middle = x + 1
+    for _ in range(2999):
+        y = y + 1
+    x.tag.note = "kept"
+    y, x, middle = duplicate([y * 2, x, middle])
+    f = sx.function([x], [y, sx.grad(y, middle)], device="numpy")
+    assert f(1) == [6002, 2] and (x.name, x.tag.note) == ("x", "kept")
+
+
+def test_loops_and_draws(duplicate):
+    rng, w = sx.RandomStreams(3), sx.shared(np.float32(2))
+    hs, _ = sx.scan(lambda h: T.tanh(h * w) + rng.uniform(()), None, w, n_steps=3)
+    slope = sx.grad(hs.sum(), w)
+    slope.eval()
+    assert duplicate(slope).eval() == slope.eval()
+
+
+def test_a_function_goes_on_by_itself(duplicate, device):
+    number = sx.DynamicFixed(10, interval=2)
+    train, predict, data = small_model(sx.Precision(number, inputs=number), device, lazy=True)
+    train(*data)
+    twin, twin_predict = duplicate((train, predict))
+    losses = [[f(*data) for _ in range(4)] for f in (train, twin)]
+    assert losses[0] == losses[1] and losses[0][0] != losses[0][3]
+    assert_array_equal(predict(data[0]), twin_predict(data[0]))
+    assert twin.precision is twin_predict.precision is not train.precision
