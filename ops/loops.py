@@ -17,7 +17,7 @@ from symfx.dtypes import Array
 from symfx.graph import Apply, TensorType, Variable, operands, producer, show_shape, toposort
 from symfx.index import Index, Position, Reader
 from symfx.rewrite import rebuild, value_inputs
-from symfx.scalar import Scalar
+from symfx.scalar import Scalar, clamp
 
 from .base import Primitive
 from .elemwise import Elemwise
@@ -80,7 +80,9 @@ class Row(View):
         return self.node([sequence, step], sequence.dtype, sequence.type.shape[1:])
 
     def element(self, node: Apply, at: Position, sequence: Reader, step: Reader) -> Scalar:
-        return sequence([Index.of(step(()), node.inputs[0].extents[0]), *at])
+        n = node.inputs[0].extents[0]
+        # A GPU's idle threads load too, perhaps after the kernel has advanced the step.
+        return sequence([Index.of(clamp(step(()), 0, n - 1), n), *at])
 
 
 @dataclass(frozen=True)

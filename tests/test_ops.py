@@ -71,7 +71,7 @@ def test_the_table_covers_every_op():
     for row in TABLE.values():
         inputs = [symbolic(a) for a in arguments(row, 2, np.random.default_rng(0))]
         output = row.build(*inputs)
-        grads = sx.grad(None, inputs, None, "ignore", {output: output})
+        grads = sx.grad(None, inputs * row.gradient, None, "ignore", {output: output})
         graph = sx.to_networkx([output, *grads])
         used |= {node.op for node in graph if isinstance(node, sx.Apply)}
     # These have tests of their own, since they keep state or have no value to compare.
