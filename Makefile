@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-MARKS ?= not slow
+MARKS ?= not slow and not thorough
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint

@@ -4,6 +4,7 @@ from .errors import DeviceError, GuardFailed
 from .kernel import Kernel
 from .targets import (
     Executable,
+    Stopwatch,
     choose_device,
     container,
     executable,
@@ -13,6 +14,7 @@ from .work import Work, work_of
 
 __all__ = [
     "Kernel",
+    "Stopwatch",
     "Work",
     "work_of",
     "DeviceError",

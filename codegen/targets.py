@@ -28,6 +28,12 @@ class Executable(Protocol):
     def source(self) -> str: ...
 
 
+class Stopwatch:
+    """How long a lazy function has run without being compiled. Its plans share kernels, and this."""
+
+    seconds = 0.0
+
+
 @functools.cache
 def _missing_gpu() -> str | None:
     library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -84,7 +90,7 @@ def container(device: str) -> str | None:
     return "uint16" if get_device().capability >= (8, 0) else None
 
 
-def executable(graph: Concrete, device: str, lazy: bool) -> Executable:
+def executable(graph: Concrete, device: str, lazy: Stopwatch | None) -> Executable:
     if device == "cuda":
         from .cuda.executable import CudaExecutable
 
@@ -92,4 +98,4 @@ def executable(graph: Concrete, device: str, lazy: bool) -> Executable:
     from .cpu.executable import CpuExecutable
     from .cpu.lazy import LazyExecutable
 
-    return LazyExecutable(graph) if lazy else CpuExecutable(graph)
+    return LazyExecutable(graph, lazy) if lazy else CpuExecutable(graph)

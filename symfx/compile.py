@@ -48,7 +48,8 @@ class Function:
         self._layout, self._bind = layout, Binder(graph.inputs, downcast)
         exact = precision is not None and precision.accumulator is not None
         finite = set(graph.updates) if check_finite else None
-        self._options = Options(device, finite, exact, bool(config.format_analysis), lazy)
+        spent = codegen.Stopwatch() if lazy else None
+        self._options = Options(device, finite, exact, bool(config.format_analysis), spent)
         self._placement = None if precision is None else Placement(precision)
         self._equipment = Equipment(self._placement)
         self._passes = run_passes(graph, self._placement, self._equipment)
@@ -168,7 +169,7 @@ class Function:
         """A copy has its own state, and compiles again."""
         options, checks = self._options, self._options.finite is not None
         head = self._passes["input"], self._layout, self.precision, self.device, self.name
-        return Function, (*head, self._bind.downcast, checks, options.lazy)
+        return Function, (*head, self._bind.downcast, checks, options.lazy is not None)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(repr, self.graph.inputs))

@@ -84,6 +84,17 @@ def evaluate(results: Sequence[Variable], leaves: Mapping[Variable, Array]) -> l
     return Interpreter(results)(leaves)
 
 
+def _first_in_loop(loop: ops.Loop, leaves: Mapping[Variable, Array]) -> Apply | None:
+    """The node of a body that is the first to give NaN or infinity."""
+    values = [y for node in loop.body(ops.needs) for y in node.outputs]
+    stacks = evaluate(loop.stacks(*values), leaves)
+    for step in range(len(stacks[0]) if stacks else 0)[:: -1 if loop.reverse else 1]:
+        for y, stack in zip(values, stacks, strict=True):
+            if not np.isfinite(stack[step]).all():
+                return y.owner
+    return None
+
+
 def raise_first_fault(
     results: Sequence[Variable], leaves: Mapping[Variable, Array], finite: Sequence[Variable]
 ) -> None:
@@ -96,6 +107,8 @@ def raise_first_fault(
     culprit, x = None, first_bad(finite)
     while x is not None and x.owner is not None:
         culprit, x = x.owner, first_bad(ops.needs(x.owner))
+    if culprit is not None and x is None and isinstance(culprit.op, ops.Scan):
+        culprit = _first_in_loop(ops.Loop.of(culprit), leaves) or culprit
     if culprit is not None:
         cause = "" if x is None else f", from {x}, which holds one"
         error = FloatingPointError(f"{culprit.op} gave NaN or infinity{cause}")

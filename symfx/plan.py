@@ -27,7 +27,7 @@ class Options(NamedTuple):
     """The shared variables whose updates are checked for NaN and infinity, along with the outputs."""
     exact: bool = False
     analysis: bool = True
-    lazy: bool = False
+    lazy: codegen.Stopwatch | None = None
 
 
 class Plan:
@@ -109,7 +109,7 @@ class Plan:
 class Variant:
     """The kernels of a plan, under one set of assumptions."""
 
-    def __init__(self, graph: Concrete, device: str, lazy: bool) -> None:
+    def __init__(self, graph: Concrete, device: str, lazy: codegen.Stopwatch | None) -> None:
         self.graph = graph
         # A device that runs behind the host would report a bad argument late.
         self.host_guards = [g for g in graph.guards if device == "cuda" and _on_host(g, graph)]

@@ -19,7 +19,8 @@ from symfx.staging import Stage, split
 from symfx.state import LOCK, SharedVariable, Width
 from symfx.widening import widen
 
-PLANS = 32  # kept for each stage; the least recently used goes first
+# Kept for each stage; the least recently used goes first. On CUDA each has memory of its own.
+PLANS, CUDA_PLANS = 256, 32
 
 
 class Planner:
@@ -52,7 +53,7 @@ class Planner:
         )
         if key not in self.plans:
             self.plans[key] = self._make(known)
-            if len(self.plans) > PLANS:
+            if len(self.plans) > (CUDA_PLANS if self.options.device == "cuda" else PLANS):
                 self.plans.popitem(last=False)
         self.plans.move_to_end(key)
         return self.plans[key]

@@ -107,7 +107,7 @@ def specialise(
     graph = graph.mapped(rebuild(graph.roots, _settling(expand=False), new))
     if ops.scans(graph.roots):
         graph = graph.rewritten(merging())  # now, or two loops could come to share a step later
-        graph = graph.mapped(dict(zip(graph.roots, arrange(graph.roots), strict=True)))
+        graph = graph.mapped(arrange(graph.roots))
         graph = graph.rewritten(_settling(expand=False))
     outputs, updates, resized = list(graph.outputs), {}, []
     for target, value in graph.updates.items():

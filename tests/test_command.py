@@ -35,6 +35,7 @@ def command(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_standard_output_and_reproducible():
     def train(seed, **settings):
         words = f"train pi_mnist --format dfxp --epochs 4 --device cpu --json --seed {seed}"
@@ -122,7 +123,8 @@ def test_a_table_is_learned_and_its_results_are_written(command, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    ["mxfp4 --rounding stochastic", "fp8", "bfloat16 --accumulator float16", "ternary"]
+    ["mxfp4 --rounding stochastic", "fp8", "ternary"]
+    + [pytest.param("bfloat16 --accumulator float16", marks=pytest.mark.thorough)]
     + ["dfxp --placement operands --accumulator 24"],
 )
 def test_formats_by_name_learn(options, command):
@@ -165,6 +167,7 @@ def test_ctrl_c_leaves_a_checkpoint_at_any_step(command, monkeypatch, capsys):
     assert "it has seed 1234, and this one has 1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_in_the_same_state(command, tmp_path):
     words, rng = "train t.npz --epochs 6", random.Random(0)
     line = [sys.executable, "-m", "symfx", *f"{words} --device numpy --checkpoint c.npz".split()]
@@ -197,7 +200,7 @@ def test_a_sweep_trains_only_what_is_new(command, monkeypatch, tmp_path):
     assert (tmp_path / "o/sweep-bits.png").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_exact_runs_agree_on_any_threads_and_tile():
     def state(**settings):
         words = "train t.npz --exact --epochs 1 --calibration-epochs 0 --device cpu --json"

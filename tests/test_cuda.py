@@ -24,7 +24,8 @@ GROUPS = {
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py", "test_copies.py"],
 }
-SLOW = "traces", "networks", "floats", "scales"
+MARKS = dict.fromkeys(["ops", "cases", "codes", "loops"], pytest.mark.slow)
+MARKS |= dict.fromkeys(["traces", "networks", "floats", "scales"], pytest.mark.thorough)
 
 
 def under_vgpu(*args, **settings):
@@ -40,9 +41,7 @@ def under_vgpu(*args, **settings):
     return result.stdout
 
 
-@pytest.mark.parametrize(
-    "group", [pytest.param(g, marks=[pytest.mark.slow] * (g in SLOW)) for g in GROUPS]
-)
+@pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS.get(g, ())) for g in GROUPS])
 def test_the_suite_passes_on_cuda(group):
     files = [HERE / name for name in GROUPS[group]]
     report = under_vgpu(
@@ -63,6 +62,7 @@ def step(*options, **settings):
     return json.loads(under_vgpu(HERE / "cuda_step.py", *options, **settings))
 
 
+@pytest.mark.slow
 def test_the_papers_step_passes_the_checks_that_predict_speed():
     facts = step(VGPU_SMS=132)
     counters, kernels = facts["counters"], facts["kernels"]
@@ -89,6 +89,7 @@ def test_the_papers_step_passes_the_checks_that_predict_speed():
             assert name in names or not kernel["products"]
 
 
+@pytest.mark.slow
 def test_exact_training_gives_the_same_bits_everywhere():
     options = "--narrow", "--exact"
     on_cpu = output_of(HERE / "cuda_step.py", *options, "--device", "cpu")

@@ -40,6 +40,7 @@ def percentages(example):
     return list(map(float, re.findall(r"(\d+\.\d+)%", output_of(ROOT / "examples" / example))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["maxout.py", "binary_connect.py"])
 def test_classifiers_learn(example):
     assert percentages(example)[-1] < 20
@@ -50,6 +51,6 @@ def test_stochastic_rounding_beats_nearest():
     assert stochastic < wide + 3 and nearest > wide + 10
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_transformer_learns_in_each_format():
     assert [right > 90 for right in percentages("transformer.py")] == [True] * 3

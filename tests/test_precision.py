@@ -239,3 +239,23 @@ def test_rows_of_a_shared_data_set_are_inputs():
     train = sx.function([rows], sx.grad(y.sum(), W), precision=precision, device="numpy")
     predict = sx.function([rows], y, precision=precision, device="numpy")
     assert (train([0]) == 0.5).all() and (predict([0]) == np.float32(0.3)).all()
+
+
+@pytest.mark.parametrize("placement", ["values", "operands"])
+def test_joined_parameters_are_rounded(placement):
+    x, parts = (
+        T.matrix(),
+        [sx.shared(np.float32([[v]]), name) for name, v in dict(A=0.3, B=0.6).items()],
+    )
+    precision = sx.Precision(sx.Fixed(8, 2), activations=None, placement=placement)
+    f = sx.function([x], T.dot(x, T.concatenate(parts, 1)), precision=precision, device="numpy")
+    assert f([[1]]).tolist() == [[0.25, 0.5]]
+
+
+def test_a_product_is_rounded_before_it_is_cut_into_gates():
+    x, W, U = T.matrix(), *(sx.shared(np.float32([[0.3, 0.3]]), name) for name in "WU")
+    a, b = T.dot(x, W), T.dot(x, U)
+    gates = [a[:, :1] + b[:, :1], a[:, 1:] * b[:, 1:]]
+    precision = sx.Precision(sx.Fixed(8, 2), weights=None)
+    f = sx.function([x], gates, precision=precision, device="numpy")
+    assert [gate.item() for gate in f([[1]])] == [0.5, 0.0625]

@@ -205,6 +205,13 @@ def test_an_index_out_of_range_in_a_step_changes_nothing(device):
     assert f([0, 0, 0, 0]) == 1 and table.get_value().tolist() == [2, 3, 1]
 
 
+def test_the_op_that_gives_nan_in_a_step_is_named(device):
+    x = T.vector()
+    logs = sx.scan(lambda a, h: T.log(h + a) * 2, x, T.ones(()))[0]
+    with pytest.raises(FloatingPointError, match="^log gave NaN"):
+        sx.function([x], logs, device=device, check_finite=True, lazy=True)([1, -9, 1])
+
+
 def test_kernels_do_not_depend_on_the_length(target):
     x = T.matrix()
     sums = sx.scan(lambda row, total: total + row, x, T.zeros_like(x[0]))[0]
@@ -215,13 +222,13 @@ def test_kernels_do_not_depend_on_the_length(target):
     assert sources[1] == sources[2]
 
 
-def rnn(precision, device):
+def rnn(precision, device, lazy=False):
     xs, rng = T.tensor3("xs"), np.random.default_rng(0)
     W, U = (sx.shared(F(rng.normal(0, 0.4, (4, 4))), name) for name in "WU")
     hs = sx.scan(lambda x, h: T.nnet.relu(T.dot(x, W) + T.dot(h, U)), xs, T.zeros_like(xs[0]))[0]
     cost = T.sqr(hs).sum() / 2
     updates = [(p, p - g / 8) for p, g in zip([W, U], sx.grad(cost, [W, U]), strict=True)]
-    f = sx.function([xs], hs, updates, precision=precision, device=device)
+    f = sx.function([xs], hs, updates, precision=precision, device=device, lazy=lazy)
     return f, W, U, F(rng.normal(0, 0.5, (5, 3, 4)))
 
 
@@ -257,12 +264,23 @@ def test_the_precision_reaches_into_both_loops(device):
 def test_shared_scales_in_a_loop(number, device):
     results = []
     for precision in (None, sx.Precision(number, inputs=number)):
-        f, W, _, xs = rnn(precision, device)
+        f, W, _, xs = rnn(precision, device, lazy=True)
         start = W.get_value()
         f(xs)
         results.append(W.get_value() - start)
     assert 0 < abs(results[1] - results[0]).max() < 0.25 * abs(results[0]).max()
     assert "Dot(" not in precision.report()
+
+
+def test_exact_training_and_narrow_accumulators(target):
+    number = sx.Fixed(8, 4)
+    for accumulator in (sx.Accumulator(None), sx.Accumulator(9)):
+        results = []
+        for device in ("numpy", target):
+            precision = sx.Precision(number, None, number, accumulator=accumulator)
+            f, W, U, xs = rnn(precision, device, lazy=True)
+            results.append([f(xs).tolist(), W.get_value().tolist(), U.get_value().tolist()])
+        assert results[0] == results[1]
 
 
 def test_each_step_rounds_with_fresh_bits(device):
@@ -288,3 +306,41 @@ def test_each_step_rounds_with_fresh_bits(device):
 def test_bad_loops_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         run(lambda x: build(x)[0], F([1, 2, 3]), device="numpy")
+
+
+def unrolled(step, sequences, outputs_info, go_backwards):
+    state, rows = outputs_info[:2], []
+    for t in range(3)[:: -1 if go_backwards else 1]:
+        rows.append(step(sequences[0][t], *state))
+        state = rows[-1][:2]
+    return [T.stack(column) for column in zip(*rows, strict=True)], {}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_bodies_equal_their_unrolled_form(seed):
+    arrays = draws((3, 2, 3), (2, 3), (2, 3), (3, 3))
+    xs, h, c, W = inputs = list(map(symbolic, arrays))
+    moves = [
+        lambda a, b: T.tanh(a) * b,
+        lambda a, b: T.dot(a, W) + b[0],
+        lambda a, b: T.dot(W, a.T).T,
+        lambda a, b: T.dot(T.dot(a, b.T), a) / 3,
+        lambda a, b: T.concatenate([a[:, 1:], T.nnet.softmax(b)[:, :1]], 1),
+        lambda a, b: T.sort(a) - T.cumsum(b, 0),
+        lambda a, b: sx.scan(lambda row, s: T.sin(T.dot(s, W) + row), a, b[-1])[0],
+    ]
+
+    def step(*values):
+        rng, pool = np.random.default_rng(seed), [h, *values]
+        for _ in range(5):
+            pool.append(rng.choice(moves)(*(pool[-k] for k in rng.integers(1, 5, 2))))
+        return [pool[-k] for k in rng.integers(1, 6, 3)]
+
+    results = []
+    for loop, device in ((unrolled, "numpy"), (sx.scan, "cpu")):
+        first, second, third = loop(step, [xs], [h, c, None], go_backwards=seed % 2)[0]
+        cost = T.sin(first).sum() + second[-1].sum() + (third**2).sum()
+        outputs = [cost, *sx.grad(cost, inputs, disconnected_inputs="ignore")]
+        results.append(sx.function(inputs, outputs, device=device, lazy=True)(*arrays))
+    for expected, found in zip(*results, strict=True):
+        assert_allclose(found, expected, 1e-9, 1e-11)

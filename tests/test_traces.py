@@ -44,6 +44,7 @@ def test_float32_runs_free(path, device):
 
 
 @named("*_[fh][xf][pl]*.npz")
+@pytest.mark.slow
 def test_wide_formats_differ_by_a_step_at_most(path, device):
     trace = replay.load(path)
     config, results = trace["config"], replay.replay(trace, device, restart=True)

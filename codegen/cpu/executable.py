@@ -6,7 +6,9 @@ import contextlib
 import ctypes
 import itertools
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 import numpy as np
 
@@ -31,10 +33,28 @@ TASK_WORK = 100_000  # scalar operations that make it worth using another core
 CALL_WORK = 2_000_000  # and worth waking one
 
 
+class Arena:
+    """The temporaries of all plans, since they run one at a time. It goes with the last of them."""
+
+    _current: ClassVar[Callable[[], Arena | None]] = lambda: None
+
+    def __init__(self) -> None:
+        self.memory = aligned_empty([0], "uint8")
+
+    @staticmethod
+    def of(size: int) -> Arena:
+        arena = Arena._current() or Arena()
+        Arena._current = weakref.ref(arena)
+        if arena.memory.size < size:
+            arena.memory = aligned_empty([size], "uint8")
+            SharedVariable.moves += 1
+        return arena
+
+
 class CpuExecutable:
-    def __init__(self, graph: Concrete) -> None:
+    def __init__(self, graph: Concrete, plan: Schedule | None = None) -> None:
         self.graph = graph
-        self.schedule = plan = Schedule(graph, OPERAND_COST)
+        self.schedule = plan = plan or Schedule(graph, OPERAND_COST)
         works = {kernel: work_of(kernel).operations for kernel in plan.kernels}
         threads = thread_count() if sum(works.values()) > CALL_WORK else 1
         shares = [max(1, min(threads, n // k.repeats // TASK_WORK)) for k, n in works.items()]
@@ -42,17 +62,17 @@ class CpuExecutable:
 
         outside = [*graph.arguments, *plan.outputs, *graph.state]
         self.constants = constants_of(plan.kernels)
-        layout = Layout()
-        zeroed = layout.append([plan.flag, *plan.totals], alignment=8)
-        layout.share(list(map(kernels_of, plan.block.items)), {*outside, *self.constants})
-        self.arena = aligned_empty([layout.size], "uint8")
-        self.zeroed, self.zeros = self.arena.data[: zeroed.stop], bytes(zeroed.stop)
-        self.flag = self.arena.data[:4].cast("i")
+        layout, own = Layout(), [plan.flag, *plan.totals]
+        layout.share(list(map(kernels_of, plan.block.items)), {*outside, *own, *self.constants})
+        self.arena, self.offsets = Arena.of(layout.size), list(layout.offsets.values())
+        self.totals = np.zeros(len(own), "int64")
+        self.zeroed, self.zeros = self.totals.data.cast("B"), bytes(8 * len(own))
+        self.flag = self.zeroed.cast("i")
         self.output_types = [(x.extents, np.dtype(x.dtype)) for x in plan.outputs]
 
-        addresses: dict[Variable | int, int] = dict.fromkeys(outside, 0)
+        addresses: dict[Variable | int, int] = dict.fromkeys([*outside, *layout.offsets], 0)
         addresses.update((x, x.data.ctypes.data) for x in self.constants)
-        addresses.update((x, self.arena.ctypes.data + at) for x, at in layout.offsets.items())
+        addresses.update((x, self.totals.ctypes.data + 8 * i) for i, x in enumerate(own))
         values = [p.value for routine in self.routines for p in routine.parameters]
         addresses.update((n, n) for n in values if isinstance(n, int))
         self.slots = np.array(list(addresses.values()), "int64")
@@ -84,16 +104,16 @@ class CpuExecutable:
         return stages
 
     def _bind_state(self) -> None:
-        """Point the kernels at the shared values, none of which may overlap one that is updated."""
+        """Point the kernels at the arena and the shared values. None may overlap one that is updated."""
         state = self.graph.state
         borrowed = [source for source in state.values() if source.borrowed]
         updated = [state[x] for x in self.graph.updates if state[x].borrowed]
         for target, other in itertools.product(updated, borrowed):
             if target is not other and np.may_share_memory(target.on_host(), other.on_host()):
                 target.move(aligned_copy(target.on_host()))
-        self.slots[len(self.graph.arguments) + len(self.graph.outputs) :][: len(state)] = [
-            source.on_host().ctypes.data for source in state.values()
-        ]
+        places = [source.on_host().ctypes.data for source in state.values()]
+        places += [self.arena.memory.ctypes.data + offset for offset in self.offsets]
+        self.slots[len(self.graph.arguments) + len(self.graph.outputs) :][: len(places)] = places
         self.exposed = [target.on_host() for target in updated]
         self.moves = SharedVariable.moves
 

@@ -17,11 +17,12 @@ from ..inlining import size
 from ..kernel import Kernel
 from ..memory import constants_of
 from ..schedule import Block, Schedule
+from ..targets import Stopwatch
 from ..work import work_of
 from .emulator import Emulator
 from .executable import OPERAND_COST, CpuExecutable
 
-PATIENCE = 0.1  # seconds of emulation for each kernel
+PATIENCE = 0.05  # seconds of emulation for each kernel
 PASS = 20_000  # operations that take as long as one pass of NumPy through a small kernel
 SMALL = 10_000_000  # operations in a call, for each kernel
 MULTIPLY_ADDS = 10  # of a product that count as one operation
@@ -31,8 +32,8 @@ class LazyExecutable:
     """Whether a plan is small depends on its shapes alone. If it is, both ways of running it add
     float terms in order, so the moment of the change has no effect on any result."""
 
-    def __init__(self, graph: Concrete) -> None:
-        self.graph = replace(graph, ordered=True)
+    def __init__(self, graph: Concrete, spent: Stopwatch) -> None:
+        self.spent, self.graph = spent, replace(graph, ordered=True)
         self.schedule = Schedule(self.graph, OPERAND_COST)
         self.emulators = {kernel: Emulator(kernel) for kernel in self.schedule.kernels}
         self.patience = PATIENCE * len(self.emulators)
@@ -42,14 +43,16 @@ class LazyExecutable:
             for k, e in self.emulators.items()
         )
         if cost > SMALL * len(self.emulators):
-            self.graph, self.patience = graph, -1
+            self.patience = -1
+            for kernel in self.emulators:
+                kernel.ordered = graph.ordered
 
     @functools.cached_property
     def compiled(self) -> CpuExecutable:
-        return CpuExecutable(self.graph)
+        return CpuExecutable(self.graph, self.schedule)
 
     def run(self, arguments: list[Array]) -> list[Array]:
-        if self.patience < 0:
+        if self.spent.seconds > self.patience:
             return self.compiled.run(arguments)
         start, graph, plan = time.perf_counter(), self.graph, self.schedule
         outputs = [np.empty(x.extents, x.dtype) for x in plan.outputs]
@@ -64,7 +67,7 @@ class LazyExecutable:
             raise GuardFailed(graph.guards[code - 1])
         for x in graph.updates:
             graph.state[x].on_host()[...] = arrays[x]
-        self.patience -= time.perf_counter() - start
+        self.spent.seconds += time.perf_counter() - start
         return outputs
 
     def _emulate(self, block: Block, memory: Memory) -> None:

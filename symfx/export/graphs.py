@@ -32,6 +32,8 @@ def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any)
         raise ValueError(f"only inference can be exported, and this function updates {updated[0]}")
     if function.precision is not None and function.precision._narrow_accumulator is not None:
         raise NotImplementedError("ONNX has no narrow accumulators; sx.export_codes takes them")
+    if ops.scans(function.graph.roots):
+        raise NotImplementedError("scan cannot be exported to ONNX")
     program = Program(function.graph, Options("numpy"))
     if len(program.planners) > 1:
         raise NotImplementedError(

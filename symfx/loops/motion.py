@@ -20,9 +20,18 @@ Readers = dict[Variable, list[Apply | None]]
 Rule = Callable[[Apply, Readers], Substitution]
 
 
-def arrange(roots: Sequence[Variable]) -> list[Variable]:
-    """The roots of an equal graph, in which each loop has a `Step` of its own."""
-    roots = list(roots)
+def arrange(roots: Sequence[Variable]) -> Substitution:
+    """What stands for each root in an equal graph, in which each loop has a `Step` of its own."""
+    nodes = toposort(roots)
+    is_loop = {node for node in nodes if isinstance(node.op, ops.Scan)}
+    last = (n for n in nodes if n in is_loop or any(x.owner in is_loop for x in n.inputs))
+    early = set(toposort(node.outputs[0] for node in last))  # the rest is rebuilt only once
+    read = [*roots, *(x for node in nodes if node not in early for x in node.inputs)]
+    border = [x for x in dict.fromkeys(read) if x.owner in early]
+    return rebuild(roots, replaced=dict(zip(border, _arranged(border), strict=True)))
+
+
+def _arranged(roots: list[Variable]) -> list[Variable]:
     tidy = _skip_empty, _join_twins, _take_last, _drop_unread
     for rules in (tidy, (*tidy, _separate, _sum_after, _split, _hoist), (_store_transposes,)):
         while better := _first_change(roots, rules):

@@ -81,6 +81,15 @@ class Flow:
             edge = (node, position)
         return Source(edge[0].inputs[edge[1]], edge, marked)
 
+    def parameters(self, edge: Edge) -> list[Source]:
+        """The float shared variables that a value is made of, through views, masks and joins."""
+        source = self.source(edge)
+        if (node := source.variable.owner) is None or not isinstance(node.op, ops.Join):
+            return [source] if is_float_state(source.variable) else []
+        parts = [self.parameters((node, i)) for i in range(len(node.inputs))]
+        found = [part for own in parts for part in own] if all(parts) else []
+        return [part._replace(marked=source.marked or part.marked) for part in found]
+
     def leads_to_log(self, node: Apply) -> bool:
         """Whether a node is a logarithm, or feeds one through views and arithmetic with constants."""
         stack = [node]
@@ -135,6 +144,8 @@ def rounded_by(x: Variable) -> ops.Quantize | None:
             return op
         if (collected := ops.stacked(x)) is not None:
             stack.append(collected)
+        elif isinstance(op, ops.Join):
+            stack += operands(x)[:1] if all(map(rounded_by, operands(x))) else []
         elif op == ops.mul:
             stack += operands(x)
         elif x.owner and isinstance(op, ops.Scan):

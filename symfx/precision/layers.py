@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from symfx import ops
 from symfx.dtypes import FLOATS
 from symfx.graph import Apply, Variable
-from symfx.precision.flow import Edge, Flow, Source, is_float_carry, is_float_state, is_view
+from symfx.precision.flow import Edge, Flow, Source, is_float_carry, is_view
 from symfx.rewrite import value_inputs
 from symfx.state import SharedVariable
 
@@ -43,13 +43,13 @@ class Layers:
         self,
         flow: Flow,
         name_of: Callable[[SharedVariable], str],
-        is_data: Callable[[SharedVariable], bool],
+        is_data: Callable[[Any], bool],
         differentiated: Collection[Variable],
         differentiates: bool,
     ) -> None:
         self.flow, self.name_of, self.is_data = flow, name_of, is_data
         self.parameters: dict[SharedVariable, str] = {}  # "weight" or "bias"
-        self.data: set[SharedVariable] = set()
+        self.data: set[Any] = set()
         self.uses: dict[Edge, SharedVariable] = {}  # where a parameter is rounded
         self.inputs: dict[Edge, Spot] = {}
         self.values: dict[Variable, Spot] = {}
@@ -88,23 +88,17 @@ class Layers:
 
     def _bias(self, node: Apply, position: int) -> bool:
         """Whether an input of a sum is a parameter, which is then noted as a bias."""
-        source = self.flow.source((node, position))
-        return is_float_state(source.variable) and bool(self._parameter(source, "bias"))
+        return bool([self._parameter(s, "bias") for s in self.flow.parameters((node, position))])
 
     def _weights_of(self, node: Apply) -> list[str]:
-        is_product = isinstance(node.op, ops.Contraction)
-        sources = {i: self.flow.source((node, i)) for i in range(1 + is_product)}
-        shared = {
-            i: s.variable
-            for i, s in sources.items()
-            if isinstance(s.variable, SharedVariable) and is_float_state(s.variable)
-        }
-        if len(shared) == len(sources):
-            data = [i for i, x in shared.items() if self.is_data(x)]
-            if not is_product or len(data) == 1:
-                self.data.update(shared.pop(i) for i in data)
+        sides = range(1 + isinstance(node.op, ops.Contraction))
+        shared = {i: own for i in sides if (own := self.flow.parameters((node, i)))}
+        if len(shared) == len(sides):
+            data = [i for i, own in shared.items() if all(self.is_data(s.variable) for s in own)]
+            if len(data) == 1:
+                self.data.update(source.variable for source in shared.pop(data[0]))
         self._weights.update((node, i) for i in shared)
-        return [self._parameter(sources[i], "weight") for i in shared]
+        return [self._parameter(source, "weight") for own in shared.values() for source in own]
 
     def _find_layers(self) -> list[Layer]:
         layers: dict[Layer, None] = {}
@@ -122,6 +116,8 @@ class Layers:
                     linear[y], ends[y] = Layer(y, weights, [node]), y
                     layers[linear[y]] = None
             elif is_view(node) and node.inputs[0] in linear:
+                if isinstance(node.op, ops.Subtensor) and self.flow.readers[node.inputs[0]][1:]:
+                    continue  # one of several parts, such as a gate: the layer ends before it
                 linear[y], ends[y] = linear[node.inputs[0]], ends[node.inputs[0]]
             elif isinstance(node.op, ops.Pool) and (layer := linear.get(x := node.inputs[0])):
                 alone = all(len(self.flow.readers[z]) == 1 for z in (x, ends[x]))
@@ -218,9 +214,8 @@ class Layers:
         x, _, mark = self.flow.source(edge)
         if mark:
             return Spot(mark.name, mark.role)
-        if edge in self._weights:
-            assert isinstance(x, SharedVariable)
-            return x
+        if edge in self._weights:  # joined weights share blocks, and so a site
+            return x if isinstance(x, SharedVariable) else Spot(f"{layer}.joined", "weight")
         role = "activation" if x in self._learned else "input"
         known = self.inputs.get(edge) or self.values.get(x)
         return known or Spot(self._unique(f"{layer}.input"), role)
