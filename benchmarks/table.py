@@ -93,7 +93,7 @@ def main():
     print(flush=True)
     os.sched_setaffinity(0, cores)
     run.configure(1, None, args.device)
-    for script in ("overheads.py", "formats.py", "lstm.py"):
+    for script in ("overheads.py", "formats.py", "lstm.py", "library.py"):
         subprocess.run([sys.executable, Path(__file__).with_name(script), args.device], check=True)
         print(flush=True)
 

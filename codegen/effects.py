@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,11 +17,34 @@ from .inlining import primitive
 from .lowering import Effect
 
 
+def scatter_in_place(graph: Concrete) -> tuple[Concrete, set[Variable]]:
+    """The targets whose update only scatters into them, and so need not visit the rest.
+
+    In the new graph those scatters read only temporaries, so that each can run last.
+    """
+    reads = Counter([*graph.roots, *(x for node in toposort(graph.roots) for x in node.inputs)])
+    updates = {}
+    for target, value in graph.updates.items():
+        if (node := value.owner) and isinstance(op := node.op, ops.IncSubtensor):
+            x, y, layout, *parts = node.inputs
+            if op.scatters(node) and x is target and reads[value] == 1:
+                stored = (
+                    z if isinstance(z, Constant) else ops.Contiguous()(z) for z in (y, *parts)
+                )
+                updates[target] = op(x, next(stored), layout, *stored)
+    return replace(graph, updates={**graph.updates, **updates}), set(updates)
+
+
 class Effects:
     """`within` has those of each loop's body by its step, and the rest under None."""
 
     def __init__(
-        self, graph: Concrete, stored: Container[Variable], outputs: list[Variable], flag: Variable
+        self,
+        graph: Concrete,
+        stored: Container[Variable],
+        in_place: Container[Variable],
+        outputs: list[Variable],
+        flag: Variable,
     ) -> None:
         self.all: list[Effect] = []
         self.within: dict[Variable | None, list[Effect]] = defaultdict(list)
@@ -34,10 +58,12 @@ class Effects:
 
         ends = [*self._guards[None]]
         ends += [Effect("copy", *pair) for pair in zip(graph.outputs, outputs, strict=True)]
-        ends += [Effect("copy", value, target) for target, value in graph.updates.items()]
+        for target, value in graph.updates.items():
+            ends.append(Effect("scatter" if target in in_place else "copy", value, target))
         done: set[Variable] = set()
         for end in ends:
-            for node in toposort([end.variable], done, self._inputs):
+            needed = value_inputs(end.node) if end.kind == "scatter" else [end.variable]
+            for node in toposort(needed, done, self._inputs):
                 done.update(node.outputs)
                 self._add(self._scope(node.outputs[0]), self._of_node(node, stored))
             self._add(None, [end])
@@ -57,6 +83,8 @@ class Effects:
         op, y = primitive(node), node.outputs[0]
         if isinstance(op, ops.Scan):
             return self._of_loop(node)
+        if isinstance(op, ops.External):
+            return [Effect("call", y, y)]
         if op.tallies:
             totals = node.outputs if y.loops else []
             zeros = [Effect("copy", Constant(np.zeros((), x.dtype)), x) for x in totals]

@@ -62,7 +62,9 @@ class Fusion:
         trial.add(effect)
         reads = trial.reads()
         if effect.kind == "scatter":
-            reads = dict.fromkeys([*reads, effect.buffer], False)
+            reads = dict.fromkeys(
+                [*reads, *[effect.buffer] * (effect.buffer not in self.state)], False
+            )
         elif effect.kind == "tally":  # in a loop, it follows the kernel that clears its totals
             reads |= {x: False for x in effect.written if x in self.writer}
         before = {self.writer[x] for x in reads if x in self.writer}
@@ -95,9 +97,10 @@ class Fusion:
             self.fusable.add(effect.buffer)
         return group
 
-    def add_loop(
+    def add_whole(
         self, effect: Effect, reads: Iterable[Variable], written: Iterable[Variable]
     ) -> Group:
+        """A loop, or a user's kernel: nothing joins it."""
         group = self.new_group(0)
         group.effects, group.reads, group.sealed = [effect], dict.fromkeys(reads, False), True
         for x in group.reads:

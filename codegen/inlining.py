@@ -70,7 +70,7 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
     inlined: dict[Variable, frozenset[Apply]] = {}
     for node in nodes:
         op = primitive(node)
-        if isinstance(op, (ops.Step, ops.Carry, ops.Scan)):
+        if isinstance(op, (ops.Step, ops.Carry, ops.Scan, ops.External)):
             stored.update(node.outputs)
             continue
         parts = [x for x in value_inputs(node) if x in inlined]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from symfx import ops
 from symfx.graph import Apply, Variable
 from symfx.index import Index, extent
 from symfx.scalar import Scalar
@@ -37,6 +38,14 @@ class Tally(NamedTuple):
         return self.value.dtype == "bool"
 
 
+class Call(NamedTuple):
+    """Of a user's kernel."""
+
+    op: ops.External
+    tensors: list[Variable]  # its inputs, then its outputs
+    buffers: list[Variable]  # in which those lie
+
+
 @dataclass(eq=False)
 class Kernel:
     """Iterations of `axes` are independent. Those of `serial` run in order.
@@ -55,6 +64,7 @@ class Kernel:
     ordered: bool = False  # whether a float sum must take its terms one by one
     sealed: bool = False  # whether it was kept free of other effects
     repeats: int = 1  # how often it runs in a call
+    call: Call | None = None  # in place of all of the above
 
     @property
     def label(self) -> str:
@@ -84,7 +94,8 @@ class Kernel:
 
     @property
     def buffers(self) -> list[Variable]:
-        return self.written + [load.attr for load in find("load", self.values)]
+        loads = [load.attr for load in find("load", self.values)]
+        return self.call.buffers if self.call else self.written + loads
 
 
 def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:

@@ -14,7 +14,7 @@ from symfx.index import Index, Position, Reader, extent, loops, ravel, unravel
 from symfx.scalar import Scalar, const, node, select
 
 from .inlining import footprint, primitive, size
-from .kernel import Kernel, Store, Tally, find
+from .kernel import Call, Kernel, Store, Tally, find
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Effect:
     "compute" stores a variable that has memory of its own, and "copy" stores any variable in
     another buffer. "tally" and "scatter" do the node that owns the variable. "guard" raises the
     buffer to `code` where the variable is true. "row" is a copy to row `step` of the buffer.
-    "loop" stands for all the kernels of the loop that owns the variable.
+    "loop" stands for all the kernels of the loop that owns the variable, and "call" for a user's.
     """
 
     kind: str
@@ -121,7 +121,7 @@ class Lowering:
             scatter: ops.Scatter = primitive(apply).scatter(apply, *readers)
             kernel.axes, kernel.serial = scatter.parallel, scatter.serial
             address = ravel(scatter.target, x.extents).scalar()
-            kernel.stores.append(Store(x, address, scatter.value, scatter.add))
+            kernel.stores.append(Store(effect.buffer, address, scatter.value, scatter.add))
         elif effect.kind == "tally":
             terms = primitive(effect.node).tally(effect.node, at, *self.readers(effect.node))
             kernel.tallies += map(Tally, effect.written, terms)
@@ -162,6 +162,10 @@ def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variabl
     if not effects:
         return Kernel([], [])
     first = effects[0]
+    if isinstance(op := producer(first.variable), ops.External) and first.kind == "call":
+        tensors = [*first.node.inputs[: op.arity], *first.node.outputs]
+        call = Call(op, tensors, [storage.homes.get(x, x) for x in tensors])
+        return Kernel([], [], nodes=[first.node], call=call)
     is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
     shape = list(first.domain.extents) if is_product else [size(first.domain)]
     while True:

@@ -23,7 +23,7 @@ def choose_orders(effects: Iterable[Effect], storage: Storage) -> None:
     for effect in effects:
         x = effect.domain
         if (
-            effect.kind in ("copy", "row", "loop")
+            effect.kind in ("copy", "row", "loop", "call")
             or x.ndim < 3
             or not size(x)
             or x in storage.orders

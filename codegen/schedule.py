@@ -12,7 +12,7 @@ from symfx import ops
 from symfx.graph import Apply, TensorType, Variable, producer
 from symfx.specialise import Concrete
 
-from .effects import Effects
+from .effects import Effects, scatter_in_place
 from .fusion import Fusion, Group, new_buffer
 from .inlining import choose_stored, size
 from .kernel import Kernel
@@ -48,11 +48,17 @@ class Schedule:
         self.outputs = [new_buffer(x) for x in graph.outputs]
         self.flag = TensorType("int32")("failed")
         """An int32 that is 0, or the number of a guard that fired, counted from 1."""
+        graph, in_place = scatter_in_place(graph)
         self._graph, self._seals = graph, seals
         self._storage = Storage(choose_stored(graph.roots, operand_cost))
-        self._effects = effects = Effects(graph, self._storage.stored, self.outputs, self.flag)
+        self._effects = effects = Effects(
+            graph, self._storage.stored, in_place, self.outputs, self.flag
+        )
         self.totals = [x for e in effects.within[None] if e.kind == "tally" for x in e.written]
         """Buffers that tallies add to, and that must start each call at zero."""
+        self._checks = {e.kind for e in effects.all} & {"guard", "call"}  # effects that may fail
+        inner = (e for step, own in effects.within.items() if step is not None for e in own)
+        self._checks |= {"loop" for effect in inner if effect.kind in self._checks}
         choose_orders(effects.all, self._storage)
         self._bodies: dict[Group, tuple[Fusion, int]] = {}
         self.block = self._lower(self._fuse(None, graph.updates), 1, 1)
@@ -61,20 +67,19 @@ class Schedule:
     def _fuse(self, step: Variable | None, state: Container[Variable]) -> Fusion:
         """The effects of a call, or of one step of a loop, whose state is its carries."""
         fusion = Fusion(self._storage, state, self._seals)
-        checks = (
-            {"guard", "loop"} if any(g.condition.loops for g in self._graph.guards) else {"guard"}
-        )
         for effect in self._effects.within[step]:
-            if effect.kind != "loop":
+            if effect.kind == "loop":
+                loop = ops.Loop.of(effect.node)
+                own = [loop.step, *loop.carries]
+                body = self._fuse(loop.step, own)
+                stacks = effect.node.outputs[len(loop.carries) :]
+                group = fusion.add_whole(effect, [*body.readers, *own], [*own, *stacks])
+                self._bodies[group] = body, int(ops.step_count(loop.step) or 0)
+            elif effect.kind == "call":
+                fusion.add_whole(effect, effect.node.inputs, effect.node.outputs)
+            else:
                 fusion.add(effect)
-                continue
-            loop = ops.Loop.of(effect.node)
-            own = [loop.step, *loop.carries]
-            body = self._fuse(loop.step, own)
-            stacks = effect.node.outputs[len(loop.carries) :]
-            group = fusion.add_loop(effect, [*body.readers, *own], [*own, *stacks])
-            self._bodies[group] = body, int(ops.step_count(loop.step) or 0)
-        Updates(fusion, checks if step is None else set()).place()
+        Updates(fusion, self._checks if step is None else set()).place()
         return fusion
 
     def _lower(self, fusion: Fusion, count: int, repeats: int) -> Block:
@@ -87,7 +92,7 @@ class Schedule:
                 continue
             items.append(kernel := lower(group.effects, self._storage, needed))
             kernel.ordered, kernel.sealed, kernel.repeats = graph.ordered, group.sealed, repeats
-            if graph.guards and any(store.buffer in graph.updates for store in kernel.stores):
+            if self._checks and any(store.buffer in graph.updates for store in kernel.stores):
                 kernel.gate = self.flag
         order: nx.DiGraph[Kernel | Block] = nx.DiGraph()
         order.add_nodes_from(items)
@@ -95,7 +100,9 @@ class Schedule:
             order.add_edges_from((item, items[later.number]) for later in group.followers)
         numbers = {item: number for number, item in enumerate(items)}
         serial = nx.lexicographical_topological_sort(order, numbers.get)
-        return Block([x for x in serial if isinstance(x, Block) or x.values], order, count)
+        return Block(
+            [x for x in serial if isinstance(x, Block) or x.values or x.call], order, count
+        )
 
 
 class Updates:

@@ -7,12 +7,14 @@ from .codes import CodeDot, Decode, Encode, JoinLimbs
 from .convolution import (
     Conv,
     ConvInputGrad,
+    Geometry,
     conv2d,
     conv2d_grad_wrt_inputs,
     conv2d_grad_wrt_weights,
     conv3d,
     conv3d_grad_wrt_inputs,
     conv3d_grad_wrt_weights,
+    geometry_of,
 )
 from .creation import Iota, alloc, arange, is_zero, ones, ones_like, zeros, zeros_like
 from .elemwise import (
@@ -70,6 +72,8 @@ from .elemwise import (
     trunc,
     xor,
 )
+from .external import External, NumbaKernel
+from .fourier import Fourier
 from .functions import (
     arccos,
     arccosh,
@@ -97,6 +101,7 @@ from .halves import Half
 from .indexing import IncSubtensor, Scatter, Subtensor, inc_subtensor, set_subtensor
 from .joins import Join, concatenate, stack
 from .keys import SliceBounds, subtensor
+from .linear import Solve
 from .loops import (
     Carry,
     Loop,
@@ -107,6 +112,7 @@ from .loops import (
     needs,
     over_time,
     reads,
+    recur,
     scans,
     stacked,
     step_count,
@@ -198,36 +204,36 @@ from .views import (
     swapaxes,
     transpose,
 )
-from .windows import Flip, Pad, Patches, Slide
+from .windows import Flip, Pad, Patches, Slide, per_axis
 
 __all__ = [
     "Accumulated", "ArgExtreme", "ArgSort", "BlockScales", "Broadcast", "Carry", "Cast",
     "ChangeGradient", "CodeDot", "Contiguous", "Contraction", "Conv", "ConvInputGrad", "Decode",
-    "DimShuffle", "Dither", "Dot", "Edge", "Elemwise", "Encode", "Flip", "Gradient", "Half",
-    "Identity", "IfElse", "IncSubtensor", "Iota", "Join", "JoinLimbs", "LogSoftmax", "Loop", "Mark",
-    "OrderedDot", "Overflow", "Pack", "Pad", "Patches", "Peak", "Pointwise", "Pool", "PowerScale",
-    "Primitive", "Quantize", "RandomBits", "RangeUpdate", "Recall", "Record", "Reduce", "Request",
-    "Reshape", "Row", "RunTime", "Running", "Scan", "Scatter", "ShapeOf", "SliceBounds", "Slide",
-    "Softmax", "SpecifyShape", "Step", "StraightThrough", "Subtensor", "SumTo", "Terms",
-    "Unbroadcast", "WithGradient", "abs_", "accumulate", "add", "add_all", "addbroadcast", "all",
-    "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "argmax", "argmin", "argsort", "as_shape", "binary_crossentropy", "broadcast_to",
-    "cast", "categorical_crossentropy", "ceil", "clip", "concatenate", "conv2d",
-    "conv2d_grad_wrt_inputs", "conv2d_grad_wrt_weights", "conv3d", "conv3d_grad_wrt_inputs",
-    "conv3d_grad_wrt_weights", "cos", "cosh", "cumprod", "cumsum", "dimshuffle",
-    "disconnected_grad", "dot", "elu", "eq", "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp",
-    "exp2", "expm1", "extent_constant", "flatnonzero", "flatten", "floor", "gamma", "gammaln",
-    "gate", "ge", "grad_clip", "grad_scale", "gt", "hard_sigmoid", "ifelse", "inc_subtensor",
-    "int_div", "inv", "invert", "is_zero", "isinf", "isnan", "j0", "j1", "le", "lengths", "log",
-    "log10", "log1p", "log2", "logsoftmax", "lt", "mark", "matmul", "max", "maximum", "maxout",
-    "mean", "min", "minimum", "mod", "mul", "mul_all", "needs", "neg", "neq", "nonzero",
-    "normal_axes", "ones", "ones_like", "operands_of", "or_", "outer", "over_time",
-    "patternbroadcast", "pool_2d", "pool_3d", "pow", "prod", "product_of", "psi", "quantize",
-    "reads", "rectify", "relu", "reshape", "restore_axes", "round", "run_time", "scale_of", "scans",
-    "searchsorted", "selu", "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft",
-    "shape_padright", "sigmoid", "sin", "sinh", "size", "softmax", "softplus", "softsign", "sort",
-    "specify_shape", "sqr", "sqrt", "squeeze", "stack", "stacked", "std", "step_count",
-    "straight_through", "sub", "subtensor", "sum", "swapaxes", "switch", "take_along_axis", "tan",
-    "tanh", "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast", "var", "xor", "zero_grad",
-    "zeros", "zeros_like",
+    "DimShuffle", "Dither", "Dot", "Edge", "Elemwise", "Encode", "External", "Flip", "Fourier",
+    "Geometry", "Gradient", "Half", "Identity", "IfElse", "IncSubtensor", "Iota", "Join",
+    "JoinLimbs", "LogSoftmax", "Loop", "Mark", "NumbaKernel", "OrderedDot", "Overflow", "Pack",
+    "Pad", "Patches", "Peak", "Pointwise", "Pool", "PowerScale", "Primitive", "Quantize",
+    "RandomBits", "RangeUpdate", "Recall", "Record", "Reduce", "Request", "Reshape", "Row",
+    "RunTime", "Running", "Scan", "Scatter", "ShapeOf", "SliceBounds", "Slide", "Softmax", "Solve",
+    "SpecifyShape", "Step", "StraightThrough", "Subtensor", "SumTo", "Terms", "Unbroadcast",
+    "WithGradient", "abs_", "accumulate", "add", "add_all", "addbroadcast", "all", "alloc", "and_",
+    "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
+    "argmax", "argmin", "argsort", "as_shape", "binary_crossentropy", "broadcast_to", "cast",
+    "categorical_crossentropy", "ceil", "clip", "concatenate", "conv2d", "conv2d_grad_wrt_inputs",
+    "conv2d_grad_wrt_weights", "conv3d", "conv3d_grad_wrt_inputs", "conv3d_grad_wrt_weights", "cos",
+    "cosh", "cumprod", "cumsum", "dimshuffle", "disconnected_grad", "dot", "elu", "eq", "erf",
+    "erfc", "erfcinv", "erfcx", "erfinv", "exp", "exp2", "expm1", "extent_constant", "flatnonzero",
+    "flatten", "floor", "gamma", "gammaln", "gate", "ge", "geometry_of", "grad_clip", "grad_scale",
+    "gt", "hard_sigmoid", "ifelse", "inc_subtensor", "int_div", "inv", "invert", "is_zero", "isinf",
+    "isnan", "j0", "j1", "le", "lengths", "log", "log10", "log1p", "log2", "logsoftmax", "lt",
+    "mark", "matmul", "max", "maximum", "maxout", "mean", "min", "minimum", "mod", "mul", "mul_all",
+    "needs", "neg", "neq", "nonzero", "normal_axes", "ones", "ones_like", "operands_of", "or_",
+    "outer", "over_time", "patternbroadcast", "per_axis", "pool_2d", "pool_3d", "pow", "prod",
+    "product_of", "psi", "quantize", "reads", "rectify", "recur", "relu", "reshape", "restore_axes",
+    "round", "run_time", "scale_of", "scans", "searchsorted", "selu", "set_subtensor", "sgn",
+    "shape", "shape_padaxis", "shape_padleft", "shape_padright", "sigmoid", "sin", "sinh", "size",
+    "softmax", "softplus", "softsign", "sort", "specify_shape", "sqr", "sqrt", "squeeze", "stack",
+    "stacked", "std", "step_count", "straight_through", "sub", "subtensor", "sum", "swapaxes",
+    "switch", "take_along_axis", "tan", "tanh", "transpose", "tri_gamma", "true_div", "trunc",
+    "unbroadcast", "var", "xor", "zero_grad", "zeros", "zeros_like",
 ]  # fmt: skip

@@ -90,8 +90,11 @@ class Primitive(Op):
         return 1
 
     def faults(self, node: Apply) -> list[Variable]:
-        """Boolean tensors that are true where `compute` would raise an IndexError."""
+        """Boolean tensors that are true where `compute` would raise `fault`."""
         return []
+
+    def fault(self, suffix: str) -> Exception:
+        return IndexError(f"an index is out of bounds{suffix}")
 
     def node(self, inputs: Sequence[Variable], dtype: str, shape: Sequence[int | None]) -> Apply:
         return Apply(self, inputs, [TensorType(dtype, shape)()])

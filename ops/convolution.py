@@ -274,7 +274,7 @@ class ConvFilterGrad(ConvAdjoint):
         return flipped(w) if self.geometry.flip else w
 
 
-def _geometry(
+def geometry_of(
     border_mode: Any, subsample: Any, flip: Any, dilation: Any, groups: Any, rank: int = 2
 ) -> Geometry:
     if isinstance(border_mode, str):
@@ -322,7 +322,7 @@ def conv2d(
     >>> function([], y, device="numpy")()
     array([[[[ 1., 12.]]]], dtype=float32)
     """
-    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups)
+    geometry = geometry_of(border_mode, subsample, filter_flip, filter_dilation, num_groups)
     x = _declared("input_shape", input, input_shape or image_shape)
     return Conv(geometry)(x, _declared("filter_shape", filters, filter_shape))
 
@@ -339,7 +339,7 @@ def conv3d(
     num_groups: int = 1,
 ) -> Variable:
     """As `conv2d`, of volumes `(B, C, D, H, W)` with filters `(F, C / num_groups, kd, kh, kw)`."""
-    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups, 3)
+    geometry = geometry_of(border_mode, subsample, filter_flip, filter_dilation, num_groups, 3)
     x = _declared("input_shape", input, input_shape)
     return Conv(geometry)(x, _declared("filter_shape", filters, filter_shape))
 
@@ -366,7 +366,7 @@ def conv_grad_wrt_inputs(
     num_groups: int = 1,
 ) -> Variable:
     """The transposed convolution. The options are those of the forward one."""
-    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups, rank)
+    geometry = geometry_of(border_mode, subsample, filter_flip, filter_dilation, num_groups, rank)
     g, w = as_variable(output_grad), _declared("filter_shape", filters, filter_shape)
     shape = _full_shape("input_shape", input_shape, [g.shape[0], w.shape[1] * num_groups], rank + 2)
     return ConvInputGrad(geometry)(g, w, shape)
@@ -385,7 +385,7 @@ def conv_grad_wrt_weights(
     num_groups: int = 1,
 ) -> Variable:
     """The gradient of a convolution with respect to its filters."""
-    geometry = _geometry(border_mode, subsample, filter_flip, filter_dilation, num_groups, rank)
+    geometry = geometry_of(border_mode, subsample, filter_flip, filter_dilation, num_groups, rank)
     x, g = _declared("input_shape", input, input_shape), as_variable(output_grad)
     inferred = [g.shape[1], x.shape[1] // num_groups]
     return ConvFilterGrad(geometry)(

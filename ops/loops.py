@@ -179,6 +179,19 @@ class Loop(NamedTuple):
         return Loop(new[self.step], self.initial, *parts, until, self.truncate)  # type: ignore[arg-type, call-arg]
 
 
+def recur(
+    fn: Callable[..., Sequence[Variable]],
+    states: Sequence[Variable],
+    sequences: Sequence[Variable],
+    reverse: bool = False,
+) -> list[Variable]:
+    """A plain loop. `fn(*states, *rows)` gives the next states, then values to stack."""
+    step, n = Step(reverse)(sequences[0].shape[0]), len(states)
+    carries = [Carry(k)(step, x) for k, x in enumerate(states)]
+    results = fn(*carries, *(Row()(x, step) for x in sequences))
+    return Loop(step, states, carries, results[:n], results[n:]).run()
+
+
 class _Border:
     """The variables at which a walk through a body ends."""
 

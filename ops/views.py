@@ -68,6 +68,9 @@ class Contiguous(Pointwise):
     def formula(self, *inputs: Scalar) -> Scalar:
         return inputs[0]
 
+    def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
+        return [g]
+
 
 class Shaping(Primitive):
     """An op of a tensor and the shape to give it."""
@@ -119,10 +122,12 @@ class SpecifyShape(Shaping, View):
     """The tensor, which must have the shape."""
 
     error: type[Exception] = ValueError
+    what: str = ""  # whose shape it is
 
     def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
         if not TensorType("bool", source).admits(target):
-            raise self.error(f"expected the shape {show_shape(target)}, not {show_shape(source)}")
+            message = f"expected the shape {show_shape(target)}, not {show_shape(source)}"
+            raise self.error(f"{self.what}: {message}" if self.what else message)
         return [b if a is None else a for a, b in zip(source, target, strict=True)]
 
     def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:

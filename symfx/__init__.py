@@ -1,6 +1,7 @@
 """A Theano-style graph compiler that trains networks in low precision, on the CPU and on CUDA."""
 
 from symfx import _checkout  # noqa: F401
+from symfx.ops import NumbaKernel
 
 # isort: split
 from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
@@ -41,11 +42,11 @@ __version__ = "0.1.0"
 __all__ = [
     "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "Constant", "DeviceError",
     "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
-    "GradientError", "Lop", "MissingInputError", "Op", "Overflow", "Precision", "Quantize",
-    "RandomStreams", "RangeUpdate", "Rop", "Scaled", "SharedVariable", "Site", "Ternary",
-    "UnusedInputError", "Variable", "clone", "config", "dprint", "elementwise", "export_codes",
-    "export_onnx", "float_format", "foldl", "foldr", "function", "grad", "gradient", "ifelse",
-    "load", "map", "mark", "nn", "number_format", "optim", "quantize", "reduce", "save", "scan",
-    "search_widths", "shared", "show", "straight_through", "tensor", "to_dot", "to_networkx",
-    "until", "verify_grad",
+    "GradientError", "Lop", "MissingInputError", "NumbaKernel", "Op", "Overflow", "Precision",
+    "Quantize", "RandomStreams", "RangeUpdate", "Rop", "Scaled", "SharedVariable", "Site",
+    "Ternary", "UnusedInputError", "Variable", "clone", "config", "dprint", "elementwise",
+    "export_codes", "export_onnx", "float_format", "foldl", "foldr", "function", "grad", "gradient",
+    "ifelse", "load", "map", "mark", "nn", "number_format", "optim", "quantize", "reduce", "save",
+    "scan", "search_widths", "shared", "show", "straight_through", "tensor", "to_dot",
+    "to_networkx", "until", "verify_grad",
 ]  # fmt: skip

@@ -15,8 +15,12 @@ from symfx import ops
 from symfx.gradient import grad
 from symfx.graph import Variable, as_variable
 from symfx.state import SharedVariable, shared
+from symfx.streams import RandomStreams
 
-__all__ = ["adam", "exponential_schedule", "linear_schedule", "max_norm", "momentum", "sgd"]
+__all__ = [
+    "adam", "exponential_schedule", "linear_schedule", "max_norm", "momentum", "nesterov",
+    "rmsprop", "sarprop", "sgd",
+]  # fmt: skip
 
 Updates = dict[SharedVariable, Variable]
 
@@ -40,25 +44,93 @@ def _terms(
     return list(zip(params, grads, rates, strict=True))
 
 
-def _zeros_like(p: SharedVariable, what: str) -> SharedVariable:
-    zeros = np.zeros_like(p.get_value())
-    return shared(zeros, f"{p.name or 'param'}.{what}", broadcastable=p.broadcastable)
+def _state(p: SharedVariable, what: str, start: float = 0) -> SharedVariable:
+    value = np.full_like(p.get_value(), start)
+    return shared(value, f"{p.name or 'param'}.{what}", broadcastable=p.broadcastable)
 
 
-def sgd(loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any) -> Updates:
+def sgd(loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any = 0.01) -> Updates:
     """`p -= learning_rate * g`"""
     return {p: p - rate * g for p, g, rate in _terms(loss_or_grads, params, learning_rate)}
 
 
 def momentum(
-    loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any, momentum: Any = 0.9
+    loss_or_grads: Any,
+    params: Sequence[SharedVariable],
+    learning_rate: Any = 0.01,
+    momentum: Any = 0.9,
 ) -> Updates:
     """`v = momentum * v - learning_rate * g`, then `p += v`. Each `v` starts at zero."""
     updates: Updates = {}
     for p, g, rate in _terms(loss_or_grads, params, learning_rate):
-        velocity = _zeros_like(p, "velocity")
+        velocity = _state(p, "velocity")
         updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
         updates[p] = p + updates[velocity]
+    return updates
+
+
+def nesterov(
+    loss_or_grads: Any,
+    params: Sequence[SharedVariable],
+    learning_rate: Any = 0.01,
+    momentum: Any = 0.9,
+) -> Updates:
+    """`v = momentum * v - learning_rate * g`, then `p += momentum * v - learning_rate * g`."""
+    updates: Updates = {}
+    for p, g, rate in _terms(loss_or_grads, params, learning_rate):
+        velocity = _state(p, "velocity")
+        updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
+        updates[p] = p + (momentum * updates[velocity] - rate * g)
+    return updates
+
+
+def rmsprop(
+    loss_or_grads: Any,
+    params: Sequence[SharedVariable],
+    learning_rate: Any = 0.001,
+    rho: Any = 0.9,
+    epsilon: float = 1e-8,
+) -> Updates:
+    """`v = rho * v + (1 - rho) * g**2`, then `p -= learning_rate * g / (sqrt(v) + epsilon)`."""
+    updates: Updates = {}
+    for p, g, rate in _terms(loss_or_grads, params, learning_rate):
+        v = _state(p, "square")
+        updates[v] = ops.cast(rho * v + (1 - rho) * g * g, p.dtype)
+        updates[p] = p - rate * g / (ops.sqrt(updates[v]) + epsilon)
+    return updates
+
+
+def sarprop(
+    loss_or_grads: Any,
+    params: Sequence[SharedVariable],
+    rng: RandomStreams | None = None,
+    initial_step: float = 1e-4,
+    increase: Any = 1.2,
+    decrease: Any = 0.5,
+    min_step: Any = 1e-7,
+    max_step: Any = 0.01,
+    max_noise: Any = 1.0,
+    l1: Any = 0.0,
+    l2: Any = 0.0,
+) -> Updates:
+    """Noisy Rprop, without annealing. Each weight has a step.
+
+    Where the gradient keeps its sign, the step grows, and the weight moves by it, times a uniform
+    draw below `max_noise` if there is an `rng`. Elsewhere the step shrinks, and the weight rests.
+    Then each weight moves `l1` towards 0, and is multiplied by `1 - l2`.
+    """
+    updates: Updates = {}
+    for p, g, _ in _terms(loss_or_grads, params, None):
+        step, previous = _state(p, "step", initial_step), _state(p, "previous")
+        agrees = ops.sgn(g) * ops.sgn(previous) > 0
+        grown, shrunk = (
+            ops.minimum(step * increase, max_step),
+            ops.maximum(step * decrease, min_step),
+        )
+        updates[step], updates[previous] = ops.switch(agrees, grown, shrunk), as_variable(g)
+        noise = 1 if rng is None else rng.uniform(p.shape, 0, max_noise, dtype=p.dtype)
+        moved = p - ops.gate(agrees, ops.sgn(g) * grown * noise)
+        updates[p] = (moved - ops.clip(moved, -l1, l1)) * (1 - l2)
     return updates
 
 
@@ -78,7 +150,7 @@ def adam(
     weights = shared(np.zeros(2, "float32"), "adam.weights")  # 1 - beta**steps, for each mean
     updates[weights] = weights + (1 - weights) * np.array([1 - beta1, 1 - beta2], "float32")
     for p, g, rate in terms:
-        m, v = _zeros_like(p, "mean"), _zeros_like(p, "square")
+        m, v = _state(p, "mean"), _state(p, "square")
         updates[m] = ops.cast(beta1 * m + (1 - beta1) * g, p.dtype)
         updates[v] = ops.cast(beta2 * v + (1 - beta2) * g * g, p.dtype)
         spread = ops.sqrt(updates[v] / updates[weights][1]) + epsilon

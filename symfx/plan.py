@@ -176,7 +176,10 @@ def _is_mask(array: Array) -> bool:
 
 
 def _on_host(guard: Guard, graph: Concrete) -> bool:
-    heavy = any(isinstance(n.op, (ops.Contraction, ops.Scan)) for n in toposort([guard.condition]))
+    heavy = any(
+        isinstance(n.op, (ops.Contraction, ops.Scan, ops.External))
+        for n in toposort([guard.condition])
+    )
     reads_state = any(x in graph.state for x in leaves([guard.condition]))
     is_simple = not heavy and not reads_state and not guard.condition.loops
     return bool(guard.node or guard.assumption) and is_simple

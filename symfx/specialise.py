@@ -40,7 +40,8 @@ class Guard(NamedTuple):
     def error(self, suffix: str = "") -> Exception:
         if self.node is None:
             return FloatingPointError(f"a result is NaN or infinite{suffix}")
-        error = IndexError(f"an index is out of bounds{suffix}")
+        assert isinstance(self.node.op, ops.Primitive)
+        error = self.node.op.fault(suffix)
         locate(error, describe(self.node.op, self.node.inputs), self.node.origin)
         return error
 

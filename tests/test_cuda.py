@@ -19,13 +19,14 @@ GROUPS = {
     "codes": ["test_codes.py", "test_launches.py"],
     "kernels": ["test_kernels.py", "test_rounding.py", "test_random.py"],
     "loops": ["test_scan.py", "test_indexing.py", "test_language.py", "test_derivatives.py"],
+    "library": ["test_library.py"],
     "floats": ["test_floats.py"],
     "scales": ["test_scales.py", "test_accumulators.py", "test_diagnostics.py"],
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py", "test_copies.py"],
 }
 MARKS = dict.fromkeys(["ops", "cases", "codes", "loops"], pytest.mark.slow)
-MARKS |= dict.fromkeys(["traces", "networks", "floats", "scales"], pytest.mark.thorough)
+MARKS |= dict.fromkeys(["traces", "networks", "floats", "scales", "library"], pytest.mark.thorough)
 
 
 def under_vgpu(*args, **settings):

@@ -2,12 +2,13 @@
 
 import doctest
 import re
+import runpy
 import sys
 
 import pytest
 from support import ROOT, output_of
 
-import symfx.cli  # noqa: F401
+import symfx.cli
 
 PAGES = [
     page
@@ -36,8 +37,10 @@ def test_pages(page, tmp_path):
         assert expected in printed
 
 
-def percentages(example):
-    return list(map(float, re.findall(r"(\d+\.\d+)%", output_of(ROOT / "examples" / example))))
+def percentages(example, *args):
+    return list(
+        map(float, re.findall(r"(\d+\.\d+)%", output_of(ROOT / "examples" / example, *args)))
+    )
 
 
 @pytest.mark.slow
@@ -54,3 +57,19 @@ def test_stochastic_rounding_beats_nearest():
 @pytest.mark.thorough
 def test_the_transformer_learns_in_each_format():
     assert [right > 90 for right in percentages("transformer.py")] == [True] * 3
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", ["float32", "fp8"])
+@pytest.mark.parametrize(
+    "example", ["digit_strips.py", "image_lstm.py", "language_model.py", "dag.py"]
+)
+def test_the_librarys_examples_learn(example, format):
+    assert max(percentages(example, format)) < 25
+
+
+def test_the_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert (ROOT / "docs" / "api.md").read_text("utf-8") == page, "run python docs/reference.py"
+    names = [name for module in (symfx, symfx.nn, symfx.tensor.nnet) for name in module.__all__]
+    assert [name for name in names if f"`{name}`" not in page] == []

@@ -19,8 +19,8 @@ from symfx.specialise import Concrete
 from symfx.state import SharedVariable, address_of, aligned_copy, aligned_empty
 
 from ..errors import GuardFailed
-from ..kernel import Kernel
-from ..memory import Layout, constants_of
+from ..kernel import Call, Kernel
+from ..memory import Layout, constants_of, nbytes
 from ..schedule import Block, Schedule, kernels_of
 from ..work import work_of
 from .host import thread_count
@@ -49,6 +49,11 @@ class Arena:
             arena.memory = aligned_empty([size], "uint8")
             SharedVariable.moves += 1
         return arena
+
+
+def _array_at(address: int, x: Variable) -> Array:
+    memory = (ctypes.c_char * nbytes(x)).from_address(address)
+    return np.frombuffer(memoryview(memory), x.dtype).reshape(x.extents)
 
 
 class CpuExecutable:
@@ -80,6 +85,8 @@ class CpuExecutable:
         self.indices = np.array([slot[value] for value in values], "int64")
         self.moves = -1
         self.exposed: list[Array] = []
+        self.callbacks: list[object] = []
+        self.errors: list[BaseException] = []  # that those raised
 
         self.tasks: dict[Kernel, list[Task]] = {}
         indices = self.indices.ctypes.data
@@ -87,12 +94,29 @@ class CpuExecutable:
         for kernel, routine, share, entry in zip(
             plan.kernels, self.routines, shares, entries, strict=True
         ):
+            if kernel.call:
+                entry = self._callback(kernel.call, [slot[x] for x in kernel.call.buffers])
             parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
             cuts = [routine.units * part // parts for part in range(parts + 1)]
             self.tasks[kernel] = [Task(entry, *span, indices) for span in itertools.pairwise(cuts)]
             indices += 8 * len(routine.parameters)
         self.workspace = max((routine.scratch for routine in self.routines), default=0)
         self.job = Job(self._stages(plan.block), self.slots, self.workspace, max(shares, default=1))
+
+    def _callback(self, call: Call, places: list[int]) -> int:
+        """The address of a task that runs a user's kernel. If that raises, nothing is updated."""
+        kernel, slots, flag, errors = call.op.kernel("cpu"), self.slots, self.flag, self.errors
+
+        def task(*_: int) -> None:
+            try:
+                pairs = zip(call.tensors, slots[places].tolist(), strict=True)
+                kernel(*(_array_at(address, x) for x, address in pairs))
+            except BaseException as error:
+                errors.append(error)
+                flag[0] = 1
+
+        self.callbacks.append(entry := ENTRY(task))
+        return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
     def _stages(self, block: Block, after: Mapping[Kernel, Stage] = {}) -> list[Stage]:
         stages: list[Stage] = []
@@ -129,6 +153,9 @@ class CpuExecutable:
         self.zeroed[:] = self.zeros
         self.job.run()
         if self.flag[0]:
+            for error in self.errors[:1]:
+                self.errors.clear()
+                raise error
             raise GuardFailed(self.graph.guards[self.flag[0] - 1])
         return outputs
 

@@ -42,7 +42,7 @@ class LazyExecutable:
             + PASS * e.passes * k.repeats
             for k, e in self.emulators.items()
         )
-        if cost > SMALL * len(self.emulators):
+        if cost > SMALL * len(self.emulators) or any(kernel.call for kernel in self.emulators):
             self.patience = -1
             for kernel in self.emulators:
                 kernel.ordered = graph.ordered

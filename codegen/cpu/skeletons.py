@@ -7,7 +7,7 @@ import math
 from symfx.index import extent, neutral
 
 from ..kernel import Kernel, reads_across
-from ..writer import Routine
+from ..writer import Parameter, Routine
 from .product import Product
 from .writer import CpuWriter, pieces
 
@@ -15,6 +15,11 @@ LINE = 2048  # results that a reduction over rows holds at a time
 
 
 def routine_for(kernel: Kernel, threads: int) -> Routine:
+    if kernel.call:
+        parameters = [Parameter(f"x{i}", "uint8", x) for i, x in enumerate(kernel.call.buffers)]
+        return Routine(
+            parameters, ["pass  # the executable calls the user's kernel"], 1, 0, kernel.label
+        )
     w = CpuWriter(kernel)
     if kernel.anchor is None or (kernel.anchor.op == "fold" and not reads_across(kernel)):
         return _loops(w)

@@ -22,6 +22,7 @@ from ..schedule import Block, Schedule
 from . import blas
 from .arguments import Arguments
 from .device import DeviceArray, api, get_device
+from .external import UserLaunch
 from .launch import HEADER, Launch
 from .loader import load_kernels
 from .skeletons import routine_for
@@ -34,7 +35,7 @@ OPERAND_COST = 0  # every tile of a product loads its operands again, so they ar
 
 class Step(NamedTuple):
     kernels: list[Kernel]
-    work: Launch | blas.Gemm
+    work: Launch | blas.Gemm | UserLaunch
 
 
 class Repeat(NamedTuple):
@@ -51,6 +52,10 @@ def _unrolled(steps: list[Step | Repeat], once: bool = False) -> Iterator[Step]:
         else:
             for _ in range(1 if once else step.times):
                 yield from _unrolled(step.steps, once)
+
+
+def _written_elsewhere(kernel: Kernel) -> blas.Gemm | UserLaunch | None:
+    return UserLaunch(kernel) if kernel.call else blas.gemm_of(kernel)
 
 
 class CudaExecutable:
@@ -101,14 +106,14 @@ class CudaExecutable:
         return steps
 
     def _launches(self, wave: list[Chain]) -> Iterator[Step]:
-        gemms = {chain: gemm for chain in wave if (gemm := blas.gemm_of(chain.kernels[0]))}
-        if chains := [chain for chain in wave if chain not in gemms]:
+        others = {chain: work for chain in wave if (work := _written_elsewhere(chain.kernels[0]))}
+        if chains := [chain for chain in wave if chain not in others]:
             sms = self.device.multiprocessors
             tasks = [[routine_for(k, sms, chain.share) for k in chain.kernels] for chain in chains]
             yield Step(
                 [k for chain in chains for k in chain.kernels], Launch(tasks, self.starts_early)
             )
-        yield from (Step([gemm.kernel], gemm) for gemm in gemms.values())
+        yield from (Step([work.kernel], work) for work in others.values())
 
     def _enqueue(self, copy: int, after_step: Callable[[], None] | None = None) -> None:
         """One call's work, on one copy of the arguments."""
@@ -154,7 +159,7 @@ class CudaExecutable:
             addresses = self.addresses | places
             words = [addresses[e] if isinstance(e, Variable) else e for e in self.entries]
             table.write(np.array(words, "int64"))
-        libraries = (step.kernels[0] for step in self.steps if isinstance(step.work, blas.Gemm))
+        libraries = (step.kernels[0] for step in self.steps if not isinstance(step.work, Launch))
         fixed = [self.addresses.get(x, 0) for kernel in libraries for x in kernel.buffers]
         if fixed != self.fixed:
             self.captured, self.fixed = list(map(self._capture, range(len(self.tables)))), fixed
@@ -215,7 +220,10 @@ class CudaExecutable:
         return [
             (kernels, work.source(f"kernel{n}", True))
             if isinstance(work, Launch)
-            else (kernels, f"# cuBLAS: {kernels[0].label}\n")
+            else (
+                kernels,
+                f"# {'' if kernels[0].call else 'cuBLAS: '}{ascii(kernels[0].label)[1:-1]}\n",
+            )
             for n, (kernels, work) in enumerate(self.steps)
         ]
 

@@ -48,7 +48,7 @@ def waves_of(plan: Block) -> list[list[Chain]]:
         if isinstance(kernel, Block):
             chains[kernel] = Chain(level + 1, [], loop=kernel)
             continue
-        if not kernel.values:
+        if not kernel.values and not kernel.call:
             chains[kernel] = Chain(level, [])
             continue
         _reduce_if_thin(kernel)
@@ -97,7 +97,7 @@ def _accesses(kernel: Kernel) -> Iterator[tuple[Variable, Scalar]]:
 
 def _share(kernels: list[Kernel]) -> Share | None:
     """A way to give each block the same part of all the kernels, if there is a good one."""
-    if len(kernels) > LONGEST or any(k.is_product or k.serial for k in kernels):
+    if len(kernels) > LONGEST or any(k.is_product or k.serial or k.call for k in kernels):
         return None
     tallied = {tally.buffer for kernel in kernels for tally in kernel.tallies}
     accesses = [list(_accesses(kernel)) for kernel in kernels]

@@ -7,7 +7,7 @@ from typing import Any
 
 import symfx as sx
 import symfx.tensor as T
-from symfx import dtypes, ops
+from symfx import dtypes
 from symfx.compat import adapters, functions, scalars
 from symfx.compat.adapters import adapted, unavailable
 from symfx.compat.flags import config
@@ -145,7 +145,9 @@ def modules() -> dict[str, Names]:
     pool["max_pool_2d"] = pool["pool_2d"]
     nnet = _public(T.nnet) | dict(
         conv2d_transpose=adapted(
-            ops.conv2d_grad_wrt_inputs, input="output_grad", output_shape="input_shape"
+            T.nnet.abstract_conv.conv2d_grad_wrt_inputs,
+            input="output_grad",
+            output_shape="input_shape",
         )
     )
     scalar: Names = dict.fromkeys(["ScalarOp", "UnaryScalarOp", "BinaryScalarOp"], scalars.ScalarOp)
@@ -191,6 +193,11 @@ def modules() -> dict[str, Names]:
         "tensor.extra_ops": _public(T.extra_ops) | dict(cpu_contiguous=as_tensor),
         "tensor.nnet tensor.nnet.nnet tensor.nnet.sigm": nnet,
         "tensor.nnet.abstract_conv": _convolutions(),
+        "tensor.fft": _public(T.fft),
+        "tensor.nnet.blocksparse sandbox.blocksparse": _public(T.nnet.blocksparse),
+        "tensor.nnet.bn": _public(T.nnet.bn),
+        "tensor.nnet.ctc": _public(T.nnet.ctc),
+        "tensor.slinalg": _public(T.slinalg),
         "tensor.nnet.conv": dict(conv2d=adapters.old_conv2d),
         "tensor.opt": dict(Assert=adapters.Assert, assert_op=adapters.Assert()),
         "tensor.shared_randomstreams": _some(sx, "RandomStreams"),

@@ -253,10 +253,12 @@ def reduce(
 def foldl(
     fn: Callable[..., Any], sequences: Any, outputs_info: Any, non_sequences: Any = None, **_: Any
 ) -> tuple[Any, Updates]:
+    """`reduce`, from the first row."""
     return reduce(fn, sequences, outputs_info, non_sequences)
 
 
 def foldr(
     fn: Callable[..., Any], sequences: Any, outputs_info: Any, non_sequences: Any = None, **_: Any
 ) -> tuple[Any, Updates]:
+    """`reduce`, from the last row."""
     return reduce(fn, sequences, outputs_info, non_sequences, go_backwards=True)

@@ -115,7 +115,7 @@ from symfx.ops import (
 )
 from symfx.ops import add_all as add
 from symfx.ops import mul_all as mul
-from symfx.tensor import arranging, contractions, extra_ops, formulas, nnet, signal
+from symfx.tensor import arranging, contractions, extra_ops, fft, formulas, nnet, signal, slinalg
 from symfx.tensor import inputs as _inputs
 from symfx.tensor.arranging import *  # noqa: F403
 from symfx.tensor.contractions import *  # noqa: F403
@@ -142,17 +142,17 @@ __all__ = [
     "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
     "arctanh", "argmax", "argmin", "argsort", "as_tensor_variable", "broadcast_to", "cast", "ceil",
     "clip", "col", "concatenate", "constant", "cos", "cosh", "cumprod", "cumsum", "dot", "eq",
-    "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp", "exp2", "expm1", "extra_ops", "flatnonzero",
-    "flatten", "floor", "gamma", "gammaln", "ge", "grad", "gt", "hessian", "inc_subtensor",
-    "int_div", "inv", "invert", "isinf", "isnan", "j0", "j1", "jacobian", "le", "log", "log10",
-    "log1p", "log2", "lt", "matmul", "matrix", "max", "maximum", "mean", "min", "minimum", "mod",
-    "mul", "neg", "neq", "nnet", "nonzero", "ones", "ones_like", "or_", "outer", "patternbroadcast",
-    "pow", "power", "prod", "psi", "reshape", "round", "row", "scalar", "searchsorted",
-    "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft", "shape_padright", "signal",
-    "sin", "sinh", "sort", "specify_shape", "sqr", "sqrt", "square", "squeeze", "stack", "std",
-    "sub", "sum", "swapaxes", "switch", "take_along_axis", "tan", "tanh", "tensor3", "tensor4",
-    "tensor5", "tensor6", "tensor7", "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast",
-    "var", "vector", "where", "xor", "zeros", "zeros_like",
+    "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp", "exp2", "expm1", "extra_ops", "fft",
+    "flatnonzero", "flatten", "floor", "gamma", "gammaln", "ge", "grad", "gt", "hessian",
+    "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "j0", "j1", "jacobian", "le",
+    "log", "log10", "log1p", "log2", "lt", "matmul", "matrix", "max", "maximum", "mean", "min",
+    "minimum", "mod", "mul", "neg", "neq", "nnet", "nonzero", "ones", "ones_like", "or_", "outer",
+    "patternbroadcast", "pow", "power", "prod", "psi", "reshape", "round", "row", "scalar",
+    "searchsorted", "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft",
+    "shape_padright", "signal", "sin", "sinh", "slinalg", "sort", "specify_shape", "sqr", "sqrt",
+    "square", "squeeze", "stack", "std", "sub", "sum", "swapaxes", "switch", "take_along_axis",
+    "tan", "tanh", "tensor3", "tensor4", "tensor5", "tensor6", "tensor7", "transpose", "tri_gamma",
+    "true_div", "trunc", "unbroadcast", "var", "vector", "where", "xor", "zeros", "zeros_like",
 ]  # fmt: skip
 __all__ += arranging.__all__
 __all__ += contractions.__all__

@@ -17,8 +17,6 @@ from symfx.settings import config
 from symfx.state import SharedVariable, shared
 from symfx.streams import RandomStreams, dropout
 
-__all__ = ["ConvMaxout", "Layer", "Maxout", "Sequential", "Softmax", "dropout"]
-
 Shape = tuple[int, ...]
 """Of one example."""
 
