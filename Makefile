@@ -9,7 +9,7 @@ demo: $(VENV)/.base
 	$(BIN)/symfx train pi_mnist --epochs 10
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m '$(MARKS)'
+	$(BIN)/python -m pytest -n 2 --maxschedchunk 1 -m '$(MARKS)'
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

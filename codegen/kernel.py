@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from symfx import ops
 from symfx.graph import Apply, Variable
 from symfx.index import Index, extent
-from symfx.scalar import Scalar
+from symfx.scalar import Scalar, walk
 
 
 class Store(NamedTuple):
@@ -98,16 +98,6 @@ class Kernel:
         return self.call.buffers if self.call else self.written + loads
 
 
-def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:
-    """Every expression behind `roots`, once, but none that is only behind one of `skip`."""
-    stack, seen = list(roots), set(skip)
-    while stack:
-        if (value := stack.pop()) not in seen:
-            seen.add(value)
-            stack.extend(value.args)
-            yield value
-
-
 def substitute(
     root: Scalar, old: Scalar, new: Scalar, memo: dict[Scalar, Scalar] | None = None
 ) -> Scalar:
@@ -157,3 +147,9 @@ def reads_across(kernel: Kernel) -> bool:
     return bool(kernel.axes) and (
         kind == "steps" or unit_strides(term, kernel.axes[-1]) > unit_strides(term, over[-1])
     )
+
+
+def stride(address: Scalar, loop: Scalar) -> int:
+    """The shortest step that the address takes with the loop, or with a function of it."""
+    terms = Index.of(address).terms
+    return min((abs(factor) for atom, factor in terms.items() if loop in atom.free), default=0)

@@ -10,11 +10,10 @@ from collections.abc import Iterable
 
 from symfx import ops
 from symfx.graph import Variable
-from symfx.index import Index, loops
-from symfx.scalar import Scalar
+from symfx.index import loops
 
 from .inlining import primitive, size
-from .kernel import find
+from .kernel import find, stride
 from .lowering import Effect, Lowering, Storage
 
 
@@ -45,14 +44,8 @@ def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
     moving = [axis for axis, index in enumerate(at) if index.terms]
     orders = set()
     for load in (load for load in loads if size(load.attr) == largest):
-        strides = {axis: _stride(load.args[0], *at[axis].terms) for axis in moving}
+        strides = {axis: stride(load.args[0], *at[axis].terms) for axis in moving}
         if all(strides.values()):
             ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
             orders.add(tuple(next(ranked) if axis in moving else axis for axis in range(x.ndim)))
     return orders.pop() if len(orders) == 1 else None
-
-
-def _stride(address: Scalar, loop: Scalar) -> int:
-    """The shortest step that the address takes with the loop, or with a function of it."""
-    terms = Index.of(address).terms
-    return min((abs(factor) for atom, factor in terms.items() if loop in atom.free), default=0)

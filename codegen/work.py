@@ -12,9 +12,9 @@ import numpy as np
 from symfx.dtypes import FLOATS
 from symfx.graph import Variable
 from symfx.index import extent
-from symfx.scalar import Scalar
+from symfx.scalar import Scalar, walk
 
-from .kernel import Kernel, find, walk
+from .kernel import Kernel, find
 from .memory import nbytes
 
 FREE = ("const", "argument", "affine", "loop", "bounded", "view", "load", "fold", "product")

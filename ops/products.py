@@ -111,6 +111,21 @@ class Dot(Contraction):
         )
 
 
+@dataclass(frozen=True)
+class UnroundedDot(Primitive):
+    """A matrix product that no precision rounds, for algebra that works only if it is accurate."""
+
+    def make_node(self, a: Any, b: Any) -> Apply:
+        product = Dot()(a, b)
+        return self.node([a, b], product.dtype, product.type.shape)
+
+    def pullback(self, g: Variable, y: Variable, a: Variable, b: Variable) -> Sequence[Any]:
+        return [self(g, b.T), self(a.T, g)]
+
+    def simplify(self, node: Apply) -> Variable:
+        return Dot()(*node.inputs)
+
+
 def dot(a: Any, b: Any) -> Variable:
     """NumPy's `dot`: the last axis of `a` against the last but one of `b`, or its only one."""
     if not as_variable(a).ndim or not as_variable(b).ndim:

@@ -29,7 +29,7 @@ def checked(dtype: Any) -> str:
     """The name of a supported dtype. None and "floatX" stand for `config.floatX`."""
     if dtype is None or (isinstance(dtype, str) and dtype == "floatX"):
         return config.floatX
-    name = dtype if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+    name = str(dtype) if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
     if name not in DTYPES:
         raise TypeError(f"tensors cannot have dtype {name}; choose from {', '.join(DTYPES)}")
     return name

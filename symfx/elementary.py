@@ -1,6 +1,6 @@
 """Elementary functions in the scalar IR.
 
-The float32 `exp`, `log` and `tanh` use only IEEE arithmetic, so they vectorise and give the same
+The float32 `exp`, `log`, `log1p` and `tanh` use only IEEE arithmetic, so they vectorise and give the same
 bits on every target. Their float64 forms call the target's math library.
 """
 
@@ -130,13 +130,20 @@ def log(x: Scalar) -> Scalar:
     return select((x > 0) & (x < math.inf), result, special)
 
 
+def log1p(x: Scalar) -> Scalar:
+    if x.dtype != "float32":
+        return apply("log1p", x)
+    near = x + 1  # the quotient makes up for its rounding
+    return select(near.eq(1) | x.eq(math.inf), x, log(near) * (x / (near - 1)))
+
+
 def sigmoid(x: Scalar) -> Scalar:
     e = exp(-abs(x))
     return select(x < 0, e, 1) / (e + 1)
 
 
 def softplus(x: Scalar) -> Scalar:
-    return select(x > 0, x, 0) + apply("log1p", exp(-abs(x)))
+    return select(x > 0, x, 0) + log1p(exp(-abs(x)))
 
 
 def round_away(x: Scalar) -> Scalar:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symfx.extent import Varying, derived, marks
-from symfx.scalar import Scalar, apply, const, maximum, minimum, node
+from symfx.scalar import Scalar, apply, const, maximum, minimum, node, walk
 
 SHORT = 32
 """A reduction of up to this many terms is a plain loop in the kernel that reads it."""
@@ -192,6 +192,12 @@ def fold(kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
     """Reduce `term` over a shape, by one of `COMBINE`. A long fold is the anchor of its kernel."""
     if 0 in shape:
         return neutral(kind, dtype)
+    # A long innermost loop suits vectors, so the last axes share one if that takes no division.
+    for first in range(len(shape) - 1 if is_long(math.prod(shape)) else 0):
+        over, (*outer, flat) = loops([*shape[:first], math.prod(shape[first:])])
+        body = term([*outer, *unravel(flat, shape[first:])]).to(dtype)
+        if flat.terms and not any(x.op == "quotient" and over[-1] in x.free for x in walk([body])):
+            return _looped(kind, body, over)
     over, position = loops(shape)
     body = term(position).to(dtype)
     return _looped(kind, body, over) if over else body

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import importlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -206,3 +206,13 @@ def evaluate(formula: Callable[..., Any], *arrays: Array) -> list[Array]:
 
 def evaluator(formula: Callable[..., Scalar]) -> Callable[..., Array]:
     return lambda *arrays: evaluate(formula, *arrays)[0]
+
+
+def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:
+    """Every expression behind `roots`, once, but none that is only behind one of `skip`."""
+    stack, seen = list(roots), set(skip)
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen.add(value)
+            stack.extend(value.args)
+            yield value

@@ -24,7 +24,8 @@ def target(request):
 
 
 def pytest_collection_modifyitems(items):
-    """With a chosen device, leave out the tests that it would not change."""
+    """Start the long tests first. With a chosen device, leave out those that it would not change."""
+    items.sort(key=lambda item: item.path.name != "test_cuda.py")
     if CHOSEN:
         items[:] = [
             item

@@ -44,7 +44,7 @@ def test_no_multiply_add_is_fused_outside_products(device):
     assert_array_equal(run(lambda a, b: a * a - b, x, x * x, device=device), np.zeros(40))
 
 
-@pytest.mark.parametrize(("name", "ulps"), [("exp", 1.5), ("log", 1.5), ("tanh", 3)])
+@pytest.mark.parametrize(("name", "ulps"), [("exp", 1.5), ("log", 1.5), ("log1p", 3), ("tanh", 3)])
 def test_elementary_functions_over_all_of_float32(name, ulps, target):
     x = np.arange(0, 2**32, 65521, dtype="uint64").astype("uint32").view("float32")
     x = np.concatenate([x, np.float32([0, -0.0, 1, np.inf, -np.inf, 88.72, 88.73, -103.9, -104])])
@@ -170,3 +170,11 @@ def test_rounding_loops_are_vectorised(monkeypatch, tmp_path):
     monkeypatch.setenv("SYMFX_CACHE_DIR", str(tmp_path))
     run(lambda x: sx.quantize(x * 0.731, sx.DynamicFixed(9)), np.ones(999, "float32"))
     assert "llvm.trunc.v" in str(*modules)
+
+
+def test_large_transposes_go_in_strips():
+    x, a = T.tensor3(), whole_numbers(48, 3 * 500).reshape(48, 3, 500)
+    f = sx.function([x], [x.T + 1, x.flatten(2).T], device="cpu")
+    for found, expected in zip(f(a), [a.T + 1, a.reshape(48, -1).T], strict=True):
+        assert_array_equal(found, expected)
+    assert "for strip" in f.source()

@@ -111,6 +111,11 @@ def test_theanos_own(check):
     check(T.nnet.elu, lambda a: np.where(a > 0, a, np.expm1(a)), V)
 
 
+def test_a_dtype_may_be_a_numpy_string():
+    x = T.vector(dtype=np.array(["int8"])[0])
+    assert (x < 2).eval({x: [1, 2]}).tolist() == [True, False]
+
+
 def test_symbolic_windows(check):
     check(
         lambda a: T.signal.pool.pool_2d(a, (a.shape[1] - 1, a.shape[0]), True, (1, 2)),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from library_table import LIBRARY
 from numpy.testing import assert_allclose, assert_array_equal
-from support import run, symbolic
+from support import fixed_point, run, symbolic
 from test_ops import arguments, finite_differences
 
 import symfx as sx
@@ -83,6 +83,18 @@ def test_the_factored_update_is_dense_sgd(device):
         if k == 3:
             restart()
     assert_allclose(layer.weights().eval(), W, 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize("placement", ["values", "operands"])
+def test_a_precision_rounds_only_what_enters_and_leaves_the_factors(placement):
+    W, h, H = RNG.normal(0, 0.3, (5, 4)), RNG.normal(size=(2, 4)), T.dmatrix()
+    layer, precision = nn.FactoredOutput(W), sx.Precision(sx.Fixed(8, 3), placement=placement)
+    _, slope, updates = layer.step(H, [[0], [1]], [[1], [1]], 0.02)
+    found = sx.function([H], slope, updates, precision=precision, device="numpy")(h)
+    h = fixed_point(h, 8, 3)
+    error = h @ W.T - np.eye(2, 5)
+    assert_array_equal(found, fixed_point(2 * error @ W, 8, 3))
+    assert_allclose(layer.weights().eval(), W - 0.04 * error.T @ h, 1e-9)
 
 
 def test_a_scatter_into_state_visits_only_its_rows(target):

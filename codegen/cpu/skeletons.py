@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 
+from symfx.extent import marks
 from symfx.index import extent, neutral
+from symfx.scalar import Scalar
 
-from ..kernel import Kernel, reads_across
+from ..kernel import Kernel, find, reads_across, stride
 from ..writer import Parameter, Routine
 from .product import Product
 from .writer import CpuWriter, pieces
 
 LINE = 2048  # results that a reduction over rows holds at a time
+LARGE, FAR, STRIP = 2**16, 64, 16  # in elements
 
 
 def routine_for(kernel: Kernel, threads: int) -> Routine:
@@ -21,6 +24,8 @@ def routine_for(kernel: Kernel, threads: int) -> Routine:
             parameters, ["pass  # the executable calls the user's kernel"], 1, 0, kernel.label
         )
     w = CpuWriter(kernel)
+    if (along := _transposed_axis(kernel)) is not None:
+        return _strips(w, along)
     if kernel.anchor is None or (kernel.anchor.op == "fold" and not reads_across(kernel)):
         return _loops(w)
     return _columns(w, threads) if kernel.anchor.op == "fold" else Product(w, threads).routine()
@@ -34,6 +39,32 @@ def _loops(w: CpuWriter) -> Routine:
             w.bind(kernel.anchor, w.fold(kernel.anchor, any_order=not kernel.ordered))
         w.effects()
     return w.finish(math.prod(map(extent, outer)))
+
+
+def _transposed_axis(kernel: Kernel) -> Scalar | None:
+    """The axis along which a large kernel's loads are adjacent, if they are far apart along its last."""
+    if kernel.anchor is not None or kernel.serial or kernel.size < LARGE or len(kernel.axes) < 2:
+        return None
+    *outer, last = kernel.axes
+    far = [x.args[0] for x in find("load", kernel.values) if stride(x.args[0], last) >= FAR]
+    fitting = (axis for axis in outer if far and all(stride(x, axis) == 1 for x in far))
+    return (
+        next(fitting, None)
+        if extent(last) % STRIP == 0 and not any(marks([extent(last)]))
+        else None
+    )
+
+
+def _strips(w: CpuWriter, along: Scalar) -> Routine:
+    """The last axis goes in strips, so that each cache line is used up while it is at hand."""
+    *outer, last = w.kernel.axes
+    spans = {outer[0]: "start, stop"}
+    with w.loops([axis for axis in outer if axis is not along], spans):
+        with w.block(f"for strip in range({extent(last) // STRIP}):"), w.loops([along], spans):
+            with w.block(f"for j in range({STRIP}):"):
+                w.bind(last, f"strip * {STRIP} + j")
+                w.effects()
+    return w.finish(extent(outer[0]))
 
 
 def _columns(w: CpuWriter, threads: int) -> Routine:
