@@ -1,3 +1,4 @@
+import importlib
 import math
 
 import numba
@@ -192,18 +193,7 @@ def spread_on_cpu(x, sums, signs):
 
 
 def test_a_hand_written_kernel(device):
-    on_gpu = None
-    if device == "cuda":
-        from numba import cuda
-
-        @cuda.jit
-        def on_gpu(x, sums, signs):
-            if (i := cuda.grid(1)) < len(x):
-                sums[i] = 0
-                for j in range(x.shape[1]):
-                    sums[i] += x[i, j]
-                    signs[i, j] = x[i, j] > 0
-
+    on_gpu = importlib.import_module("cuda_kernel").spread if device == "cuda" else None
     grad = lambda x, g, _: [g[:, None] + 0 * x]  # noqa: E731
     op = sx.NumbaKernel(lambda x: [x.sum(1), x > 0], spread_on_cpu, on_gpu, grad)
     w = sx.shared(np.float32([[1, -2, 3], [4, 5, -6]]))
