@@ -8,6 +8,7 @@ from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
 from symfx.checkpoint import CheckpointError, load, save
 from symfx.cloning import clone
 from symfx.codegen import DeviceError
+from symfx.comparing import MismatchError
 from symfx.compile import Function, function
 from symfx.elementwise import elementwise
 from symfx.export import export_codes, export_onnx
@@ -42,9 +43,9 @@ __version__ = "0.1.0"
 __all__ = [
     "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "Constant", "DeviceError",
     "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
-    "GradientError", "Lop", "MissingInputError", "NumbaKernel", "Op", "Overflow", "Precision",
-    "Quantize", "RandomStreams", "RangeUpdate", "Rop", "Scaled", "SharedVariable", "Site",
-    "Ternary", "UnusedInputError", "Variable", "clone", "config", "dprint", "elementwise",
+    "GradientError", "Lop", "MismatchError", "MissingInputError", "NumbaKernel", "Op", "Overflow",
+    "Precision", "Quantize", "RandomStreams", "RangeUpdate", "Rop", "Scaled", "SharedVariable",
+    "Site", "Ternary", "UnusedInputError", "Variable", "clone", "config", "dprint", "elementwise",
     "export_codes", "export_onnx", "float_format", "foldl", "foldr", "function", "grad", "gradient",
     "ifelse", "load", "map", "mark", "nn", "number_format", "optim", "quantize", "reduce", "save",
     "scan", "search_widths", "shared", "show", "straight_through", "tensor", "to_dot",

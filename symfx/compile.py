@@ -8,6 +8,7 @@ from typing import Any
 
 from symfx import codegen, ops, viewer
 from symfx.checks import check_choice
+from symfx.comparing import compare
 from symfx.dtypes import Array
 from symfx.formats import Accumulator
 from symfx.graph import Variable
@@ -125,6 +126,12 @@ class Function:
             raise ValueError("a function on the device 'numpy' has no kernels to profile")
         with LOCK:
             return profile(self._program, self._bind(args, named), self.device)
+
+    def check(self, /, *args: Any, **named: Any) -> None:
+        """Compare the kernels with NumPy for these arguments, and raise MismatchError at the first
+        node that differs. Nothing is updated."""
+        with LOCK:
+            compare(self._program, self._options, self._bind(args, named))
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""

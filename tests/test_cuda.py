@@ -21,7 +21,12 @@ GROUPS = {
     "loops": ["test_scan.py", "test_indexing.py", "test_language.py", "test_derivatives.py"],
     "library": ["test_library.py"],
     "floats": ["test_floats.py"],
-    "scales": ["test_scales.py", "test_accumulators.py", "test_diagnostics.py"],
+    "scales": [
+        "test_scales.py",
+        "test_accumulators.py",
+        "test_diagnostics.py",
+        "test_differences.py",
+    ],
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py", "test_copies.py"],
 }
