@@ -125,7 +125,7 @@ def test_a_table_is_learned_and_its_results_are_written(command, tmp_path):
     "options",
     ["mxfp4 --rounding stochastic", "fp8", "ternary"]
     + [pytest.param("bfloat16 --accumulator float16", marks=pytest.mark.thorough)]
-    + ["dfxp --placement operands --accumulator 24"],
+    + [pytest.param("dfxp --placement operands --accumulator 24", marks=pytest.mark.slow)],
 )
 def test_formats_by_name_learn(options, command):
     assert command(f"train t.npz --epochs 4 --format {options}")["test_error"] < 0.3
@@ -147,6 +147,7 @@ def test_streaming_changes_nothing(command):
     assert whole["state_sha256"] == streamed["state_sha256"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_checkpoint_at_any_step(command, monkeypatch, capsys):
     words = "train t.npz --epochs 2 --calibration-epochs 1"
     expected, steps, rows = command(words), itertools.count(1), training.Feed.rows
@@ -181,6 +182,7 @@ def test_a_killed_run_ends_in_the_same_state(command, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.npz", "t.npz"]
 
 
+@pytest.mark.slow
 def test_reproduce_survives_a_format_that_diverges(command, tmp_path):
     trials = command("reproduce t.npz --epochs 1 --calibration-epochs 0 --rate 1e6 --out o")[
         "trials"

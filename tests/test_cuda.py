@@ -30,8 +30,8 @@ GROUPS = {
     "graphs": ["test_function.py", "test_gradient.py", "test_precision.py"],
     "networks": ["test_convolution.py", "test_nn.py", "test_checkpoint.py", "test_copies.py"],
 }
-MARKS = dict.fromkeys(["ops", "cases", "codes", "loops"], pytest.mark.slow)
-MARKS |= dict.fromkeys(["traces", "networks", "floats", "scales", "library"], pytest.mark.thorough)
+MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)
+MARKS |= dict.fromkeys(["ops", "kernels", "graphs", "loops"], pytest.mark.slow)
 
 
 def under_vgpu(*args, **settings):
@@ -47,7 +47,7 @@ def under_vgpu(*args, **settings):
     return result.stdout
 
 
-@pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS.get(g, ())) for g in GROUPS])
+@pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS[g]) for g in GROUPS])
 def test_the_suite_passes_on_cuda(group):
     files = [HERE / name for name in GROUPS[group]]
     report = under_vgpu(

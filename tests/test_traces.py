@@ -36,6 +36,7 @@ def test_dynamic_fixed_point_is_equal_bit_for_bit(path, device):
 
 
 @named("*_flp.npz")
+@pytest.mark.slow
 def test_float32_runs_free(path, device):
     trace = replay.load(path)
     results = replay.replay(trace, device)
