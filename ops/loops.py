@@ -165,6 +165,16 @@ class Loop(NamedTuple):
         read = [*(x for node in self.body(follow) for x in follow(node)), *self.results]
         return [x for x in dict.fromkeys(read) if self.step not in x.loops]
 
+    def live(self, follow: Follow, kept: set[int], ends: Sequence[Variable]) -> list[int]:
+        """The positions of the carries in `kept`, and of all that they or `ends` depend on."""
+        while True:
+            roots = [*ends, *(self.nexts[i] for i in kept)]
+            read = {*roots, *(x for node in self.body(follow, roots) for x in follow(node))}
+            more = {i for i, carry in enumerate(self.carries) if carry in read}
+            if more <= kept:
+                return sorted(kept)
+            kept = kept | more
+
     def rows(self) -> dict[Variable, Variable]:
         """The sequence of each `Row` of this loop."""
         nodes = (node for node in self.body(needs) if isinstance(node.op, Row))

@@ -1,7 +1,6 @@
 """A Theano-style graph compiler that trains networks in low precision, on the CPU and on CUDA."""
 
 from symfx import _checkout  # noqa: F401
-from symfx.ops import NumbaKernel
 
 # isort: split
 from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
@@ -29,7 +28,16 @@ from symfx.gradient import DisconnectedInputError, Lop, Rop, grad
 from symfx.graph import Apply, Constant, Op, Variable
 from symfx.loops.interface import foldl, foldr, reduce, scan, until
 from symfx.loops.interface import map_ as map
-from symfx.ops import Overflow, Quantize, RangeUpdate, ifelse, mark, quantize, straight_through
+from symfx.ops import (
+    NumbaKernel,
+    Overflow,
+    Quantize,
+    RangeUpdate,
+    ifelse,
+    mark,
+    quantize,
+    straight_through,
+)
 from symfx.precision import Precision, Site
 from symfx.printing import dprint, show, to_dot, to_networkx
 from symfx.search import search_widths

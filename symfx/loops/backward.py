@@ -33,7 +33,8 @@ def pull_back(
     backpropagate: Backpropagate,
 ) -> Terms:
     """From the gradients of a loop's outputs, those of the variables in `outside` that it reads."""
-    loop, rows = ops.Loop.of(node), ops.Loop.of(node).rows()
+    loop = ops.Loop.of(node)
+    rows = loop.rows()
     body = [member for member in loop.body(ops.reads) if member.outputs[0] not in rows]
     captured = [x for x in loop.captured(ops.reads) if x in outside]
     starts = [c for c, x in zip(loop.carries, loop.initial, strict=True) if x in outside]
@@ -80,14 +81,8 @@ def _live(
     loop: ops.Loop, grads: Sequence[Variable | None], ends: list[Variable], active: set[Variable]
 ) -> list[int]:
     """The positions of the carries through which a gradient flows."""
-    live = {i for i in range(len(loop.carries)) if grads[i] is not None}
-    while True:
-        roots = [*ends, *(loop.nexts[i] for i in live)]
-        read = {*roots, *(x for node in loop.body(ops.reads, roots) for x in ops.reads(node))}
-        more = {i for i, carry in enumerate(loop.carries) if carry in read}
-        if more <= live:
-            return [i for i in sorted(live) if loop.carries[i] in active]
-        live |= more
+    given = {i for i in range(len(loop.carries)) if grads[i] is not None}
+    return [i for i in loop.live(ops.reads, given, ends) if loop.carries[i] in active]
 
 
 class Window:
@@ -127,7 +122,8 @@ def _recalled(node: Apply, window: Window, roots: list[Variable]) -> list[Variab
 
     If shapes may change between steps, only the carries are stacked, and the body runs again.
     """
-    loop, rows = ops.Loop.of(node), ops.Loop.of(node).rows()
+    loop = ops.Loop.of(node)
+    rows = loop.rows()
     kept = set(loop.carries)
     if not is_irregular(loop):
         scope = node.outputs[0].loops | {loop.step}

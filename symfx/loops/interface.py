@@ -152,7 +152,7 @@ def _loop(
     for state, history in zip(states, histories, strict=True):
         arguments += [history[tap] for tap in state.taps] if state else []
     constants = _listed(non_sequences)
-    arguments += [x if isinstance(x, Variable) else as_variable(x) for x in constants]
+    arguments += [as_variable(x) for x in constants]
 
     outputs, updates, condition = _parse(fn(*arguments))
     if states and len(states) != len(outputs):

@@ -105,18 +105,13 @@ def _take_last(node: Apply, readers: Readers) -> Substitution:
 def _drop_unread(node: Apply, readers: Readers) -> Substitution:
     loop = Loop.of(node)
     stacks = [(x, stack) for x, stack in _stacks(node) if stack in readers]
-    kept = {i for i in range(len(loop.carries)) if node.outputs[i] in readers}
-    while True:
-        roots = [*(x for x, _ in stacks), *(loop.nexts[i] for i in kept)]
-        read = {*roots, *(x for member in loop.body(ops.needs, roots) for x in ops.needs(member))}
-        if not (more := {i for i, carry in enumerate(loop.carries) if carry in read} - kept):
-            break
-        kept |= more
+    read = {i for i in range(len(loop.carries)) if node.outputs[i] in readers}
+    kept = loop.live(ops.needs, read, [x for x, _ in stacks])
     if len(kept) + len(stacks) == len(node.outputs):
         return {}
-    initial, carries, nexts = ([part[i] for i in sorted(kept)] for part in loop[1:4])
+    initial, carries, nexts = ([part[i] for i in kept] for part in loop[1:4])
     outputs = Loop(loop.step, initial, carries, nexts, [x for x, _ in stacks]).run()
-    old = [*(node.outputs[i] for i in sorted(kept)), *(stack for _, stack in stacks)]
+    old = [*(node.outputs[i] for i in kept), *(stack for _, stack in stacks)]
     return dict(zip(old, outputs, strict=True))
 
 
