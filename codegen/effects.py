@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from symfx import ops
+from symfx.concrete import Concrete
 from symfx.graph import Apply, Constant, Variable, toposort
 from symfx.rewrite import value_inputs
-from symfx.specialise import Concrete
 
 from .inlining import primitive
 from .lowering import Effect

@@ -1,6 +1,6 @@
 """How a target fails."""
 
-from symfx.specialise import Guard
+from symfx.concrete import Guard
 
 
 class DeviceError(RuntimeError):

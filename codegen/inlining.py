@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from symfx import ops
 from symfx.dtypes import HALF
 from symfx.graph import Apply, Variable, producer, toposort
-from symfx.index import is_long
+from symfx.ir.index import is_long
 from symfx.rewrite import value_inputs
 
 MAX_COST = 120
@@ -39,7 +39,7 @@ def is_anchor(node: Apply) -> bool:
     return isinstance(node.op, ops.Contraction) or is_long(primitive(node).terms(node))
 
 
-def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variable]:
+def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -> set[Variable]:
     """Store what would otherwise be computed more than once, or make a kernel too large.
 
     `operand_cost` is what the target will recompute while it loads an operand of a product.
@@ -86,7 +86,8 @@ def choose_stored(results: Sequence[Variable], operand_cost: int) -> set[Variabl
             if size(y) == 1:
                 limit = max(limit, CHEAP)
             needs_kernel = is_anchor(node) or op.tallies or op.scatters(node)
-            if needs_kernel or isinstance(op, ops.Contiguous) or (cost > limit and not op.is_view):
+            apart = not op.is_view and (cost > limit or not fused)
+            if needs_kernel or apart or isinstance(op, ops.Contiguous):
                 stored.add(y)
             else:
                 inlined[y] = members

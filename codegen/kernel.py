@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from symfx import ops
 from symfx.graph import Apply, Variable
-from symfx.index import Index, extent
-from symfx.scalar import Scalar, walk
+from symfx.ir.index import Index, extent
+from symfx.ir.scalar import Scalar, walk
 
 
 class Store(NamedTuple):

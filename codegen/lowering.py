@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from symfx import ops
-from symfx.extent import Varying
 from symfx.graph import Apply, Constant, Variable, producer
-from symfx.index import Index, Position, Reader, extent, loops, ravel, unravel
-from symfx.scalar import Scalar, const, node, select
+from symfx.ir.extent import Varying
+from symfx.ir.index import Index, Position, Reader, extent, loops, ravel, unravel
+from symfx.ir.scalar import Scalar, const, node, select
 
 from .inlining import footprint, primitive, size
 from .kernel import Call, Kernel, Store, Tally, find

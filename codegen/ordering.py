@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from symfx import ops
 from symfx.graph import Variable
-from symfx.index import loops
+from symfx.ir.index import loops
 
 from .inlining import primitive, size
 from .kernel import find, stride

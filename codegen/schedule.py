@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import networkx as nx
 
 from symfx import ops
+from symfx.concrete import Concrete
 from symfx.graph import Apply, TensorType, Variable, producer
-from symfx.specialise import Concrete
 
 from .effects import Effects, scatter_in_place
 from .fusion import Fusion, Group, new_buffer
@@ -50,7 +50,7 @@ class Schedule:
         """An int32 that is 0, or the number of a guard that fired, counted from 1."""
         graph, in_place = scatter_in_place(graph)
         self._graph, self._seals = graph, seals
-        self._storage = Storage(choose_stored(graph.roots, operand_cost))
+        self._storage = Storage(choose_stored(graph.roots, operand_cost, graph.fused))
         self._effects = effects = Effects(
             graph, self._storage.stored, in_place, self.outputs, self.flag
         )
@@ -78,7 +78,7 @@ class Schedule:
             elif effect.kind == "call":
                 fusion.add_whole(effect, effect.node.inputs, effect.node.outputs)
             else:
-                fusion.add(effect)
+                fusion.add(effect, alone=not self._graph.fused)
         Updates(fusion, self._checks if step is None else set()).place()
         return fusion
 

@@ -8,8 +8,8 @@ import sys
 import warnings
 from typing import Protocol
 
+from symfx.concrete import Concrete
 from symfx.dtypes import Array
-from symfx.specialise import Concrete
 
 from .errors import DeviceError
 from .kernel import Kernel

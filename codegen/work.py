@@ -11,8 +11,8 @@ import numpy as np
 
 from symfx.dtypes import FLOATS
 from symfx.graph import Variable
-from symfx.index import extent
-from symfx.scalar import Scalar, walk
+from symfx.ir.index import extent
+from symfx.ir.scalar import Scalar, walk
 
 from .kernel import Kernel, find
 from .memory import nbytes

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from symfx.dtypes import SIGNED, in_memory
-from symfx.extent import Varying
 from symfx.graph import Variable
-from symfx.index import COMBINE, extent, neutral, variable
-from symfx.scalar import COMPARISONS, Scalar
+from symfx.ir.extent import Varying
+from symfx.ir.index import COMBINE, extent, neutral, variable
+from symfx.ir.scalar import COMPARISONS, Scalar
 
 from .kernel import Kernel
 

@@ -1,240 +1,34 @@
-"""The built-in ops, one file for each family. Programs use them through `symfx.tensor`."""
+"""The built-in ops. Each family's file lists its own names. Programs use `symfx.tensor`."""
 
-from .accumulation import Accumulated, OrderedDot
-from .base import Pointwise, Primitive, normal_axes
-from .branching import IfElse, ifelse
-from .codes import CodeDot, Decode, Encode, JoinLimbs
-from .convolution import (
-    Conv,
-    ConvInputGrad,
-    Geometry,
-    conv2d,
-    conv2d_grad_wrt_inputs,
-    conv2d_grad_wrt_weights,
-    conv3d,
-    conv3d_grad_wrt_inputs,
-    conv3d_grad_wrt_weights,
-    geometry_of,
-)
-from .creation import Iota, alloc, arange, is_zero, ones, ones_like, zeros, zeros_like
-from .elemwise import (
-    Cast,
-    Elemwise,
-    abs_,
-    add,
-    add_all,
-    and_,
-    cast,
-    ceil,
-    clip,
-    cos,
-    eq,
-    exp,
-    expm1,
-    floor,
-    gate,
-    ge,
-    gt,
-    int_div,
-    inv,
-    invert,
-    isinf,
-    isnan,
-    le,
-    log,
-    log1p,
-    log2,
-    log10,
-    lt,
-    maximum,
-    minimum,
-    mod,
-    mul,
-    mul_all,
-    neg,
-    neq,
-    operands_of,
-    or_,
-    pow,
-    rectify,
-    round,
-    sgn,
-    sigmoid,
-    sin,
-    softplus,
-    sqr,
-    sqrt,
-    sub,
-    switch,
-    tan,
-    tanh,
-    true_div,
-    trunc,
-    xor,
-)
-from .external import External, NumbaKernel
-from .fourier import Fourier
-from .functions import (
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    cosh,
-    erf,
-    erfc,
-    erfcinv,
-    erfcx,
-    erfinv,
-    exp2,
-    gamma,
-    gammaln,
-    j0,
-    j1,
-    psi,
-    sinh,
-    tri_gamma,
-)
-from .halves import Half
-from .indexing import IncSubtensor, Scatter, Subtensor, inc_subtensor, set_subtensor
-from .joins import Join, concatenate, stack
-from .keys import SliceBounds, subtensor
-from .linear import Solve
-from .loops import (
-    Carry,
-    Loop,
-    Row,
-    Scan,
-    Step,
-    accumulate,
-    needs,
-    over_time,
-    reads,
-    recur,
-    scans,
-    stacked,
-    step_count,
-)
-from .markers import (
-    ChangeGradient,
-    Gradient,
-    Identity,
-    Mark,
-    Request,
-    StraightThrough,
-    Unbroadcast,
-    WithGradient,
-    addbroadcast,
-    disconnected_grad,
-    grad_clip,
-    grad_scale,
-    mark,
-    patternbroadcast,
-    straight_through,
-    unbroadcast,
-    zero_grad,
-)
-from .nnet import (
-    LogSoftmax,
-    Softmax,
-    binary_crossentropy,
-    categorical_crossentropy,
-    elu,
-    hard_sigmoid,
-    logsoftmax,
-    maxout,
-    relu,
-    selu,
-    softmax,
-    softsign,
-)
-from .pooling import Pool, pool_2d, pool_3d
-from .products import Contraction, Dot, Terms, UnroundedDot, dot, matmul, outer
-from .random import Dither, RandomBits
-from .reductions import (
-    ArgExtreme,
-    Reduce,
-    all,
-    any,
-    argmax,
-    argmin,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    var,
-)
-from .rounding import Edge, Overflow, Quantize, RangeUpdate, Record, quantize
-from .running import Running, cumprod, cumsum, flatnonzero, nonzero
-from .scaling import BlockScales, Peak, PowerScale, Recall, scale_of
-from .shapes import (
-    Pack,
-    RunTime,
-    ShapeOf,
-    as_shape,
-    extent_constant,
-    lengths,
-    product_of,
-    run_time,
-    shape,
-    size,
-)
-from .sorting import ArgSort, argsort, searchsorted, sort, take_along_axis
-from .views import (
-    Broadcast,
-    Contiguous,
-    DimShuffle,
-    Reshape,
-    SpecifyShape,
-    SumTo,
-    broadcast_to,
-    dimshuffle,
-    flatten,
-    reshape,
-    restore_axes,
-    shape_padaxis,
-    shape_padleft,
-    shape_padright,
-    specify_shape,
-    squeeze,
-    swapaxes,
-    transpose,
-)
-from .windows import Flip, Pad, Patches, Slide, per_axis
+# ruff: noqa: F403
 
-__all__ = [
-    "Accumulated", "ArgExtreme", "ArgSort", "BlockScales", "Broadcast", "Carry", "Cast",
-    "ChangeGradient", "CodeDot", "Contiguous", "Contraction", "Conv", "ConvInputGrad", "Decode",
-    "DimShuffle", "Dither", "Dot", "Edge", "Elemwise", "Encode", "External", "Flip", "Fourier",
-    "Geometry", "Gradient", "Half", "Identity", "IfElse", "IncSubtensor", "Iota", "Join",
-    "JoinLimbs", "LogSoftmax", "Loop", "Mark", "NumbaKernel", "OrderedDot", "Overflow", "Pack",
-    "Pad", "Patches", "Peak", "Pointwise", "Pool", "PowerScale", "Primitive", "Quantize",
-    "RandomBits", "RangeUpdate", "Recall", "Record", "Reduce", "Request", "Reshape", "Row",
-    "RunTime", "Running", "Scan", "Scatter", "ShapeOf", "SliceBounds", "Slide", "Softmax", "Solve",
-    "SpecifyShape", "Step", "StraightThrough", "Subtensor", "SumTo", "Terms", "Unbroadcast",
-    "UnroundedDot", "WithGradient", "abs_", "accumulate", "add", "add_all", "addbroadcast", "all",
-    "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "argmax", "argmin", "argsort", "as_shape", "binary_crossentropy", "broadcast_to",
-    "cast", "categorical_crossentropy", "ceil", "clip", "concatenate", "conv2d",
-    "conv2d_grad_wrt_inputs", "conv2d_grad_wrt_weights", "conv3d", "conv3d_grad_wrt_inputs",
-    "conv3d_grad_wrt_weights", "cos", "cosh", "cumprod", "cumsum", "dimshuffle",
-    "disconnected_grad", "dot", "elu", "eq", "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp",
-    "exp2", "expm1", "extent_constant", "flatnonzero", "flatten", "floor", "gamma", "gammaln",
-    "gate", "ge", "geometry_of", "grad_clip", "grad_scale", "gt", "hard_sigmoid", "ifelse",
-    "inc_subtensor", "int_div", "inv", "invert", "is_zero", "isinf", "isnan", "j0", "j1", "le",
-    "lengths", "log", "log10", "log1p", "log2", "logsoftmax", "lt", "mark", "matmul", "max",
-    "maximum", "maxout", "mean", "min", "minimum", "mod", "mul", "mul_all", "needs", "neg", "neq",
-    "nonzero", "normal_axes", "ones", "ones_like", "operands_of", "or_", "outer", "over_time",
-    "patternbroadcast", "per_axis", "pool_2d", "pool_3d", "pow", "prod", "product_of", "psi",
-    "quantize", "reads", "rectify", "recur", "relu", "reshape", "restore_axes", "round", "run_time",
-    "scale_of", "scans", "searchsorted", "selu", "set_subtensor", "sgn", "shape", "shape_padaxis",
-    "shape_padleft", "shape_padright", "sigmoid", "sin", "sinh", "size", "softmax", "softplus",
-    "softsign", "sort", "specify_shape", "sqr", "sqrt", "squeeze", "stack", "stacked", "std",
-    "step_count", "straight_through", "sub", "subtensor", "sum", "swapaxes", "switch",
-    "take_along_axis", "tan", "tanh", "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast",
-    "var", "xor", "zero_grad", "zeros", "zeros_like",
-]  # fmt: skip
+from .accumulation import *
+from .base import *
+from .branching import *
+from .codes import *
+from .convolution import *
+from .creation import *
+from .dynamic import *
+from .elemwise import *
+from .external import *
+from .fourier import *
+from .functions import *
+from .halves import *
+from .indexing import *
+from .joins import *
+from .keys import *
+from .linear import *
+from .loops import *
+from .markers import *
+from .nnet import *
+from .pooling import *
+from .products import *
+from .random import *
+from .reductions import *
+from .rounding import *
+from .running import *
+from .scaling import *
+from .shapes import *
+from .sorting import *
+from .views import *
+from .windows import *

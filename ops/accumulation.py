@@ -11,19 +11,21 @@ import numpy as np
 from symfx.dtypes import Array
 from symfx.formats import Accumulator, Float
 from symfx.graph import Apply
-from symfx.index import Index, Position, Reader, ravel, recurrence
-from symfx.scalar import Scalar, const, select
+from symfx.ir.index import Index, Position, Reader, ravel, recurrence
+from symfx.ir.scalar import Scalar, const, select
 
 from .base import Primitive
 from .products import Contraction, Dot, Terms
 from .random import dither
+
+__all__ = ["Accumulated", "OrderedDot"]
 
 
 @dataclass(frozen=True)
 class Accumulated(Primitive):
     """A product with a narrow accumulator. If that is stochastic, a last input has its two keys.
 
-    `symfx.accumulating` replaces it, once the operands' grids are known.
+    `symfx.planning.accumulating` replaces it, once the operands' grids are known.
     """
 
     product: Contraction

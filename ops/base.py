@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from symfx import scalar
 from symfx.dtypes import Array
-from symfx.extent import Varying
 from symfx.graph import Apply, Op, Shape, TensorType, Variable, as_variable, show_shape
-from symfx.index import Position, Reader, broadcast
-from symfx.scalar import Scalar
+from symfx.ir import scalar
+from symfx.ir.extent import Varying
+from symfx.ir.index import Position, Reader, broadcast
+from symfx.ir.scalar import Scalar
+
+__all__ = ["Pointwise", "Primitive", "normal_axes"]
 
 
 class Primitive(Op):

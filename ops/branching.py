@@ -12,6 +12,8 @@ from .base import Primitive
 from .creation import zeros_like
 from .elemwise import operands_of
 
+__all__ = ["IfElse", "ifelse"]
+
 
 @dataclass(frozen=True)
 class IfElse(Primitive):

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from symfx.dtypes import HALF, NO_CODE, POISON, Array
-from symfx.elementary import times_power_of_two
 from symfx.graph import Apply
-from symfx.index import Position, Reader, Summing, product
-from symfx.scalar import Scalar, from_half, select, to_half
+from symfx.ir.elementary import times_power_of_two
+from symfx.ir.index import Position, Reader, Summing, product
+from symfx.ir.scalar import Scalar, from_half, select, to_half
 
 from .base import Pointwise
 from .products import Dot
+
+__all__ = ["CodeDot", "Decode", "Encode", "JoinLimbs"]
 
 
 @dataclass(frozen=True)

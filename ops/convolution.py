@@ -26,6 +26,12 @@ from .shapes import as_shape, static_shape
 from .views import Contiguous, reshape
 from .windows import Pad, Patches, Slide, flipped, per_axis, taps
 
+__all__ = [
+    "Conv", "ConvFilterGrad", "ConvInputGrad", "Geometry", "conv2d", "conv2d_grad_wrt_inputs",
+    "conv2d_grad_wrt_weights", "conv3d", "conv3d_grad_wrt_inputs", "conv3d_grad_wrt_weights",
+    "geometry_of",
+]  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Geometry:

@@ -10,12 +10,14 @@ import numpy as np
 from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
-from symfx.index import Position, Reader
-from symfx.scalar import Scalar
+from symfx.ir.index import Position, Reader
+from symfx.ir.scalar import Scalar
 
 from .elemwise import ceil, operands_of
 from .shapes import integer_scalar, static_int
 from .views import Broadcast, View, broadcast_to
+
+__all__ = ["Iota", "alloc", "arange", "is_zero", "ones", "ones_like", "zeros", "zeros_like"]
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,23 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes, elementary, scalar
+from symfx import dtypes
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
-from symfx.scalar import Scalar, select
+from symfx.ir import elementary, scalar
+from symfx.ir.scalar import Scalar, select
 from symfx.settings import config
 
 from .base import Pointwise
 from .views import sum_to
+
+__all__ = [
+    "Cast", "Elemwise", "abs_", "add", "add_all", "and_", "cast", "ceil", "clip", "cos", "eq",
+    "exp", "expm1", "floor", "gate", "ge", "gt", "int_div", "inv", "invert", "isinf", "isnan", "le",
+    "log", "log10", "log1p", "log2", "lt", "maximum", "minimum", "mod", "mul", "mul_all", "neg",
+    "neq", "operands_of", "or_", "pow", "rectify", "round", "sgn", "sigmoid", "sin", "softplus",
+    "sqr", "sqrt", "sub", "switch", "tan", "tanh", "true_div", "trunc", "xor",
+]  # fmt: skip
 
 
 def operands_of(*values: Any) -> list[Variable]:

@@ -15,6 +15,8 @@ from .base import Primitive
 from .shapes import static_shape
 from .views import Contiguous
 
+__all__ = ["External", "NumbaKernel"]
+
 
 @dataclass(frozen=True, eq=False)
 class NumbaKernel:

@@ -17,6 +17,8 @@ from .products import dot
 from .views import reshape
 from .windows import Pad
 
+__all__ = ["Fourier"]
+
 DIRECT = 64  # the longest transform that is one product
 DIRECT_PRIME = 400  # and the longest, if its length has no factors
 

@@ -9,10 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from symfx import scalar, special
-from symfx.scalar import Scalar, from_scipy
+from symfx.ir import scalar, special
+from symfx.ir.scalar import Scalar, from_scipy
 
 from .elemwise import Elemwise, eq, exp, sqrt, switch
+
+__all__ = [
+    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "cosh", "erf", "erfc",
+    "erfcinv", "erfcx", "erfinv", "exp2", "gamma", "gammaln", "j0", "j1", "psi", "sinh",
+    "tri_gamma",
+]  # fmt: skip
 
 BELL = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from symfx.dtypes import Array
 from symfx.graph import Apply
-from symfx.scalar import Scalar, select
+from symfx.ir.scalar import Scalar, select
 
 from .base import Pointwise
+
+__all__ = ["Half"]
 
 REBIAS = (127 - 15) << 23
 INFINITY, LEAST_NORMAL = 0x7C00, 0x400  # as bits

@@ -10,16 +10,18 @@ import numpy as np
 
 from symfx import dtypes
 from symfx.dtypes import Array
-from symfx.extent import marks
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
-from symfx.index import Index, Position, Reader, broadcast, loops
-from symfx.scalar import Scalar, clamp, const, select
+from symfx.ir.extent import marks
+from symfx.ir.index import Index, Position, Reader, broadcast, loops
+from symfx.ir.scalar import Scalar, clamp, const, select
 
 from .base import Primitive, broadcast_shapes
 from .creation import Iota, is_zero, zeros_like
 from .elemwise import operands_of
 from .shapes import as_shape, static_int, static_shape
 from .views import broadcast_to, sum_to
+
+__all__ = ["IncSubtensor", "Scatter", "Subtensor", "inc_subtensor", "set_subtensor"]
 
 
 class Scatter(NamedTuple):

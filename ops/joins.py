@@ -12,13 +12,15 @@ import numpy as np
 from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable
-from symfx.index import Index, Position, Reader
-from symfx.scalar import Scalar, clamp, select
+from symfx.ir.index import Index, Position, Reader
+from symfx.ir.scalar import Scalar, clamp, select
 
 from .base import Primitive, common_extent, normal_axes
 from .elemwise import operands_of
 from .shapes import lengths
 from .views import shape_padaxis
+
+__all__ = ["Join", "concatenate", "stack"]
 
 WIDEST = 8  # parts that one kernel chooses among
 

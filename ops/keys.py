@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes, scalar
+from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
-from symfx.scalar import Scalar, clamp, const, select
+from symfx.ir import scalar
+from symfx.ir.scalar import Scalar, clamp, const, select
 
 from .base import Pointwise
 from .indexing import Subtensor
 from .running import nonzero
 from .shapes import ShapeOf, as_shape, integer_scalar, lengths, shape_items
 from .views import SpecifyShape
+
+__all__ = ["SliceBounds", "subtensor"]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from .joins import concatenate
 from .loops import recur
 from .products import dot
 
+__all__ = ["Solve"]
+
 
 @dataclass(frozen=True)
 class Solve(Primitive):

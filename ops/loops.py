@@ -15,15 +15,20 @@ import numpy as np
 
 from symfx.dtypes import Array
 from symfx.graph import Apply, TensorType, Variable, operands, producer, show_shape, toposort
-from symfx.index import Index, Position, Reader
+from symfx.ir.index import Index, Position, Reader
+from symfx.ir.scalar import Scalar, clamp
 from symfx.rewrite import rebuild, value_inputs
-from symfx.scalar import Scalar, clamp
 
 from .base import Primitive
 from .elemwise import Elemwise
 from .indexing import Subtensor
 from .shapes import integer_scalar, static_int
 from .views import View
+
+__all__ = [
+    "Carry", "Loop", "Row", "Scan", "Step", "accumulate", "needs", "over_time", "reads", "recur",
+    "scans", "stacked", "step_count",
+]  # fmt: skip
 
 Follow = Callable[[Apply], Sequence[Variable]]
 

@@ -16,6 +16,12 @@ from .elemwise import clip, mul
 from .shapes import lengths
 from .views import broadcast_to, specify_shape
 
+__all__ = [
+    "ChangeGradient", "Gradient", "Identity", "Mark", "Request", "StraightThrough", "Unbroadcast",
+    "WithGradient", "addbroadcast", "disconnected_grad", "grad_clip", "grad_scale", "mark",
+    "patternbroadcast", "straight_through", "unbroadcast", "zero_grad",
+]  # fmt: skip
+
 ROLES = (
     "weight",
     "bias",

@@ -11,15 +11,20 @@ import numpy as np
 from symfx import dtypes
 from symfx.checks import check_integer
 from symfx.dtypes import Array
-from symfx.elementary import precise_exp, precise_quotient
 from symfx.graph import Apply, Variable, as_variable
-from symfx.scalar import evaluator
+from symfx.ir.elementary import precise_exp, precise_quotient
+from symfx.ir.scalar import evaluator
 
 from .base import Primitive, normal_axes
 from .creation import arange
 from .elemwise import Elemwise, clip, exp, expm1, log, minimum, rectify, round, switch
 from .shapes import lengths
 from .views import reshape, shape_padleft
+
+__all__ = [
+    "LogSoftmax", "Normalising", "Softmax", "binary_crossentropy", "categorical_crossentropy",
+    "elu", "hard_sigmoid", "logsoftmax", "maxout", "relu", "selu", "softmax", "softsign",
+]  # fmt: skip
 
 _precise_exp = Elemwise("precise_exp", evaluator(precise_exp), precise_exp, operations=40)
 _precise_quotient = Elemwise(

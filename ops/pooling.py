@@ -13,10 +13,10 @@ import numpy as np
 
 from symfx.checks import check_choice
 from symfx.dtypes import FLOATS, Array
-from symfx.extent import ceil_div
 from symfx.graph import Apply, Variable, as_variable
-from symfx.index import COMBINE, Index, Position, Reader, confine, fold, is_long, neutral
-from symfx.scalar import Scalar, const, select
+from symfx.ir.extent import ceil_div
+from symfx.ir.index import COMBINE, Index, Position, Reader, confine, fold, is_long, neutral
+from symfx.ir.scalar import Scalar, const, select
 
 from .base import Primitive
 from .creation import arange
@@ -25,6 +25,8 @@ from .reductions import UFUNCS
 from .shapes import as_shape, lengths, product_of, static_shape
 from .views import broadcast_to, reshape, shape_padright
 from .windows import Slide, per_axis, taps
+
+__all__ = ["Pool", "Pooling", "Unpool", "pool_2d", "pool_3d"]
 
 
 @dataclass(frozen=True)

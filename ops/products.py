@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 from symfx import dtypes
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
-from symfx.index import Index, Position, Reader, Summing, product, ravel
-from symfx.scalar import Scalar
+from symfx.ir.index import Index, Position, Reader, Summing, product, ravel
+from symfx.ir.scalar import Scalar
 
 from .base import Primitive, common_extent
 from .elemwise import mul
 from .shapes import lengths, product_of
 from .views import reshape, shape_padaxis, shape_padleft, shape_padright, swapaxes
+
+__all__ = ["Contraction", "Dot", "Terms", "UnroundedDot", "dot", "matmul", "outer"]
 
 
 class Terms(NamedTuple):

@@ -10,11 +10,13 @@ import numpy as np
 
 from symfx.dtypes import Array
 from symfx.graph import Apply
-from symfx.index import Index, Position, Reader, ravel
-from symfx.scalar import Scalar, const, select
+from symfx.ir.index import Index, Position, Reader, ravel
+from symfx.ir.scalar import Scalar, const, select
 
 from .base import Primitive
 from .shapes import as_shape, static_int, static_shape
+
+__all__ = ["Dither", "RandomBits"]
 
 
 def philox(counter: Sequence[Scalar], key: Sequence[Scalar]) -> list[Scalar]:

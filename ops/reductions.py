@@ -12,14 +12,19 @@ import numpy as np
 from symfx import dtypes
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, Variable, as_variable
-from symfx.index import Position, Reader, fold
-from symfx.scalar import Scalar
+from symfx.ir.index import Position, Reader, fold
+from symfx.ir.scalar import Scalar
 
 from .base import Primitive, normal_axes
 from .creation import arange
 from .elemwise import eq, gate, isnan, sqr, sqrt, switch
 from .shapes import lengths, product_of
 from .views import broadcast_to, reshape, restore_axes, shape_padright
+
+__all__ = [
+    "ArgExtreme", "Reduce", "all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std",
+    "sum", "var",
+]  # fmt: skip
 
 UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,

@@ -8,7 +8,7 @@ from typing import Any
 
 from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
-from symfx.index import COMBINE, Reader, loops
+from symfx.ir.index import COMBINE, Reader, loops
 
 from .base import Primitive, normal_axes
 from .creation import arange, zeros
@@ -16,6 +16,8 @@ from .elemwise import eq, gate, switch
 from .indexing import Scatter, set_subtensor
 from .reductions import UFUNCS, total_dtype
 from .shapes import lengths
+
+__all__ = ["Running", "cumprod", "cumsum", "flatnonzero", "nonzero"]
 
 
 @dataclass(frozen=True)

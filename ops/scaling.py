@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 
 from symfx.dtypes import Array
-from symfx.elementary import exponent_of, times_power_of_two
-from symfx.extent import ceil_div
 from symfx.formats import MX, Scaled
 from symfx.graph import Apply, Variable
-from symfx.index import Position, Reader
-from symfx.scalar import Scalar, clamp, const, select
+from symfx.ir.elementary import exponent_of, times_power_of_two
+from symfx.ir.extent import ceil_div
+from symfx.ir.index import Position, Reader
+from symfx.ir.scalar import Scalar, clamp, const, select
 
 from .base import Pointwise, Primitive
 from .creation import zeros
 from .elemwise import clip
 from .views import broadcast_to, reshape, shape_padaxis
 from .windows import Pad
+
+__all__ = ["BlockScales", "Peak", "PowerScale", "Recall", "scale_of"]
 
 
 def _magnitude(x: Scalar, finite: bool) -> Scalar:

@@ -12,12 +12,17 @@ import numpy as np
 
 from symfx import dtypes
 from symfx.dtypes import Array
-from symfx.extent import Varying, derived
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
-from symfx.index import Position, Reader
-from symfx.scalar import Scalar, select
+from symfx.ir.extent import Varying, derived
+from symfx.ir.index import Position, Reader
+from symfx.ir.scalar import Scalar, select
 
 from .base import Primitive
+
+__all__ = [
+    "Pack", "RunTime", "ShapeOf", "as_shape", "extent_constant", "lengths", "product_of",
+    "run_time", "shape", "size",
+]  # fmt: skip
 
 
 def extent_constant(n: int) -> Constant:

@@ -9,8 +9,8 @@ import numpy as np
 
 from symfx.checks import check_choice
 from symfx.dtypes import Array
-from symfx.extent import Varying
 from symfx.graph import Apply, Constant, Variable, as_variable
+from symfx.ir.extent import Varying
 
 from .base import Primitive, normal_axes
 from .creation import arange, zeros_like
@@ -18,6 +18,8 @@ from .elemwise import eq, isnan, log2, minimum, switch
 from .loops import Carry, Loop, Row, Step
 from .shapes import lengths
 from .views import broadcast_to, restore_axes, swapaxes
+
+__all__ = ["ArgSort", "argsort", "searchsorted", "sort", "take_along_axis"]
 
 
 def _precedes(a: Variable, b: Variable) -> Variable:

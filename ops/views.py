@@ -11,11 +11,17 @@ import numpy as np
 
 from symfx.dtypes import Array
 from symfx.graph import Apply, TensorType, Variable, as_variable, show_shape
-from symfx.index import Index, Position, Reader, broadcast, regroup
-from symfx.scalar import Scalar
+from symfx.ir.index import Index, Position, Reader, broadcast, regroup
+from symfx.ir.scalar import Scalar
 
 from .base import Pointwise, Primitive, normal_axes
 from .shapes import as_shape, lengths, product_of, static_shape
+
+__all__ = [
+    "Broadcast", "Contiguous", "DimShuffle", "Reshape", "SpecifyShape", "SumTo", "View",
+    "broadcast_to", "dimshuffle", "flatten", "reshape", "restore_axes", "shape_padaxis",
+    "shape_padleft", "shape_padright", "specify_shape", "squeeze", "swapaxes", "transpose",
+]  # fmt: skip
 
 
 class View(Primitive):

@@ -12,11 +12,13 @@ import numpy as np
 from symfx.checks import check_integer
 from symfx.dtypes import Array
 from symfx.graph import Apply, as_variable
-from symfx.index import Position, Reader, confine
-from symfx.scalar import Scalar, const, select
+from symfx.ir.index import Position, Reader, confine
+from symfx.ir.scalar import Scalar, const, select
 
 from .base import Primitive
 from .views import View
+
+__all__ = ["Flip", "Pad", "Patches", "Slide", "per_axis"]
 
 
 class Slide(NamedTuple):

@@ -7,7 +7,6 @@ from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
 from symfx.checkpoint import CheckpointError, load, save
 from symfx.cloning import clone
 from symfx.codegen import DeviceError
-from symfx.comparing import MismatchError
 from symfx.compile import Function, function
 from symfx.elementwise import elementwise
 from symfx.export import export_codes, export_onnx
@@ -26,6 +25,7 @@ from symfx.formats import (
 )
 from symfx.gradient import DisconnectedInputError, Lop, Rop, grad
 from symfx.graph import Apply, Constant, Op, Variable
+from symfx.inspection.comparing import MismatchError
 from symfx.loops.interface import foldl, foldr, reduce, scan, until
 from symfx.loops.interface import map_ as map
 from symfx.ops import (

@@ -8,19 +8,19 @@ from typing import Any
 
 from symfx import codegen, ops, viewer
 from symfx.checks import check_choice
-from symfx.comparing import compare
 from symfx.dtypes import Array
 from symfx.formats import Accumulator
 from symfx.graph import Variable
+from symfx.inspection.comparing import compare
+from symfx.inspection.profiling import Profile, launches, profile
 from symfx.passes import run_passes
-from symfx.plan import Options
+from symfx.planning.plan import Options
+from symfx.planning.program import Program
 from symfx.precision import Precision
 from symfx.precision.diagnostics import Sample, quantizers, rounded_from, sample
 from symfx.precision.equipment import Equipment
 from symfx.precision.placement import Placement
 from symfx.precision.site import site_of
-from symfx.profiling import Profile, launches, profile
-from symfx.program import Program
 from symfx.rewrite import Graph
 from symfx.settings import config
 from symfx.signature import Binder, build_graph, check_complete
@@ -50,7 +50,8 @@ class Function:
         exact = precision is not None and precision.accumulator is not None
         finite = set(graph.updates) if check_finite else None
         spent = codegen.Stopwatch() if lazy else None
-        self._options = Options(device, finite, exact, bool(config.format_analysis), spent)
+        analysis, fusion = bool(config.format_analysis), bool(config.fusion)
+        self._options = Options(device, finite, exact, analysis, fusion, spent)
         self._placement = None if precision is None else Placement(precision)
         self._equipment = Equipment(self._placement)
         self._passes = run_passes(graph, self._placement, self._equipment)

@@ -3,6 +3,9 @@
 A graph is a list of seeds, one for each move, so it shrinks by leaving some out. Data are small
 multiples of a half, and a value counts as `exact` until a move may round it. Only exact values
 reach moves that jump, where a last bit would change everything.
+
+Every third graph gets its extents at run time. Every fourth is trained with a precision, and has
+only exact moves.
 """
 
 import argparse
@@ -11,12 +14,27 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 import symfx as sx
 import symfx.tensor as T
+from symfx.planning.accumulating import AccumulatorError
+from symfx.precision.placement import NoMatchError
 
 EXTENTS = [0, 1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 5, 7, 17, 40]
 DTYPES = ["float32"] * 5 + ["float64"] * 2 + ["int8", "int32", "int64", "uint8", "bool"]
+MOVING = sx.DynamicFixed(8, initial_range=3, interval=1)
+PRECISIONS = [
+    dict(compute=sx.Fixed(8, 3), inputs="compute"),
+    dict(compute=sx.Fixed(6, 1, overflow="wrap", rounding="down"), storage=None),
+    dict(compute=MOVING, storage=sx.DynamicFixed(12, initial_range=3, interval=1)),
+    dict(compute=MOVING, inputs="compute", accumulator=sx.Accumulator(None)),
+    dict(compute=sx.Fixed(6, 1), inputs="compute", accumulator=sx.Accumulator(9, "wrap")),
+    dict(compute=sx.Fixed(7, 2, rounding="stochastic"), placement="operands"),
+    dict(compute=sx.Float(3, 2, saturate=True), accumulator=sx.Float(5, 4, saturate=True)),
+    dict(compute=sx.Float(3, 2, rounding="stochastic", saturate=True)),
+    dict(compute=sx.MX(sx.float_format("float4_e2m1fn"), block=4)),
+]
 
 
 class Value(NamedTuple):
@@ -26,8 +44,9 @@ class Value(NamedTuple):
 
 
 class Builder:
-    def __init__(self):
+    def __init__(self, trains):
         self.pool, self.arguments, self.state, self.updates = [], {}, [], {}
+        self.trains, self.weights = trains, []
 
     def leaf(self, shape=None, dtype=None):
         rng = self.rng
@@ -138,17 +157,54 @@ class Builder:
 
     def loop(self, a):
         b, backwards = self.partner(a.shape[1:]), self.one_of(False, True)
+        bend = abs if self.trains else T.tanh
         step = self.one_of(
-            lambda row, h, g: (g, h + row * b.x), lambda row, h, g: (row - h, T.tanh(h) * b.x)
+            lambda row, h, g: (g, h + row * b.x), lambda row, h, g: (row - h, bend(h) * b.x)
         )
+        if self.trains and len(a.shape) > 1 and self.rng.random() < 0.5:
+            W = self.weight(a.shape[-1], a.shape[-1])
+            step = lambda row, h, g: ((T.dot(h, W) + row).clip(-2, 2).astype(h.dtype), g)  # noqa: E731
+        elif self.trains and a.shape[0] > 7:
+            raise ValueError("so many steps would round")
         start = T.ones(a.x.shape[1:], (T.tanh(a.x) * b.x).dtype)
-        return self.one_of(*sx.scan(step, a.x, [start, start], go_backwards=backwards)[0]), False
+        return self.one_of(
+            *sx.scan(step, a.x, [start, start], go_backwards=backwards)[0]
+        ), self.trains
+
+    def check_finite(self):
+        if not all(np.isfinite(value).all() for value in self.values().values()):
+            raise ValueError("where NaN goes in a gradient depends on the rewrites")
 
     def gradient(self, a):
         b = self.pick(lambda value: "float" in value.x.dtype)
-        if not all(np.isfinite(value).all() for value in self.values().values()):
-            raise ValueError("where NaN goes in a gradient depends on the rewrites")
+        self.check_finite()
         return sx.grad((a.x * self.partner(a.shape).x).sum(), b.x), False
+
+    def weight(self, *shape):
+        value = np.float32(self.rng.integers(-3, 4, shape) / 2)
+        self.state.append(W := sx.shared(value, f"W{len(self.weights)}"))
+        self.weights.append(W)
+        return W
+
+    def layer(self, a):
+        width = self.one_of(*EXTENTS)
+        if len(a.shape) > 2 and self.rng.random() < 0.5:
+            x, W = T.shape_padleft(a.x, 4 - len(a.shape)), self.weight(3, a.shape[-3], 2, 3)
+            z = T.nnet.conv2d(x, W, None, None, self.one_of("full", "half"))
+        else:
+            z = T.dot(a.x, self.weight(a.shape[-1], width))
+            z = z + self.weight(width) if self.rng.random() < 0.7 else z
+        return self.one_of(z, T.nnet.relu(z), z.clip(-1, 1)), True
+
+    def descend(self, a):
+        self.check_finite()
+        cost, heavy = (a.x * self.partner(a.shape).x).sum(), self.one_of(False, True)
+        for W, g in zip(self.weights, sx.grad(cost, self.weights, None, "ignore"), strict=True):
+            if heavy:
+                self.state.append(v := sx.shared(np.zeros_like(W.get_value())))
+                g = self.updates[v] = v / 2 + g
+            self.updates[W] = W - g / 4
+        return a.x, True
 
     def update(self, a):
         target = self.one_of(*self.state)
@@ -163,21 +219,10 @@ class Builder:
             self.updates[target] = self.change(own)[0]
         return a.x, True
 
-    MOVES = [arithmetic] * 4 + [view, reduce, index, product, update, update] * 2
-    MOVES += [
-        smooth,
-        softmax,
-        jump,
-        jump,
-        rounded,
-        along,
-        window,
-        change,
-        join,
-        loop,
-        gradient,
-        gradient,
-    ]
+    MOVES = [arithmetic] * 4 + [view, reduce, index, product, jump] * 2
+    MOVES += [rounded, along, window, change, join, loop]
+    PLAIN = [smooth, softmax, gradient, gradient] + [update] * 4
+    TRAINING = [layer] * 12 + [descend] * 5
 
     def values(self):
         return self.arguments | {x: x.get_value() for x in self.state}
@@ -186,8 +231,9 @@ class Builder:
         self.rng = np.random.default_rng(seed)
         if not self.pool or self.rng.random() < 0.1:
             self.pool.append(self.leaf())
+        moves = self.MOVES + (self.TRAINING if self.trains else self.PLAIN)
         try:
-            y, exact = self.one_of(*self.MOVES)(self, a := self.pick())
+            y, exact = self.one_of(*moves)(self, a := self.pick())
             shape = tuple(self.compiled([y.shape], {}, device="numpy")(*self.arguments.values())[0])
         except (TypeError, ValueError, IndexError):  # the move does not suit its operands
             return
@@ -200,61 +246,88 @@ class Builder:
         )
 
 
-def mismatch(seeds, **options):
-    """What differs from NumPy in a call, or None."""
-    builder = Builder()
-    for seed in seeds:
-        builder.move(seed)
-    outputs, start, results = [value.x for value in builder.pool[::-3]], builder.values(), []
-    for own in ({"device": "numpy"}, options):
+def results(builder, number, fusion=True, **options):
+    """The outputs and all the state, after each of two calls."""
+    start, found = builder.values(), []
+    if builder.trains:
+        options["precision"] = sx.Precision(**PRECISIONS[number // 4 % len(PRECISIONS)])
+    sx.config.fusion = fusion
+    try:
+        f = builder.compiled([value.x for value in builder.pool[::-3]], builder.updates, **options)
+        for planner in f._program.planners if number % 3 == 0 else ():
+            own = [*planner.arrays, *planner.shared, *planner.extents]
+            planner.seen = {(x, axis): None for x in own for axis in range(-1, x.ndim)}
+        for _ in range(2):
+            found += f(*builder.arguments.values())
+            found += [x.get_value() for x in (*builder.state, *f.graph.updates)]
+            for x in () if builder.trains else builder.state:  # it may no longer be exact
+                x.set_value(start[x])
+        return found, f
+    finally:
+        sx.config.fusion = True
         for x in builder.state:
             x.set_value(start[x])
+
+
+def agree(found, expected):
+    scale = 1e-4 * abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
+    alike = (expected.dtype, expected.shape) == (found.dtype, found.shape)
+    return alike and np.allclose(found, expected, 0, scale * (found.dtype.kind == "f"), True)
+
+
+def mismatch(seeds, ways):
+    """What differs from NumPy in one of the `ways` to compile a graph, or None."""
+    number, way = seeds[0][0], "numpy"
+    builder = Builder(trains=number % 4 == 3)
+    for seed in seeds:
+        builder.move(seed)
+    try:
         try:
-            found = builder.compiled(outputs, builder.updates, **own)(*builder.arguments.values())
-        except Exception as error:
-            return f"{own['device']} raised {error!r}"
-        results.append([*found, *(x.get_value() for x in builder.state)])
-    for number, (expected, found) in enumerate(zip(*results, strict=True)):
-        alike = (expected.dtype, expected.shape) == (found.dtype, found.shape)
-        scale = 1e-4 * abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
-        if not alike or not np.allclose(
-            found, expected, 0, scale * (found.dtype.kind == "f"), True
-        ):
-            return f"result {number} is {found!r}, not {expected!r}, in\n" + sx.dprint(
-                builder.compiled(outputs, builder.updates), file="str"
-            )
+            expected, f = results(builder, number, device="numpy")
+        except (NoMatchError, AccumulatorError):  # the precision does not suit the graph
+            builder.trains = False
+            expected, f = results(builder, number, device="numpy")
+        for way in ways:
+            pairs = zip(results(builder, number, **way)[0], expected, strict=True)
+            for n, (found, right) in enumerate(pairs):
+                if not agree(found, right):
+                    listing = sx.dprint(f, file="str")
+                    return f"{way}: result {n} is {found!r}, not {right!r}, in\n{listing}"
+    except Exception as error:
+        return f"{way} raised {error!r}"
     return None
 
 
-def shrunk(seeds, **options):
+def shrunk(seeds, ways):
     """Until no single move can be left out."""
     for seed in seeds[::-1]:
-        if mismatch(fewer := [other for other in seeds if other != seed], **options):
-            return shrunk(fewer, **options)
+        if (fewer := [other for other in seeds if other != seed]) and mismatch(fewer, ways):
+            return shrunk(fewer, ways)
     return seeds
 
 
-def failures(numbers, **options):
+def failures(numbers, fusion=(True, False), **options):
+    ways = [options | {"fusion": fused} for fused in fusion]
     for number in numbers:
-        seeds = [(number, k) for k in range(6 + number % 12)]
+        seeds = [(number, k) for k in range(6 + number % 11)]
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            if mismatch(seeds, **options):
-                yield f"graph {number}: {mismatch(shrunk(seeds, **options), **options)}"
+            if mismatch(seeds, ways):
+                yield f"graph {number}: {mismatch(shrunk(seeds, ways), ways)}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--graphs", type=int, default=1000)
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument(
-        "--lazy", action="store_true", help="emulate the CPU's kernels: much quicker"
-    )
+    add = parser.add_argument
+    add("--graphs", type=int, default=1000)
+    add("--first", type=int, default=0)
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--fusion", choices=["on", "off", "both"], default="both")
+    add("--lazy", action="store_true", help="emulate the CPU's kernels: much quicker")
     args, count = parser.parse_args(), 0
-    for report in failures(
-        range(args.first, args.first + args.graphs), device=args.device, lazy=args.lazy
-    ):
+    fusion = {"on": [True], "off": [False], "both": [True, False]}[args.fusion]
+    numbers = tqdm(range(args.first, args.first + args.graphs), disable=None)
+    for report in failures(numbers, fusion, device=args.device, lazy=args.lazy):
         count += 1
         print(report, flush=True)
     print(f"{count} of {args.graphs} graphs differ")

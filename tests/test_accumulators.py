@@ -149,3 +149,12 @@ def test_calibration_runs_without_the_accumulator(rule):
         return [site.range for site in precision.sites.values()]
 
     assert ranges(sx.Accumulator(6)) == ranges(sx.Accumulator(None))
+
+
+def test_a_narrow_accumulator_in_a_loop_whose_body_reshapes(device):
+    W, rows = sx.shared(np.float32([[3, 1], [3, -2]])), T.matrix()
+    states = sx.scan(lambda row, h: T.dot(h, W) + row, rows, T.ones([2]))[0]
+    precision = sx.Precision(sx.Fixed(8, 0), accumulator=sx.Accumulator(4))
+    f = sx.function([rows], states, precision=precision, device=device, lazy=True)
+    # 6 * 3 saturates at 7, and then -1 * 3 is added.
+    assert f(np.zeros((2, 2))).tolist() == [[6, -1], [4, 7]]

@@ -7,8 +7,8 @@ from support import output_of, run
 
 import symfx as sx
 import symfx.tensor as T
-from symfx.elementary import add_as_bits
-from symfx.scalar import evaluator
+from symfx.ir.elementary import add_as_bits
+from symfx.ir.scalar import evaluator
 
 
 def whole_numbers(*shape):

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx import scalar
 from symfx.dtypes import Array
-from symfx.elementary import power_of_two
 from symfx.graph import Variable
-from symfx.index import extent, neutral
-from symfx.scalar import Scalar, const
+from symfx.ir import scalar
+from symfx.ir.elementary import power_of_two
+from symfx.ir.index import extent, neutral
+from symfx.ir.scalar import Scalar, const
 from symfx.state import address_of
 
 from ..kernel import Kernel

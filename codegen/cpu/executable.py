@@ -12,10 +12,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from symfx.concrete import Concrete
 from symfx.dtypes import Array
-from symfx.extent import ceil_div
 from symfx.graph import Variable
-from symfx.specialise import Concrete
+from symfx.ir.extent import ceil_div
 from symfx.state import SharedVariable, address_of, aligned_copy, aligned_empty
 
 from ..errors import GuardFailed

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from symfx.scalar import LIBM
+from symfx.ir.scalar import LIBM
 
 from ..intrinsics import Definer, call, is_single
 from . import microkernel

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from symfx.concrete import Concrete
 from symfx.dtypes import Array
 from symfx.graph import Variable
-from symfx.specialise import Concrete
 
 from ..errors import GuardFailed
 from ..inlining import size

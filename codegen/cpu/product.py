@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from symfx.extent import Varying, ceil_div
-from symfx.index import extent, variable
-from symfx.scalar import Scalar
+from symfx.ir.extent import Varying, ceil_div
+from symfx.ir.index import extent, variable
+from symfx.ir.scalar import Scalar
 
 from ..kernel import runs_of, substitute, unit_strides
 from ..memory import padded

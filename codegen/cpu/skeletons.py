@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from symfx.extent import marks
-from symfx.index import extent, neutral
-from symfx.scalar import Scalar
+from symfx.ir.extent import marks
+from symfx.ir.index import extent, neutral
+from symfx.ir.scalar import Scalar
 
 from ..kernel import Kernel, find, reads_across, stride
 from ..writer import Parameter, Routine

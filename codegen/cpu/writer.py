@@ -11,9 +11,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from symfx.extent import ceil_div, marks
-from symfx.index import extent
-from symfx.scalar import Scalar
+from symfx.ir.extent import ceil_div, marks
+from symfx.ir.index import extent
+from symfx.ir.scalar import Scalar
 
 from ..kernel import Kernel, runs_of
 from ..memory import padded

@@ -14,8 +14,8 @@ import numpy as np
 from symfx import ops
 from symfx.dtypes import HALF
 from symfx.graph import Apply, Variable, operands, producer
-from symfx.index import Index, extent
-from symfx.scalar import Scalar
+from symfx.ir.index import Index, extent
+from symfx.ir.scalar import Scalar
 
 from ..errors import DeviceError
 from ..kernel import Kernel

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver
 
+from symfx.concrete import Concrete, Guard
 from symfx.dtypes import Array
 from symfx.graph import Variable
-from symfx.specialise import Concrete, Guard
 from symfx.state import SharedVariable
 
 from ..errors import GuardFailed

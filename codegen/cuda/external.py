@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symfx.extent import ceil_div
 from symfx.graph import Variable
+from symfx.ir.extent import ceil_div
 
 from ..kernel import Kernel
 from .device import get_device

@@ -16,7 +16,7 @@ from numba.cuda import types  # noqa: E402
 from numba.cuda.extending import intrinsic  # noqa: E402
 
 from symfx.dtypes import DTYPES, in_memory  # noqa: E402
-from symfx.scalar import LIBM  # noqa: E402
+from symfx.ir.scalar import LIBM  # noqa: E402
 
 from ..intrinsics import Definer, call, is_single  # noqa: E402
 from . import microkernel  # noqa: E402

@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from symfx.extent import ceil_div
-from symfx.index import extent
+from symfx.ir.extent import ceil_div
+from symfx.ir.index import extent
 
 from ..kernel import unit_strides
 from ..writer import Routine

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from symfx.extent import ceil_div
-from symfx.index import extent, neutral, variable
+from symfx.ir.extent import ceil_div
+from symfx.ir.index import extent, neutral, variable
 
 from ..kernel import Kernel, reads_across
 from ..writer import Routine

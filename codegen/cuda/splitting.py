@@ -9,8 +9,8 @@ import numpy as np
 
 from symfx import ops
 from symfx.dtypes import POISON
-from symfx.extent import Varying, ceil_div
 from symfx.graph import Apply, Constant, Variable
+from symfx.ir.extent import Varying, ceil_div
 from symfx.rewrite import remake
 
 from .blas import suits

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx.dtypes import HALF
-from symfx.extent import ceil_div
+from symfx.ir.extent import ceil_div
 
 from ..memory import padded
 from .writer import THREADS, WARPS

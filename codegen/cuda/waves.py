@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from symfx.dtypes import HALF
-from symfx.extent import marks
 from symfx.graph import Variable
-from symfx.index import Index, extent, ravel, variable
-from symfx.scalar import Scalar, from_half
+from symfx.ir.extent import marks
+from symfx.ir.index import Index, extent, ravel, variable
+from symfx.ir.scalar import Scalar, from_half
 
 from ..inlining import footprint
 from ..kernel import Kernel, find, substitute

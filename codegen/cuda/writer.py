@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symfx.extent import Varying
-from symfx.index import Index, extent
-from symfx.scalar import Scalar
+from symfx.ir.extent import Varying
+from symfx.ir.index import Index, extent
+from symfx.ir.scalar import Scalar
 
 from ..kernel import Kernel, find
 from ..memory import padded

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import symfx as sx
-from symfx.accumulating import AccumulatorError
 from symfx.cli import arguments, commands
 from symfx.data import DataError
+from symfx.planning.accumulating import AccumulatorError
 
 __all__ = ["main"]
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from symfx import ops
 from symfx.compile import Function
+from symfx.concrete import Concrete
 from symfx.files import atomic
 from symfx.graph import Apply, Constant, Variable, describe, toposort
-from symfx.interpret import perform
 from symfx.origin import locate
-from symfx.plan import Options
-from symfx.program import Program
-from symfx.specialise import Concrete
+from symfx.planning.interpret import perform
+from symfx.planning.plan import Options
+from symfx.planning.program import Program
 from symfx.state import LOCK, Transient, unique_names
 
 VERSION = 1  # of what symfx writes, in the model's metadata

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from symfx.checks import check_choice, check_integer
-from symfx.scalar import Scalar, apply, clamp
+from symfx.ir.scalar import Scalar, apply, clamp
 
 from .base import described
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from symfx.dtypes import Array
-from symfx.elementary import round_away
 from symfx.graph import Constant, TensorType, Variable, toposort
-from symfx.scalar import Scalar, apply, const, select
+from symfx.ir.elementary import round_away
+from symfx.ir.scalar import Scalar, apply, const, select
 
 _DETERMINISTIC: dict[str, Callable[[Scalar], Scalar]] = {
     "even": partial(apply, "rint"),

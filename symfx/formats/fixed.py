@@ -11,8 +11,8 @@ import numpy as np
 
 from symfx.checks import check_choice, check_integer
 from symfx.dtypes import Array
-from symfx.elementary import just_under_half, power_of_two
-from symfx.scalar import Scalar, apply, clamp, const, select
+from symfx.ir.elementary import just_under_half, power_of_two
+from symfx.ir.scalar import Scalar, apply, clamp, const, select
 
 from .base import ROUNDINGS, Format, container, described, to_integer
 

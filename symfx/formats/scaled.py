@@ -11,7 +11,7 @@ import numpy as np
 
 from symfx.checks import check_choice, check_integer
 from symfx.dtypes import Array
-from symfx.scalar import Scalar, clamp, const, evaluate, select
+from symfx.ir.scalar import Scalar, clamp, const, evaluate, select
 
 from .base import Format, described
 from .fixed import DynamicFixed, Fixed

@@ -13,9 +13,8 @@ import numpy as np
 
 from symfx import ops
 from symfx.dtypes import Array
-from symfx.graph import Apply, Constant, Op, Variable, toposort
+from symfx.graph import Apply, Constant, Op, Variable, operands, producer, toposort
 from symfx.rewrite import Graph, rebuild, remake
-from symfx.staging import dynamic_extents
 from symfx.state import SharedVariable
 
 Compiler = Callable[[Graph], Callable[[list[Array]], list[Array]]]
@@ -28,7 +27,7 @@ class HostLoop(Op):
         rows = loop.rows()
         read = [x for n in loop.body(ops.needs) if n.outputs[0] not in rows for x in ops.needs(n)]
         outside = [x for x in dict.fromkeys([*read, *loop.results]) if loop.step not in x.loops]
-        rest = [x for x in outside if not isinstance(x, (Constant, SharedVariable))]
+        rest = [x for x in outside if not _is_known(x)]
         inputs = {x: x.type(x.name) for x in (loop.step, *loop.carries, *rows, *rest)}
         new = rebuild(loop.results, replaced=dict(inputs))
         self.body = compile(Graph(list(inputs.values()), [new.get(x, x) for x in loop.results]))
@@ -67,6 +66,13 @@ class HostLoop(Op):
         return "Scan"
 
 
+def _is_known(x: Variable) -> bool:
+    """Whether a body can read `x` as it is. As an input, a shape would lose its extents."""
+    if isinstance(producer(x), ops.Pack):
+        return all(isinstance(n, Constant) for n in operands(x))
+    return isinstance(x, (Constant, SharedVariable))
+
+
 def _check_shapes(what: str, before: Sequence[Array], after: Sequence[Array]) -> None:
     for old, new in zip(before, after, strict=False):
         if old.shape != new.shape:
@@ -79,7 +85,7 @@ def is_irregular(loop: ops.Loop) -> bool:
         if loop.step in node.outputs[0].loops and (
             not isinstance(node.op, ops.Primitive)
             or (isinstance(node.op, ops.Scan) and node.op.stops)
-            or any(loop.step in n.loops for n in dynamic_extents(node))
+            or any(loop.step in n.loops for n in ops.dynamic_extents(node))
         ):
             return True
     return False

@@ -13,11 +13,11 @@ import numpy as np
 from symfx.checks import check_choice, check_integer
 from symfx.formats import Accumulator, DynamicFixed, Float, Format, SharedScale
 from symfx.graph import TensorType, Variable
-from symfx.plan import Options
+from symfx.planning.plan import Options
+from symfx.planning.program import Program
 from symfx.precision.calibration import Calibration
 from symfx.precision.report import report
 from symfx.precision.site import Site
-from symfx.program import Program
 from symfx.rewrite import Graph
 from symfx.state import SharedVariable
 

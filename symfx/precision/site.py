@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes, ops, scalar
+from symfx import dtypes, ops
 from symfx.dtypes import Array
 from symfx.formats import RANGE_LIMIT, DynamicFixed, FixedPoint, Format, SharedScale
 from symfx.graph import Apply, Variable
+from symfx.ir import scalar
 from symfx.precision.diagnostics import Sample
 from symfx.state import SharedVariable, Width, shared
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, toposort
+from symfx.inspection.profiling import Launch
 from symfx.precision.diagnostics import Sample
 from symfx.precision.report import notes
 from symfx.precision.site import Site
-from symfx.profiling import Launch
 from symfx.rewrite import Graph, shown_inputs, value_inputs
 from symfx.state import SharedVariable
 

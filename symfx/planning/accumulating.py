@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from symfx import ops
+from symfx.concrete import Concrete
 from symfx.formats import Accumulator
 from symfx.graph import Apply, Variable
-from symfx.grids import Grid, Grids
+from symfx.planning.grids import Grid, Grids
 from symfx.rewrite import remake
-from symfx.specialise import Concrete
 
 
 class AccumulatorError(ValueError):

@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.graph import Apply, Constant, Variable, operands, producer
+from symfx.graph import Apply, Variable
 from symfx.rewrite import Graph
 
 
@@ -19,37 +19,13 @@ class Stage(NamedTuple):
     host_nodes: list[Apply]  # performed on the outputs
 
 
-def _is_static(x: Variable) -> bool:
-    """Whether a value is known as soon as shapes are."""
-    pending, seen = [x], set()
-    while pending:
-        x = pending.pop()
-        op = producer(x)
-        if x in seen or isinstance(x, Constant) or isinstance(op, ops.ShapeOf):
-            continue
-        if not isinstance(op, ops.Primitive) or isinstance(op, ops.Step):
-            return False
-        seen.add(x)
-        pending += operands(x)
-    return True
-
-
-def dynamic_extents(node: Apply) -> list[Variable]:
-    """The integers on which a node's shapes depend, and that its inputs' shapes do not tell."""
-    if not isinstance(node.op, ops.Primitive):
-        return []
-    shapes = [node.inputs[i] for i in node.op.shape_inputs]
-    items = [n for x in shapes for n in (operands(x) if producer(x) == ops.Pack() else [x])]
-    return [n for n in items if isinstance(node.op, ops.IfElse) or not _is_static(n)]
-
-
 def split(graph: Graph) -> list[Stage]:
     level: dict[Variable, int] = defaultdict(int)  # the first stage that can compute a variable
     extents: dict[int, dict[Variable, None]] = defaultdict(dict)
     host_nodes: dict[int, list[Apply]] = defaultdict(list)
     for node in graph.toposort():
         stage = max((level[x] for x in node.inputs), default=0)
-        for n in dynamic_extents(node):
+        for n in ops.dynamic_extents(node):
             extents[level[n]][n] = None
             stage = max(stage, level[n] + 1)
         if not isinstance(node.op, ops.Primitive):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symfx.scalar import Scalar, apply, clamp, const, node, select
+from symfx.ir.scalar import Scalar, apply, clamp, const, node, select
 
 LN2_HIGH = 355 / 512  # few bits, so that multiples of it are exact
 LN2_LOW = math.log(2) - LN2_HIGH

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from symfx.dtypes import Array
-from symfx.extent import Varying, derived
 from symfx.graph import Constant, Variable
-from symfx.interpret import perform
+from symfx.ir.extent import Varying, derived
 from symfx.loops.host import with_host_loops
-from symfx.plan import Options, Plan, make_plan
+from symfx.planning.interpret import perform
+from symfx.planning.plan import Options, Plan, make_plan
+from symfx.planning.specialise import specialise
+from symfx.planning.staging import Stage, split
+from symfx.planning.widening import widen
 from symfx.rewrite import Graph, leaves
-from symfx.specialise import specialise
-from symfx.staging import Stage, split
 from symfx.state import LOCK, SharedVariable, Width
-from symfx.widening import widen
 
 # Kept for each stage; the least recently used goes first. On CUDA each has memory of its own.
 PLANS, CUDA_PLANS = 256, 32

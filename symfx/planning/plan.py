@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import codegen, ops
-from symfx.accumulating import accumulate
+from symfx.concrete import Concrete, Guard
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Variable, toposort
-from symfx.grids import Grids
-from symfx.interpret import Interpreter, raise_first_fault
-from symfx.narrowing import in_float64, narrow
+from symfx.planning.accumulating import accumulate
+from symfx.planning.grids import Grids
+from symfx.planning.interpret import Interpreter, raise_first_fault
+from symfx.planning.narrowing import in_float64, narrow
+from symfx.planning.specialise import expand
 from symfx.rewrite import leaves
-from symfx.specialise import Concrete, Guard, expand
 from symfx.state import SharedVariable, Width
 
 
@@ -27,6 +28,7 @@ class Options(NamedTuple):
     """The shared variables whose updates are checked for NaN and infinity, along with the outputs."""
     exact: bool = False
     analysis: bool = True
+    fusion: bool = True
     lazy: codegen.Stopwatch | None = None
 
 
@@ -141,10 +143,10 @@ class CompiledPlan(Plan):
         self.stages["narrow"] = self.variant.graph
 
     def _variant(self, masks: Mapping[Variable, Array], codes: bool) -> Variant:
-        device, _, exact, analysis, lazy = self.options
+        device, _, exact, analysis, fusion, lazy = self.options
         container = codegen.container(device) if codes and analysis else None
         graph = narrow(self.stages["expand"], self._grids(masks), container, exact)
-        return Variant(replace(graph, ordered=exact), device, lazy)
+        return Variant(replace(graph, ordered=exact, fused=fusion), device, lazy)
 
     @functools.cached_property
     def _without_codes(self) -> Variant:

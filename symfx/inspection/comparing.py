@@ -10,8 +10,8 @@ from symfx import ops
 from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable, describe, toposort
 from symfx.origin import locate
-from symfx.plan import Options
-from symfx.program import Program
+from symfx.planning.plan import Options
+from symfx.planning.program import Program
 from symfx.rewrite import Graph, rebuild
 
 

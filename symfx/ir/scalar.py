@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from symfx.dtypes import FLOATS, Array
-from symfx.extent import Varying
+from symfx.ir.extent import Varying
 
 
 def from_scipy(name: str) -> Callable[..., Any]:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.extent import Varying, derived, marks
-from symfx.scalar import Scalar, apply, const, maximum, minimum, node, walk
+from symfx.ir.extent import Varying, derived, marks
+from symfx.ir.scalar import Scalar, apply, const, maximum, minimum, node, walk
 
 SHORT = 32
 """A reduction of up to this many terms is a plain loop in the kernel that reads it."""

@@ -2,8 +2,8 @@
 
 import math
 
-from symfx.elementary import polynomial
-from symfx.scalar import Scalar, apply, select
+from symfx.ir.elementary import polynomial
+from symfx.ir.scalar import Scalar, apply, select
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
 SHIFT = 10  # from where the asymptotic series are accurate

@@ -16,8 +16,8 @@ from symfx import codegen, ops
 from symfx.dtypes import Array
 from symfx.formats import Fixed
 from symfx.graph import Variable
-from symfx.plan import CompiledPlan, Options
-from symfx.program import Program
+from symfx.planning.plan import CompiledPlan, Options
+from symfx.planning.program import Program
 from symfx.rewrite import Graph
 from symfx.state import SharedVariable, shared
 

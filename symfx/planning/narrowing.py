@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
+from symfx.concrete import Concrete, Guard
 from symfx.dtypes import FLOATS, HALF, NO_CODE, POISON
 from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
-from symfx.grids import Grid, Grids
-from symfx.index import Summing, is_long
+from symfx.ir.index import Summing, is_long
+from symfx.planning.grids import Grid, Grids
 from symfx.rewrite import merging, remake
-from symfx.specialise import Concrete, Guard
 
 
 class Container(NamedTuple):

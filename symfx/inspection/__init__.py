@@ -1,0 +1,1 @@
+"""Looking into a program: comparing its kernels with NumPy, and timing them."""
