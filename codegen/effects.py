@@ -98,11 +98,10 @@ class Effects:
         """The step and the carries have memory, which the body updates as a call does its state."""
         loop = ops.Loop.of(node)
         step, state = loop.step, [loop.step, *loop.carries]
-        stacks = zip(loop.collected, node.outputs[len(loop.carries) :], strict=True)
         first = ops.extent_constant((ops.step_count(step) or 1) - 1 if loop.reverse else 0)
         nexts = [step + (-1 if loop.reverse else 1), *loop.nexts]
         self._add(step, self._guards[step])
-        self._add(step, [Effect("row", x, stack, step=step) for x, stack in stacks])
+        self._add(step, [Effect("row", x, stack, step=step) for x, stack in ops.stacks_of(node)])
         self._add(step, [Effect("copy", *pair) for pair in zip(nexts, state, strict=True)])
         return [
             *(Effect("copy", *pair) for pair in zip([first, *loop.initial], state, strict=True)),

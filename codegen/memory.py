@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import math
+import sys
 from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
@@ -43,20 +45,33 @@ class Layout:
         """Place the remaining buffers. Those that no step needs at once may overlap."""
         used = [[x for kernel in step for x in kernel.buffers] for step in steps]
         last = {x: number for number, buffers in enumerate(used) for x in buffers}
-        base, live = self.size, list[tuple[int, int, Variable]]()
-        for number, buffers in enumerate(used):
-            live = [entry for entry in live if last[entry[2]] >= number]
+        gaps = [(self.size, sys.maxsize)]  # in order, and none touches the next
+        dying: list[list[tuple[int, int]]] = [[] for _ in steps]
+        for buffers, dead in zip(used, dying, strict=True):
             for x in buffers:
                 if x not in self.offsets and x not in elsewhere:
-                    start = base
-                    for low, high, _ in live:  # the first gap that is large enough
-                        if low - start >= nbytes(x):
-                            break
-                        start = max(start, high)
-                    self.offsets[x] = start
-                    live.append((start, start + padded(nbytes(x)), x))
-                    live.sort(key=lambda entry: entry[0])
-                    self.size = max(self.size, start + padded(nbytes(x)))
+                    start, stop = span = _take(gaps, padded(nbytes(x)))
+                    self.offsets[x], self.size = start, max(self.size, stop)
+                    dying[last[x]].append(span)
+            for span in dead:
+                _give_back(gaps, *span)
+
+
+def _take(gaps: list[tuple[int, int]], size: int) -> tuple[int, int]:
+    """From the first gap that is large enough."""
+    i, (low, high) = next((i, gap) for i, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
+    gaps[i : i + 1] = [(low + size, high)] * (low + size < high)
+    return low, low + size
+
+
+def _give_back(gaps: list[tuple[int, int]], low: int, high: int) -> None:
+    if low < high:
+        first = stop = bisect.bisect(gaps, (low, low))
+        if first and gaps[first - 1][1] == low:
+            first, low = first - 1, gaps[first - 1][0]
+        if gaps[stop][0] == high:
+            stop, high = stop + 1, gaps[stop][1]
+        gaps[first:stop] = [(low, high)]
 
 
 def constants_of(kernels: Iterable[Kernel]) -> list[Constant]:

@@ -13,6 +13,7 @@ from symfx.dtypes import Array
 
 from .errors import DeviceError
 from .kernel import Kernel
+from .work import Stopwatch
 
 
 class Executable(Protocol):
@@ -26,12 +27,6 @@ class Executable(Protocol):
         """Run, and give the seconds of each launch."""
 
     def source(self) -> str: ...
-
-
-class Stopwatch:
-    """How long a lazy function has run without being compiled. Its plans share kernels, and this."""
-
-    seconds = 0.0
 
 
 @functools.cache
@@ -95,7 +90,10 @@ def executable(graph: Concrete, device: str, lazy: Stopwatch | None) -> Executab
         from .cuda.executable import CudaExecutable
 
         return CudaExecutable(graph)
-    from .cpu.executable import CpuExecutable
-    from .cpu.lazy import LazyExecutable
+    if lazy:
+        from .cpu.lazy import LazyExecutable
 
-    return LazyExecutable(graph, lazy) if lazy else CpuExecutable(graph)
+        return LazyExecutable(graph, lazy)
+    from .cpu.executable import CpuExecutable
+
+    return CpuExecutable(graph)

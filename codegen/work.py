@@ -1,4 +1,4 @@
-"""How much a kernel does."""
+"""How much a kernel does, and how long a function has spent without one."""
 
 from __future__ import annotations
 
@@ -52,3 +52,9 @@ def work_of(kernel: Kernel) -> Work:
     shape += f", {kernel.repeats} times" * (kernel.repeats > 1)
     total = int(kernel.size * terms * max(1, operations)) * kernel.repeats
     return Work(kernel.label, shape, int(moved) * kernel.repeats, total, kind)
+
+
+class Stopwatch:
+    """How long a lazy function has run without being compiled. Its plans share kernels, and this."""
+
+    seconds = 0.0

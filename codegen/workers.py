@@ -64,8 +64,8 @@ def _start(compiler: str, jobs: Sequence[Job], stack: ExitStack) -> Callable[[],
     path = [str(Path(symfx.__file__).parent.parent), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]
     try:
-        orders = stack.enter_context(tempfile.TemporaryFile("w+"))
-        json.dump([compiler, jobs], orders)
+        orders = stack.enter_context(tempfile.TemporaryFile(buffering=0))
+        orders.write(json.dumps([compiler, jobs]).encode())
         orders.seek(0)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
         quiet = subprocess.DEVNULL

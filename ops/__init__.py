@@ -7,6 +7,7 @@ from .base import *
 from .branching import *
 from .codes import *
 from .convolution import *
+from .convolving import *
 from .creation import *
 from .dynamic import *
 from .elemwise import *
@@ -24,6 +25,7 @@ from .nnet import *
 from .pooling import *
 from .products import *
 from .random import *
+from .ranks import *
 from .reductions import *
 from .rounding import *
 from .running import *

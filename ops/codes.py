@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from symfx.dtypes import HALF, NO_CODE, POISON, Array
-from symfx.graph import Apply
+from symfx.graph import Apply, Variable
 from symfx.ir.elementary import times_power_of_two
 from symfx.ir.index import Position, Reader, Summing, product
 from symfx.ir.scalar import Scalar, from_half, select, to_half
 
 from .base import Pointwise
+from .elemwise import trunc
 from .products import Dot
 
-__all__ = ["CodeDot", "Decode", "Encode", "JoinLimbs"]
+__all__ = [
+    "CodeDot", "Decode", "Encode", "JoinLimbs", "limb_products", "limbs",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,20 @@ class Decode(Pointwise):
     def formula(self, code: Scalar, frac_bits: Scalar) -> Scalar:
         value = times_power_of_two(code.to(self.dtype), -frac_bits)
         return select(code < POISON // 2, value, math.nan) if self.poisoned else value
+
+
+def limbs(codes: Variable) -> list[Variable]:
+    """The high and the low 16 bits of float64 codes of up to 32."""
+    high = trunc(codes * 2.0**-16)
+    return [high, codes - high * 2.0**16]
+
+
+def limb_products(
+    multiply: Callable[..., Variable], a: Sequence[Variable], b: Sequence[Variable]
+) -> list[Variable]:
+    """The inputs of `JoinLimbs`. They are exact for up to 2**20 terms."""
+    (a1, a0), (b1, b0) = a, b
+    return [multiply(a1, b1), multiply(a1, b0) + multiply(a0, b1), multiply(a0, b0)]
 
 
 @dataclass(frozen=True)

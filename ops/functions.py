@@ -64,7 +64,7 @@ arctanh = _libm("arctanh", "atanh", lambda g, y, x: g / (1 - x * x))
 exp2 = _libm("exp2", "exp2", lambda g, y, x: g * y * math.log(2))
 erf = _libm("erf", "erf", lambda g, y, x: g * BELL * exp(-x * x))
 erfc = _libm("erfc", "erfc", lambda g, y, x: g * -BELL * exp(-x * x))
-gamma = _libm("gamma", "tgamma", lambda g, y, x: g * y * psi(x))
+gamma: Elemwise = _libm("gamma", "tgamma", lambda g, y, x: g * y * psi(x))
 gammaln: Elemwise = _libm("gammaln", "lgamma", lambda g, y, x: g * psi(x))
 
 erfinv = _in_float64(

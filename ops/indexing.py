@@ -211,11 +211,11 @@ class Subtensor(Primitive):
     def cost(self) -> int:
         return 8 if "index" in self.kinds else 1
 
-    def _key(self, inputs: Sequence[Variable]) -> Key:
+    def key(self, inputs: Sequence[Variable]) -> Key:
         return Key(self.kinds, inputs[0], inputs[1], inputs[2:])
 
     def make_node(self, *inputs: Any) -> Apply:
-        key = self._key(inputs)
+        key = self.key(inputs)
         key.check_constants()
         return self.node(inputs, inputs[0].dtype, key.shape)
 
@@ -226,10 +226,10 @@ class Subtensor(Primitive):
         return [IncSubtensor(self, add=True)(zeros_like(x), g, *key)]
 
     def faults(self, node: Apply) -> list[Variable]:
-        return self._key(node.inputs).faults()
+        return self.key(node.inputs).faults()
 
     def simplify(self, node: Apply) -> Variable | None:
-        return node.inputs[0] if self._key(node.inputs).is_whole() else None
+        return node.inputs[0] if self.key(node.inputs).is_whole() else None
 
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,)
@@ -237,7 +237,7 @@ class Subtensor(Primitive):
     def element(self, node: Apply, at: Position, x: Reader, _: Reader, *parts: Reader) -> Scalar:
         if 0 in node.inputs[0].extents:  # then every index is a fault
             return const(0, node.inputs[0].dtype)
-        return x(self._key(node.inputs).source(at, parts))
+        return x(self.key(node.inputs).source(at, parts))
 
     def __str__(self) -> str:
         return f"Subtensor{{{_show(self.kinds)}}}"
@@ -258,7 +258,7 @@ class IncSubtensor(Primitive):
     def cost(self) -> int:
         return 12
 
-    def _key(self, inputs: Sequence[Variable]) -> Key:
+    def key(self, inputs: Sequence[Variable]) -> Key:
         return Key(self.selection.kinds, inputs[0], inputs[2], inputs[3:])
 
     def make_node(self, *inputs: Any) -> Apply:
@@ -281,32 +281,32 @@ class IncSubtensor(Primitive):
         return [kept, sum_to(self.selection(g, *key), y.shape)]
 
     def faults(self, node: Apply) -> list[Variable]:
-        return self._key(node.inputs).faults()
+        return self.key(node.inputs).faults()
 
     def simplify(self, node: Apply) -> Variable | None:
         x, y, *_ = node.inputs
-        if not self._key(node.inputs).is_whole():
+        if not self.key(node.inputs).is_whole():
             return None
         return x + y if self.add and not is_zero(x) else broadcast_to(y, x.shape)
 
     def expand(self, node: Apply) -> Variable | None:
-        empty = 0 in (*self._key(node.inputs).shape, *node.inputs[0].extents)
+        empty = 0 in (*self.key(node.inputs).shape, *node.inputs[0].extents)
         return node.inputs[0] if empty else None
 
     def scatters(self, node: Apply) -> bool:
-        return self.selection.gathers and self._key(node.inputs).counter() is None
+        return self.selection.gathers and self.key(node.inputs).counter() is None
 
     def element(
         self, node: Apply, at: Position, x: Reader, y: Reader, _: Reader, *parts: Reader
     ) -> Scalar:
-        inside, position = self._key(node.inputs).inverse(at, parts)
+        inside, position = self.key(node.inputs).inverse(at, parts)
         old, new = x(at), y(broadcast(position, node.inputs[1].extents))
         return select(inside, old + new if self.add else new, old)
 
     def scatter(
         self, node: Apply, output: Reader, x: Reader, y: Reader, _: Reader, *parts: Reader
     ) -> Scatter:
-        key = self._key(node.inputs)
+        key = self.key(node.inputs)
         every, at = loops(key.shape)
         serial = [loop for axis in key.block for loop in at[axis].terms]
         value = y(broadcast(at, node.inputs[1].extents))

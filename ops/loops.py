@@ -26,8 +26,8 @@ from .shapes import integer_scalar, static_int
 from .views import View
 
 __all__ = [
-    "Carry", "Loop", "Row", "Scan", "Step", "accumulate", "needs", "over_time", "reads", "recur",
-    "scans", "stacked", "step_count",
+    "Carries", "Carry", "Loop", "Row", "Scan", "Step", "accumulate", "needs", "over_time", "reads",
+    "recur", "scans", "stacked", "stacks_of", "step_count",
 ]  # fmt: skip
 
 Follow = Callable[[Apply], Sequence[Variable]]
@@ -192,6 +192,24 @@ class Loop(NamedTuple):
         parts = ([new[x] for x in part] for part in (self.carries, self.nexts, self.collected))
         until = None if self.until is None else new[self.until]
         return Loop(new[self.step], self.initial, *parts, until, self.truncate)  # type: ignore[arg-type, call-arg]
+
+
+def stacks_of(node: Apply) -> list[tuple[Variable, Variable]]:
+    """Each value that a `Scan` collects, and its stack."""
+    loop = Loop.of(node)
+    return list(zip(loop.collected, node.outputs[len(loop.carries) :], strict=True))
+
+
+class Carries:
+    """Those of a loop that is being built. Calling it adds one, from its initial value."""
+
+    def __init__(self, step: Variable) -> None:
+        self.step, self.initial, self.variables = step, list[Variable](), list[Variable]()
+
+    def __call__(self, value: Variable) -> Variable:
+        self.initial.append(value)
+        self.variables.append(Carry(len(self.variables))(self.step, value))
+        return self.variables[-1]
 
 
 def recur(

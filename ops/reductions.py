@@ -22,8 +22,8 @@ from .shapes import lengths, product_of
 from .views import broadcast_to, reshape, restore_axes, shape_padright
 
 __all__ = [
-    "ArgExtreme", "Reduce", "all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std",
-    "sum", "var",
+    "UFUNCS", "ArgExtreme", "Reduce", "all", "any", "argmax", "argmin", "max", "mean", "min",
+    "prod", "std", "sum", "var",
 ]  # fmt: skip
 
 UFUNCS: dict[str, np.ufunc] = {

@@ -38,9 +38,10 @@ from symfx.ops import (
     quantize,
     straight_through,
 )
+from symfx.parallel import RankError
 from symfx.precision import Precision, Site
 from symfx.printing import dprint, show, to_dot, to_networkx
-from symfx.search import search_widths
+from symfx.search import search_widths, sweep
 from symfx.settings import config
 from symfx.signature import MissingInputError, UnusedInputError
 from symfx.state import SharedVariable, shared
@@ -52,10 +53,10 @@ __all__ = [
     "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "Constant", "DeviceError",
     "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
     "GradientError", "Lop", "MismatchError", "MissingInputError", "NumbaKernel", "Op", "Overflow",
-    "Precision", "Quantize", "RandomStreams", "RangeUpdate", "Rop", "Scaled", "SharedVariable",
-    "Site", "Ternary", "UnusedInputError", "Variable", "clone", "config", "dprint", "elementwise",
-    "export_codes", "export_onnx", "float_format", "foldl", "foldr", "function", "grad", "gradient",
-    "ifelse", "load", "map", "mark", "nn", "number_format", "optim", "quantize", "reduce", "save",
-    "scan", "search_widths", "shared", "show", "straight_through", "tensor", "to_dot",
-    "to_networkx", "until", "verify_grad",
+    "Precision", "Quantize", "RandomStreams", "RangeUpdate", "RankError", "Rop", "Scaled",
+    "SharedVariable", "Site", "Ternary", "UnusedInputError", "Variable", "clone", "config",
+    "dprint", "elementwise", "export_codes", "export_onnx", "float_format", "foldl", "foldr",
+    "function", "grad", "gradient", "ifelse", "load", "map", "mark", "nn", "number_format", "optim",
+    "quantize", "reduce", "save", "scan", "search_widths", "shared", "show", "straight_through",
+    "sweep", "tensor", "to_dot", "to_networkx", "until", "verify_grad",
 ]  # fmt: skip

@@ -8,8 +8,8 @@ format, and the caller's extra data.
 from __future__ import annotations
 
 import dataclasses
-import io
 import json
+import math
 import os
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -19,16 +19,17 @@ from typing import Any
 
 import numpy as np
 
-from symfx import ops
+from symfx import files, ops, untrusted
 from symfx.compile import Function
 from symfx.dtypes import Array
-from symfx.files import write_arrays
 from symfx.precision.site import site_of
 from symfx.rewrite import leaves
-from symfx.state import LOCK, History, SharedVariable, Transient, unique_names
+from symfx.state import LOCK, History, SharedVariable, Transient, set_values, unique_names
 
 VERSION = 1
 MANIFEST = "@manifest"
+HEADER = 1 << 16  # bytes, of an array
+MOST_HISTORY = 1 << 27  # peaks that one delayed scale remembers
 TUNING = ("initial_range", "max_overflow", "interval")  # of a format; they may change between runs
 
 
@@ -90,7 +91,7 @@ class _State:
 
 def _fields(format: Any) -> dict[str, Any]:
     fields = dataclasses.asdict(format) if dataclasses.is_dataclass(type(format)) else {}
-    return json.loads(_dumps({k: v for k, v in fields.items() if k not in TUNING}))
+    return json.loads(files.to_json({k: v for k, v in fields.items() if k not in TUNING}))
 
 
 def _fits(x: SharedVariable, dtype: str, shape: Any, **_: Any) -> bool:
@@ -98,17 +99,13 @@ def _fits(x: SharedVariable, dtype: str, shape: Any, **_: Any) -> bool:
     return dtype == x.dtype and (free or tuple(shape) == x.buffer.shape)
 
 
+def _room(x: SharedVariable) -> int:
+    elements = MOST_HISTORY if isinstance(x, History) else math.prod(x.buffer.shape)
+    return elements * np.dtype(x.dtype).itemsize
+
+
 def _describe(entry: dict[str, Any]) -> str:
     return f"{entry['dtype']}{tuple(entry['shape'])}"
-
-
-def _dumps(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        if not isinstance(item, (np.generic, np.ndarray)):
-            raise TypeError(f"a checkpoint's extra data must be JSON, which {item!r} is not")
-        return item.tolist()
-
-    return json.dumps(value, default=plain)
 
 
 def save(
@@ -126,9 +123,10 @@ def save(
     with LOCK:
         state = _State(sources, exclude)
         manifest = dict(version=VERSION, arrays=state.arrays, formats=state.formats, extra=extra)
-        arrays = {MANIFEST: np.frombuffer(_dumps(manifest).encode(), "uint8")}
+        arrays = {MANIFEST: np.frombuffer(files.to_json(manifest).encode(), "uint8")}
         arrays |= {key: x.get_value() for key, x in state.variables.items()}
-    write_arrays(Path(path), arrays)
+    files.remove_drafts(Path(path))
+    files.write_arrays(Path(path), arrays)
 
 
 def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVariable] = ()) -> Any:
@@ -144,13 +142,13 @@ def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVar
             more = f"; and {len(differences) - 3} more" * (len(differences) > 3)
             listed = "; ".join(differences[:3])
             raise CheckpointError(f"{path} belongs to another model: {listed}{more}")
-        values = {x: _read(archive, key) for key, x in state.variables.items()}
+        values = {x: _read(archive, key, _room(x)) for key, x in state.variables.items()}
         for x, value in values.items():
             if not _fits(x, value.dtype.name, value.shape):
                 raise ValueError(f"{x} is not as the manifest describes it")
-        for x, value in values.items():
-            x.set_value(value)
-        return manifest["extra"]
+        extra = manifest["extra"]
+        set_values(values)
+        return extra
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:
@@ -166,7 +164,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dic
             with zipfile.ZipFile(file) as archive:
                 if f"{MANIFEST}.npy" not in archive.namelist():
                     raise CheckpointError(f"{path} is not a symfx checkpoint: it has no manifest")
-                manifest = json.loads(_read(archive, MANIFEST).tobytes())
+                manifest = json.loads(_read(archive, MANIFEST, untrusted.MOST_JSON).tobytes())
                 if manifest["version"] != VERSION:
                     raise CheckpointError(
                         f"{path} has checkpoint version {manifest['version']}, and this symfx "
@@ -179,11 +177,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dic
             raise CheckpointError(f"{path} is damaged, or is not a checkpoint: {error}") from error
 
 
-def _read(archive: zipfile.ZipFile, key: str) -> Array:
-    """An array, with its checksum tested. Its header cannot claim more than the member holds."""
-    data = archive.read(f"{key}.npy")
-    header = io.BytesIO(data)
-    np.lib.format.read_magic(header)
-    shape, fortran, dtype = np.lib.format.read_array_header_1_0(header)
-    values = np.frombuffer(data, dtype, offset=header.tell())
-    return values.reshape(shape, order="F" if fortran else "C")
+def _read(archive: zipfile.ZipFile, key: str, size: int) -> Array:
+    """An array of at most `size` bytes."""
+    if (array := untrusted.read_array(archive, f"{key}.npy", size + HEADER)) is None:
+        raise ValueError(f"{key} holds Python objects")
+    return array

@@ -16,3 +16,8 @@ def check_integer(name: str, value: Any, low: float, high: float) -> None:
 def check_choice(name: str, value: Any, choices: Any) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def listed(items: Any) -> list[Any]:
+    """An argument that may be None, one item, or a list or tuple of them."""
+    return [] if items is None else list(items) if isinstance(items, (list, tuple)) else [items]

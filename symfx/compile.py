@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from symfx import codegen, ops, viewer
@@ -13,6 +14,7 @@ from symfx.formats import Accumulator
 from symfx.graph import Variable
 from symfx.inspection.comparing import compare
 from symfx.inspection.profiling import Profile, launches, profile
+from symfx.parallel import DividedPlan, Ranks, divided, world
 from symfx.passes import run_passes
 from symfx.planning.plan import Options
 from symfx.planning.program import Program
@@ -44,20 +46,23 @@ class Function:
         downcast: bool,
         check_finite: bool,
         lazy: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
-        self.name, self.device, self.precision = name, device, precision
+        self.name, self.device, self.precision, self._ranks = name, device, precision, ranks
         self._layout, self._bind = layout, Binder(graph.inputs, downcast)
         exact = precision is not None and precision.accumulator is not None
         finite = set(graph.updates) if check_finite else None
         spent = codegen.Stopwatch() if lazy else None
         analysis, fusion = bool(config.format_analysis), bool(config.fusion)
         self._options = Options(device, finite, exact, analysis, fusion, spent)
+        finish = functools.partial(DividedPlan.of, ranks) if ranks else None
+        self._divided = self._options._replace(finish=finish)
         self._placement = None if precision is None else Placement(precision)
         self._equipment = Equipment(self._placement)
         self._passes = run_passes(graph, self._placement, self._equipment)
         self.graph = self._passes["count"]
         check_complete(self.graph)
-        self._program = self._latest = Program(self.graph, self._options)
+        self._program = self._latest = Program(self.graph, self._divided)
         self._calibrations: dict[str | None, Program] = {}
         self._observers: dict[tuple[Variable, ...], Program] = {}
         self._arguments: list[Array] | None = None  # of the latest call, for `sx.show`
@@ -99,9 +104,14 @@ class Function:
             assert self._placement is not None
             graph = self._equipment(self._passes["operands"], accumulates=False)
             exact = isinstance(self.precision.accumulator, Accumulator) and mode != "peak"
-            options = self._options._replace(exact=exact)
+            options = self._divided._replace(exact=exact)
             self._calibrations[mode] = Program(self._placement.count(graph, mode), options)
         return self._calibrations[mode]
+
+    @functools.cached_property
+    def _alone(self) -> Program:
+        """For looking into the function, which one rank may do without the others."""
+        return Program(self.graph, self._options) if self._ranks else self._program
 
     @property
     def passes(self) -> dict[str, Graph]:
@@ -126,13 +136,13 @@ class Function:
         if self.device == "numpy":
             raise ValueError("a function on the device 'numpy' has no kernels to profile")
         with LOCK:
-            return profile(self._program, self._bind(args, named), self.device)
+            return profile(self._alone, self._bind(args, named), self.device)
 
     def check(self, /, *args: Any, **named: Any) -> None:
         """Compare the kernels with NumPy for these arguments, and raise MismatchError at the first
         node that differs. Nothing is updated."""
         with LOCK:
-            compare(self._program, self._options, self._bind(args, named))
+            compare(self._alone, self._options, self._bind(args, named))
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""
@@ -163,9 +173,9 @@ class Function:
     def _page(self) -> str:
         with LOCK:
             arguments, sites = self._arguments, map(site_of, quantizers(self.graph).values())
-            timed = [] if arguments is None else launches(self._program, arguments)
+            timed = [] if arguments is None else launches(self._alone, arguments)
             now = self.diagnose(*arguments) if arguments is not None and self.precision else {}
-            self._latest = self._program
+            self._latest = self._alone
             title = f"{self.name or 'function'}({', '.join(map(repr, self.graph.inputs))})"
             title += f" on {self.device}"
             return viewer.render(title, self.passes, timed, list(filter(None, sites)), now)
@@ -177,7 +187,7 @@ class Function:
         """A copy has its own state, and compiles again."""
         options, checks = self._options, self._options.finite is not None
         head = self._passes["input"], self._layout, self.precision, self.device, self.name
-        return Function, (*head, self._bind.downcast, checks, options.lazy is not None)
+        return Function, (*head, self._bind.downcast, checks, options.lazy is not None, self._ranks)
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(repr, self.graph.inputs))
@@ -194,6 +204,8 @@ def function(
     *,
     check_finite: bool = False,
     lazy: bool = False,
+    parallel: Sequence[Variable] | Mapping[Variable, int] | None = None,
+    comm: Any = None,
     name: str | None = None,
     no_default_updates: bool | Sequence[Variable] = False,
     on_unused_input: str | None = None,
@@ -211,6 +223,11 @@ def function(
     "cuda", "numpy", or "auto" for CUDA where it works and otherwise the CPU. With `check_finite`,
     a call whose outputs or updates hold NaN or infinity fails and names the op at fault. A small `lazy`
     function on the CPU is compiled only once it has run for a while, which changes no result.
+
+
+    `parallel` lists the inputs, or keys of `givens`, whose first axis is the batch; a dict gives
+    other axes. Under MPI, the ranks of `comm` (by default, all) then divide the batch among them.
+    Each is called with all of it, and gets the whole results.
 
     Theano's `mode`, `profile`, `accept_inplace` and `rebuild_strict` are accepted and unused.
 
@@ -230,5 +247,9 @@ def function(
     unused = on_unused_input or "raise"
     graph = build_graph(inputs, outputs, updates, givens, no_default_updates, unused)
     device, downcast = codegen.choose_device(device), bool(allow_input_downcast)
+    if parallel is None and comm is not None:
+        raise TypeError("comm needs parallel, which says what the ranks divide")
+    marked, ranks = (graph, None) if parallel is None else (divided(graph, parallel), world(comm))
+    settings = precision, device, name, downcast, check_finite, bool(lazy)
     with LOCK:
-        return Function(graph, layout, precision, device, name, downcast, check_finite, bool(lazy))
+        return Function(marked if ranks else graph, layout, *settings, ranks)

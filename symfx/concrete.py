@@ -71,9 +71,9 @@ class Concrete:
             guards=[g._replace(condition=new.get(g.condition, g.condition)) for g in self.guards],
         )
 
-    def pruned(self) -> Concrete:
+    def pruned(self, keep: Sequence[Variable] = ()) -> Concrete:
         """Without the leaves that only their shapes were needed of."""
-        used = {*self.roots, *self.updates}
+        used = {*self.roots, *self.updates, *keep}
         used.update(x for node in toposort(self.roots) for x in node.inputs)
         return replace(
             self,

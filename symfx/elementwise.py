@@ -78,13 +78,19 @@ def _number(x: Any) -> Any:
 
 _UFUNCS = dict(subtract="sub", multiply="mul", divide="true_div", absolute="abs_", sign="sgn")
 _UFUNCS |= dict(less="lt", less_equal="le", greater="gt", greater_equal="ge", rint="round")
-_SAME = "exp exp2 expm1 log1p log2 log10 sqrt pow sin cos tan sinh cosh tanh erf erfc gamma"
-_MATH: dict[str, Callable[..., Variable]] = {
-    **{name: getattr(tensor, name) for name in (_SAME + " floor ceil trunc isnan isinf").split()},
+_SAME = (
+    "exp exp2 expm1 log log1p log2 log10 sqrt pow sin cos tan sinh cosh tanh erf erfc floor ceil"
+)
+C_MATH: dict[str, Callable[..., Variable]] = {
+    **{name: getattr(tensor, name) for name in (*_SAME.split(), "trunc")},
     **{f"a{x}": getattr(tensor, f"arc{x}") for x in "sin cos tan tan2 sinh cosh tanh".split()},
+    **dict(fabs=ops.abs_, lgamma=ops.gammaln),
+}
+"""The functions that C and Python's `math` call alike."""
+_MATH: dict[str, Callable[..., Variable]] = {
+    **C_MATH,
+    **dict(gamma=tensor.gamma, isnan=ops.isnan, isinf=ops.isinf),
     "log": lambda x, *base: ops.log(x) / ops.log(*base) if base else ops.log(x),
-    "fabs": ops.abs_,
-    "lgamma": tensor.gammaln,
     "hypot": lambda a, b: ops.sqrt(a * a + b * b),
     "isfinite": lambda x: ~(ops.isnan(x) | ops.isinf(x)),
     "copysign": lambda a, b: ops.switch((b < 0) | (ops.inv(b) < 0), -abs(a), abs(a)),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 import secrets
+import time
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -48,8 +50,22 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
                 np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
-def remove_drafts(path: Path) -> None:
-    """Delete what killed processes left of their attempts to write `path`."""
+def remove_drafts(path: Path, age: float = 3600) -> None:
+    """Delete what killed processes left of their attempts to write `path`.
+
+    A draft that was written to within `age` seconds may be another process's work in hand.
+    """
     target = path.resolve()
     for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.????????.part"):
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime >= age:
+                draft.unlink()
+
+
+def to_json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if not isinstance(item, (np.generic, np.ndarray)):
+            raise TypeError(f"only JSON can be saved, which {item!r} is not")
+        return item.tolist()
+
+    return json.dumps(value, default=plain)

@@ -8,7 +8,7 @@ from typing import Any
 
 from symfx import ops
 from symfx.backprop import NullTypeGradError, Undefined, differentiate, disconnected
-from symfx.checks import check_choice
+from symfx.checks import check_choice, listed
 from symfx.graph import Op, Variable, as_variable
 from symfx.ops import disconnected_grad, grad_clip, grad_scale, zero_grad
 
@@ -64,17 +64,13 @@ def grad_undefined(op: Op, x_pos: int, x: Variable, comment: str = "") -> Undefi
     return Undefined(f"{op} has no gradient for input {x_pos} ({x}). {comment}".strip())
 
 
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, (list, tuple)) else [items]
-
-
 def _like(model: Any, results: list[Variable]) -> Any:
     return type(model)(results) if isinstance(model, (list, tuple)) else results[0]
 
 
 def _paired(variables: Any, points: Any) -> dict[Variable, Variable]:
     """Each variable as a key of its own, since one known gradient must not replace another."""
-    variables, points = _listed(variables), [as_variable(v) for v in _listed(points)]
+    variables, points = listed(variables), [as_variable(v) for v in listed(points)]
     if [x.ndim for x in variables] != [v.ndim for v in points]:
         raise ValueError(f"{variables} need one evaluation point each, of the same rank")
     return {ops.Identity()(x): v for x, v in zip(variables, points, strict=True)}
@@ -96,10 +92,10 @@ def Rop(f: Any, wrt: Any, eval_points: Any, disconnected_outputs: str = "raise")
 
     `Lop` is linear in its points, so this is its gradient with respect to them.
     """
-    points = [ops.zeros_like(y) for y in _listed(f)]
-    pulled = Lop(_listed(f), _listed(wrt), points, None, "ignore")
-    for y in _listed(f):
-        request = ops.Request(None, _listed(wrt), {y: y}, [])
+    points = [ops.zeros_like(y) for y in listed(f)]
+    pulled = Lop(listed(f), listed(wrt), points, None, "ignore")
+    for y in listed(f):
+        request = ops.Request(None, listed(wrt), {y: y}, [])
         if len(disconnected(request)) == len(request.wrt):
             grad(None, wrt, None, disconnected_outputs, {y: y})  # raises or warns
     return _like(f, Lop(pulled, points, eval_points, None, "ignore"))
@@ -116,8 +112,8 @@ def jacobian(
         return grad(expression, wrt, consider_constant, disconnected_inputs)
     step = ops.Step()(expression.size)
     unit = ops.reshape(ops.eq(ops.arange(expression.size), step), expression.shape)
-    rows = Lop(expression, _listed(wrt), unit, consider_constant, disconnected_inputs)
-    pairs = zip(ops.Loop(step, collected=rows).run(), _listed(wrt), strict=True)
+    rows = Lop(expression, listed(wrt), unit, consider_constant, disconnected_inputs)
+    pairs = zip(ops.Loop(step, collected=rows).run(), listed(wrt), strict=True)
     return _like(wrt, [ops.reshape(stack, [*expression.shape, *x.shape]) for stack, x in pairs])
 
 
@@ -128,6 +124,6 @@ def hessian(
     disconnected_inputs: str = "raise",
 ) -> Any:
     """The second derivatives of a scalar, for a variable or for each of a list on its own."""
-    slopes = grad(cost, _listed(wrt), consider_constant, disconnected_inputs)
-    pairs = zip(slopes, _listed(wrt), strict=True)
+    slopes = grad(cost, listed(wrt), consider_constant, disconnected_inputs)
+    pairs = zip(slopes, listed(wrt), strict=True)
     return _like(wrt, [jacobian(g, x, consider_constant, "ignore") for g, x in pairs])

@@ -23,11 +23,10 @@ __all__ = [
 ]  # fmt: skip
 
 Updates = dict[SharedVariable, Variable]
+Terms = list[tuple[SharedVariable, Variable, Any]]
 
 
-def _terms(
-    loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any
-) -> list[tuple[SharedVariable, Variable, Any]]:
+def _terms(loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any) -> Terms:
     """Each parameter with its gradient and its learning rate."""
     params = list(params)
     for p in params:
@@ -61,12 +60,7 @@ def momentum(
     momentum: Any = 0.9,
 ) -> Updates:
     """`v = momentum * v - learning_rate * g`, then `p += v`. Each `v` starts at zero."""
-    updates: Updates = {}
-    for p, g, rate in _terms(loss_or_grads, params, learning_rate):
-        velocity = _state(p, "velocity")
-        updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
-        updates[p] = p + updates[velocity]
-    return updates
+    return _with_velocity(_terms(loss_or_grads, params, learning_rate), momentum, ahead=False)
 
 
 def nesterov(
@@ -76,11 +70,15 @@ def nesterov(
     momentum: Any = 0.9,
 ) -> Updates:
     """`v = momentum * v - learning_rate * g`, then `p += momentum * v - learning_rate * g`."""
+    return _with_velocity(_terms(loss_or_grads, params, learning_rate), momentum, ahead=True)
+
+
+def _with_velocity(terms: Terms, momentum: Any, ahead: bool) -> Updates:
     updates: Updates = {}
-    for p, g, rate in _terms(loss_or_grads, params, learning_rate):
+    for p, g, rate in terms:
         velocity = _state(p, "velocity")
-        updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
-        updates[p] = p + (momentum * updates[velocity] - rate * g)
+        new = updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
+        updates[p] = p + (momentum * new - rate * g if ahead else new)
     return updates
 
 

@@ -6,9 +6,11 @@ import ctypes
 import itertools
 import math
 import os
+import signal
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol
 from urllib.parse import quote
 
@@ -25,6 +27,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
     )
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off a Ctrl-C until the end of the block, so that it cannot leave the state half changed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+    elif not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield
+    else:
+        received: list[Any] = []
+        signal.signal(signal.SIGINT, lambda *details: received.append(details))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            for details in received[:1]:
+                handler(*details)
 
 
 class DeviceArray(Protocol):
@@ -162,6 +182,23 @@ class History(SharedVariable):
 
 class Transient(SharedVariable):
     """State that checkpoints leave out, since no training depends on it."""
+
+
+def set_values(values: Mapping[SharedVariable, Array]) -> None:
+    """All together: no other thread, and no Ctrl-C, comes in between."""
+    with LOCK, uninterrupted():
+        for x, value in values.items():
+            x.set_value(value)
+
+
+@contextmanager
+def restoring(variables: Iterable[SharedVariable]) -> Iterator[None]:
+    """Put the values back after the block."""
+    saved = {x: x.get_value() for x in variables}
+    try:
+        yield
+    finally:
+        set_values(saved)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:

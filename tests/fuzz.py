@@ -306,10 +306,14 @@ def shrunk(seeds, ways):
     return seeds
 
 
+def seeds_of(number):
+    return [(number, k) for k in range(6 + number % 11)]
+
+
 def failures(numbers, fusion=(True, False), **options):
     ways = [options | {"fusion": fused} for fused in fusion]
     for number in numbers:
-        seeds = [(number, k) for k in range(6 + number % 11)]
+        seeds = seeds_of(number)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             if mismatch(seeds, ways):

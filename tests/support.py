@@ -1,6 +1,8 @@
 """Helpers that several test files share."""
 
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from fractions import Fraction
@@ -8,6 +10,7 @@ from math import ceil, floor, trunc
 from pathlib import Path
 
 import numpy as np
+import pytest
 from gfloat import RoundMode
 
 import symfx as sx
@@ -45,8 +48,28 @@ def python(*args, cwd=ROOT, **settings):
 
 def output_of(*args, **settings):
     result = python(*args, **settings)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def vgpu():
+    """What to put before a command, so that it finds the stand-in CUDA driver."""
+    if sys.platform != "linux" or not (shutil.which("gcc") and shutil.which("g++")):
+        pytest.skip("vgpu needs Linux, gcc and g++")
+    if importlib.util.find_spec("numba_cuda") is None:
+        pytest.skip("vgpu needs numba-cuda: pip install '.[cuda]'")
+    return [sys.executable, ROOT / "tests" / "vgpu" / "run"]
+
+
+def under_vgpu(*args, **settings):
+    return output_of(vgpu()[1], sys.executable, *args, **settings)
+
+
+def write_table(path):
+    """Three classes that are easy to tell apart."""
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=90)
+    np.savez(path, x=rng.normal(size=(90, 3)) + 4 * np.eye(3)[y], y=y)
 
 
 INTEGER_ROUNDINGS = {

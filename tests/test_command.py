@@ -8,10 +8,9 @@ import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import environment, output_of
+from support import environment, output_of, write_table
 
 from symfx.cli import arguments, main
 from symfx.data import SAMPLE
@@ -21,9 +20,7 @@ from symfx.paper import protocol, training
 @pytest.fixture(autouse=True)
 def table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    rng = np.random.default_rng(0)
-    y = rng.integers(3, size=90)
-    np.savez("t.npz", x=rng.normal(size=(90, 3)) + 4 * np.eye(3)[y], y=y)
+    write_table("t.npz")
 
 
 @pytest.fixture
@@ -133,7 +130,7 @@ def test_formats_by_name_learn(options, command):
 
 def test_a_search_confirms_its_best(command, tmp_path):
     result = command(
-        "search t.npz --epochs 1 --calibration-epochs 0 --tolerance 1 --trials 2 --out o"
+        "search t.npz --epochs 1 --calibration-epochs 0 --tolerance 1 --trials 2 --out o --workers 1"
     )
     assert result["best"]["widths"]["weights"] == 9 and result["share_of_10_bits"] == 0.81
     assert result["seed"] == 1235 and 0 <= result["test_error"] <= 1
@@ -193,7 +190,7 @@ def test_reproduce_survives_a_format_that_diverges(command, tmp_path):
 
 
 def test_a_sweep_trains_only_what_is_new(command, monkeypatch, tmp_path):
-    words = "sweep t.npz --epochs 1 --calibration-epochs 0 --out o --values"
+    words = "sweep t.npz --epochs 1 --calibration-epochs 0 --out o --workers 1 --values"
     first, started, epochs = command(f"{words} 4"), [], training.Run.epochs
     monkeypatch.setattr(training.Run, "epochs", lambda *a: started.append(a[0]) or epochs(*a))
     second = command(f"{words} 4,9")

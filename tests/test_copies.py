@@ -47,3 +47,14 @@ def test_a_function_goes_on_by_itself(duplicate, device):
     assert losses[0] == losses[1] and losses[0][0] != losses[0][3]
     assert_array_equal(predict(data[0]), twin_predict(data[0]))
     assert twin.precision is twin_predict.precision is not train.precision
+
+
+@pytest.mark.parametrize("nodes", [1500, pytest.param(50_000, marks=pytest.mark.thorough)])
+def test_a_long_chain_is_differentiated_printed_pickled_and_run(nodes):
+    y = x = T.dvector("x")
+    value, slope = np.array([0.01, 1.0]), np.ones(2)
+    for _ in range(nodes // 2):
+        y, value, slope = T.sin(y) * 1.0001, np.sin(value) * 1.0001, slope * np.cos(value) * 1.0001
+    x, y, g = pickle.loads(pickle.dumps((x, y, sx.grad(y.sum(), x))))
+    assert sx.dprint(g, file="str").count("= cos(") == nodes // 2
+    np.testing.assert_allclose(sx.function([x], [y, g], device="cpu")([0.01, 1]), [value, slope])

@@ -1,15 +1,11 @@
 """The CUDA target without a GPU: the other tests again, under the stand-in driver in vgpu/."""
 
-import importlib.util
 import json
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, environment, output_of, python
+from support import output_of, python, under_vgpu
 
 HERE = Path(__file__).parent
 GROUPS = {
@@ -32,19 +28,6 @@ GROUPS = {
 }
 MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)
 MARKS |= dict.fromkeys(["ops", "kernels", "graphs", "loops"], pytest.mark.slow)
-
-
-def under_vgpu(*args, **settings):
-    if sys.platform != "linux" or not (shutil.which("gcc") and shutil.which("g++")):
-        pytest.skip("vgpu needs Linux, gcc and g++")
-    if importlib.util.find_spec("numba_cuda") is None:
-        pytest.skip("vgpu needs numba-cuda: pip install '.[cuda]'")
-    command = [sys.executable, HERE / "vgpu" / "run", sys.executable, *args]
-    result = subprocess.run(
-        command, cwd=ROOT, env=environment(**settings), capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
-    return result.stdout
 
 
 @pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS[g]) for g in GROUPS])

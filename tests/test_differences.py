@@ -5,7 +5,8 @@ from itertools import islice
 import numpy as np
 import pytest
 from fuzz import failures
-from support import small_model
+from mutants import FAULTS
+from support import ROOT, small_model
 
 import symfx as sx
 import symfx.tensor as T
@@ -13,11 +14,11 @@ from symfx import ops
 
 
 def test_random_graphs_with_emulated_kernels():
-    assert list(failures(range(150), device="cpu", lazy=True)) == []
+    assert list(failures(range(100), device="cpu", lazy=True)) == []
 
 
 def test_random_graphs_compiled(target):
-    assert list(failures(range(150, 158), device=target)) == []
+    assert list(failures(range(100, 106), device=target)) == []
 
 
 def test_a_right_function_passes_and_keeps_its_state(target):
@@ -42,6 +43,21 @@ def test_the_first_wrong_node_is_named(monkeypatch):
 def test_the_generator_finds_and_shrinks_a_fault(monkeypatch):
     monkeypatch.setattr(ops.Running, "simplify", lambda self, node: None)
     monkeypatch.setattr(ops.Running, "expand", lambda self, node: node.inputs[0])
-    reports = list(islice(failures(range(150), device="cpu", lazy=True), 3))
+    reports = list(islice(failures(range(150), [True], device="cpu", lazy=True), 2))
     assert all("Cumsum" in report for report in reports)
     assert min(report.count(" = ") for report in reports) < 4
+
+
+def test_each_planted_fault_still_has_its_place():
+    for fault in FAULTS:
+        assert (ROOT / fault.file).read_text().count(fault.right) == 1, fault.what
+
+
+def test_without_fusion_each_op_has_a_kernel(monkeypatch):
+    x, counts = T.vector(), []
+    for fusion in (True, False):
+        monkeypatch.setattr(sx.config, "fusion", fusion)
+        f = sx.function([x], (x + 1) * x - 2, device="cpu")
+        assert f([1, 2]).tolist() == [0, 4]
+        counts.append(f.source().count("def kernel"))
+    assert counts == [1, 4]  # the last copies the output

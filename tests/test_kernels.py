@@ -178,3 +178,13 @@ def test_large_transposes_go_in_strips():
     for found, expected in zip(f(a), [a.T + 1, a.reshape(48, -1).T], strict=True):
         assert_array_equal(found, expected)
     assert "for strip" in f.source()
+
+
+def test_booleans_are_reduced_over_many_rows(target):
+    x = np.arange(120).reshape(40, 3) % [200, 200, 7] == [3, 999, 0]
+    found = run(lambda x: [x.any(0), (~x).all(0), x.max(0)], x, device=target)
+    assert [y.tolist() for y in found] == [
+        [True, False, True],
+        [False, True, False],
+        [True, False, True],
+    ]

@@ -1,4 +1,3 @@
-import apytypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -37,6 +36,7 @@ def test_fixed_point_equals_exact_arithmetic(options, dtype, device):
 
 @pytest.mark.parametrize("overflow", ["saturate", "wrap"])
 def test_fixed_point_equals_apytypes(overflow, device):
+    apytypes = pytest.importorskip("apytypes")
     modes = dict(even="TIES_EVEN", away="TIES_AWAY", zero="TO_ZERO", up="TO_POS", down="TO_NEG")
     x = with_neighbours(np.arange(1, 1500) / 16)
     exact = apytypes.APyFixedArray.from_float(x.astype(float), int_bits=10, frac_bits=40)

@@ -25,12 +25,14 @@ from ..schedule import Block, Schedule, kernels_of
 from ..work import work_of
 from .host import thread_count
 from .loader import HEADER, load_kernels
-from .pool import ENTRY, Job, Repeat, Stage, Task
+from .pool import ENTRY, Job, LongJob, Repeat, Stage, Task, entry_address
 from .skeletons import routine_for
 
 OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
 TASK_WORK = 100_000  # scalar operations that make it worth using another core
 CALL_WORK = 2_000_000  # and worth waking one
+LONG_WORK = 10**10  # of a call that Ctrl-C should not have to wait for
+STEP_WORK = 1000  # that a task takes the time of, however little it does
 
 
 class Arena:
@@ -47,7 +49,7 @@ class Arena:
         Arena._current = weakref.ref(arena)
         if arena.memory.size < size:
             arena.memory = aligned_empty([size], "uint8")
-            SharedVariable.moves += 1
+            SharedVariable.moves += 1  # so that every plan binds its addresses again
         return arena
 
 
@@ -90,18 +92,28 @@ class CpuExecutable:
 
         self.tasks: dict[Kernel, list[Task]] = {}
         indices = self.indices.ctypes.data
-        entries = load_kernels(self.routines)
-        for kernel, routine, share, entry in zip(
-            plan.kernels, self.routines, shares, entries, strict=True
-        ):
-            if kernel.call:
-                entry = self._callback(kernel.call, [slot[x] for x in kernel.call.buffers])
+        own_code = (r for k, r in zip(plan.kernels, self.routines, strict=True) if not k.call)
+        entries = iter(load_kernels(list(own_code)))
+        for kernel, routine, share in zip(plan.kernels, self.routines, shares, strict=True):
+            call = kernel.call
+            entry = self._callback(call, [slot[x] for x in call.buffers]) if call else next(entries)
             parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
             cuts = [routine.units * part // parts for part in range(parts + 1)]
             self.tasks[kernel] = [Task(entry, *span, indices) for span in itertools.pairwise(cuts)]
             indices += 8 * len(routine.parameters)
         self.workspace = max((routine.scratch for routine in self.routines), default=0)
-        self.job = Job(self._stages(plan.block), self.slots, self.workspace, max(shares, default=1))
+        total = sum(work + STEP_WORK * kernel.repeats for kernel, work in works.items())
+        self.job = self._job(total > LONG_WORK, max(shares, default=1))
+
+    def _job(self, is_long: bool, threads: int) -> Job:
+        items, settings = self.schedule.block.items, (self.slots, self.workspace, threads)
+        if not is_long:
+            return Job(self._stages(items), *settings)
+        writes = [
+            any(x in self.graph.updates for k in kernels_of(i) for x in k.written) for i in items
+        ]
+        count = [*writes, True].index(True)
+        return LongJob(self._stages(items[:count]), self._stages(items[count:]), *settings)
 
     def _callback(self, call: Call, places: list[int]) -> int:
         """The address of a task that runs a user's kernel. If that raises, nothing is updated."""
@@ -116,13 +128,15 @@ class CpuExecutable:
                 flag[0] = 1
 
         self.callbacks.append(entry := ENTRY(task))
-        return ctypes.cast(entry, ctypes.c_void_p).value or 0
+        return entry_address(entry)
 
-    def _stages(self, block: Block, after: Mapping[Kernel, Stage] = {}) -> list[Stage]:
+    def _stages(
+        self, items: list[Kernel | Block], after: Mapping[Kernel, Stage] = {}
+    ) -> list[Stage]:
         stages: list[Stage] = []
-        for item in block.items:
+        for item in items:
             if isinstance(item, Block):
-                stages.append(Repeat(item.count, self._stages(item, after)))
+                stages.append(Repeat(item.count, self._stages(item.items, after)))
             else:
                 stages += [self.tasks[item], after.get(item, [])]
         return stages
@@ -168,10 +182,10 @@ class CpuExecutable:
             numbers.append(number)
 
         clock = ENTRY(stamp)
-        address = ctypes.cast(clock, ctypes.c_void_p).value or 0
+        address = entry_address(clock)
         stamps = {kernel: [Task(address, n, 0, 0)] for n, kernel in enumerate(self.tasks)}
         first: list[Stage] = [[Task(address, 0, 0, 0)]] * 2
-        stages = first + self._stages(self.schedule.block, stamps)
+        stages = first + self._stages(self.schedule.block.items, stamps)
         self.job = Job(stages, self.slots, self.workspace, ordinary.threads)
         try:
             with contextlib.suppress(GuardFailed):

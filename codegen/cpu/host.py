@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from symfx import launcher
+
 
 class Tile(NamedTuple):
     """The sums that a product keeps in registers: `rows` by `vectors`, each of `lanes`.
@@ -75,7 +77,9 @@ def thread_count() -> int:
     text = os.environ.get("NUMBA_NUM_THREADS")
     if not text:
         affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
+        cores = os.cpu_count() or 1
+        share = max(1, cores // launcher.local_size())  # the ranks of a job may not be bound
+        return min(share, len(affinity(0))) if affinity else share
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"NUMBA_NUM_THREADS must be a positive integer, not {text!r}")
     return int(text)

@@ -11,14 +11,14 @@ import numpy as np
 from symfx.concrete import Concrete
 from symfx.dtypes import Array
 from symfx.graph import Variable
+from symfx.state import uninterrupted
 
 from ..errors import GuardFailed
 from ..inlining import size
 from ..kernel import Kernel
 from ..memory import constants_of
 from ..schedule import Block, Schedule
-from ..targets import Stopwatch
-from ..work import work_of
+from ..work import Stopwatch, work_of
 from .emulator import Emulator
 from .executable import OPERAND_COST, CpuExecutable
 
@@ -65,8 +65,9 @@ class LazyExecutable:
             self._emulate(plan.block, memory)
         if code := memory[plan.flag][0]:
             raise GuardFailed(graph.guards[code - 1])
-        for x in graph.updates:
-            graph.state[x].on_host()[...] = arrays[x]
+        with uninterrupted():
+            for x in graph.updates:
+                graph.state[x].on_host()[...] = arrays[x]
         self.spent.seconds += time.perf_counter() - start
         return outputs
 
@@ -94,4 +95,4 @@ class Memory(dict[Variable, Array]):
 
 
 def _flat(array: Array) -> Array:
-    return array.reshape(-1).view(array.dtype.name.replace("float16", "uint16"))
+    return array.reshape(-1).view("uint16" if array.dtype == "float16" else array.dtype)

@@ -20,7 +20,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from symfx.dtypes import Array
-from symfx.state import aligned_empty
+from symfx.state import aligned_empty, uninterrupted
 
 from .host import target_machine
 from .loader import load
@@ -44,6 +44,7 @@ ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_STOPPED = 32  # which of the counters makes the driver skip its tasks
 _ORDERS = "{ptr, ptr, i64, ptr, i64, i64}"  # one thread's; ctypes is slow to pass them apart
 _TASK = "{ptr, i64, i64, ptr, i64}"  # a row of `_list_rows`
 _DRIVER = f"""
@@ -79,6 +80,7 @@ entry:
   %workspace = extractvalue {_ORDERS} %all, 4
   %leads = extractvalue {_ORDERS} %all, 5
   %done = getelementptr i64, ptr %next, i64 16
+  %stopped = getelementptr i64, ptr %next, i64 {_STOPPED}
   %leader = icmp ne i64 %leads, 0
   br i1 %leader, label %reset, label %claim
 reset:
@@ -86,8 +88,8 @@ reset:
   store atomic i64 0, ptr %next seq_cst, align 8
   br label %claim
 claim:
-  %last.row = phi i64 [0, %entry], [0, %reset], [%row, %work]
-  %last.at = phi i64 [0, %entry], [0, %reset], [%at, %work]
+  %last.row = phi i64 [0, %entry], [0, %reset], [%row, %count.it]
+  %last.at = phi i64 [0, %entry], [0, %reset], [%at, %count.it]
   %number = atomicrmw add ptr %next, i64 1 seq_cst
   %valid = icmp slt i64 %number, %count
   %anew = icmp slt i64 %number, %last.at
@@ -124,7 +126,13 @@ compare:
 work:
   %after = sub i64 %number, %rank
   call void @await(ptr %done, i64 %after)
+  %word = load atomic i64, ptr %stopped monotonic, align 8
+  %skips = icmp ne i64 %word, 0
+  br i1 %skips, label %count.it, label %call
+call:
   call void %kernel(i64 %start, i64 %stop, i64 %workspace, ptr %slots, ptr %indices)
+  br label %count.it
+count.it:
   atomicrmw add ptr %done, i64 1 seq_cst
   br label %claim
 finish:
@@ -141,6 +149,11 @@ def _driver() -> Any:
     module.triple = machine.triple
     address = load("symfx_drive", bytes(machine.emit_object(module)))
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+
+def entry_address(entry: Any) -> int:
+    """Of a Python function that `ENTRY` has wrapped, and that the caller keeps alive."""
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
 def _list_rows(stages: list[Stage], rows: list[tuple[int, ...]], depth: int = 0) -> int:
@@ -169,8 +182,8 @@ class Job:
     def __init__(self, stages: list[Stage], slots: Array, workspace: int, threads: int) -> None:
         rows: list[tuple[int, ...]] = []
         count, self.threads = _list_rows(stages, rows), threads
-        self._counters = aligned_empty([32], "int64")  # the next task, and the tasks done
-        self._counters[:] = count
+        self._counters = aligned_empty([48], "int64")  # the next task, and the tasks done
+        self._counters[:_STOPPED], self._counters[_STOPPED] = count, 0
         self._tasks, self._slots = np.array(rows, "int64"), slots
         self._workspace = aligned_empty([threads, workspace], "uint8")
         self._workspace[:] = 0  # the spare lanes of a tile must not meet slow subnormals
@@ -182,14 +195,55 @@ class Job:
         self.run = self._share if threads > 1 else functools.partial(self._drive, self._calls[0])
 
     def _share(self) -> None:
+        self._wake_workers()
+        self.work(0)
+
+    def _wake_workers(self) -> None:
         while len(_inboxes) < self.threads - 1:
             _start_worker()
         for inbox in _inboxes[: self.threads - 1]:
             inbox.put(self)
-        self.work(0)
 
     def work(self, thread: int) -> None:
         self._drive(self._calls[thread])
+
+
+class LongJob(Job):
+    """A job that Ctrl-C ends early, unless it has come to `final`, the stages that change state.
+
+    Python handles signals only in its main thread, so that one waits while another leads.
+    """
+
+    def __init__(self, first: list[Stage], final: list[Stage], *others: Any) -> None:
+        self._fate: dict[str, bool] = {}
+        self._gate = ENTRY(lambda *_: self._decide(stop=False))
+        super().__init__([*first, [Task(entry_address(self._gate), 0, 0, 0)], *final], *others)
+        self.run = self._watch
+
+    def _decide(self, stop: bool) -> None:
+        """Whichever thread comes first has its way."""
+        self._counters[_STOPPED] = self._fate.setdefault("stop", stop)
+
+    def _watch(self) -> None:
+        self._fate.clear()
+        self._counters[_STOPPED], finished = 0, threading.Event()
+
+        def lead() -> None:
+            self.work(0)
+            finished.set()
+
+        leader = threading.Thread(target=lead, name="symfx-0", daemon=True)
+        try:
+            with uninterrupted():
+                self._wake_workers()
+                leader.start()
+            finished.wait()
+        except BaseException:
+            with uninterrupted():
+                self._decide(stop=True)
+                if leader.ident is not None:
+                    finished.wait()
+            raise
 
 
 _inboxes: list[queue.SimpleQueue[Job]] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from symfx.dtypes import in_memory
 from symfx.ir.extent import marks
 from symfx.ir.index import extent, neutral
 from symfx.ir.scalar import Scalar
@@ -74,7 +75,12 @@ def _columns(w: CpuWriter, threads: int) -> Routine:
     (term,), (kind, over) = anchor.args, anchor.attr
     lines = math.prod(map(extent, outer))
     across, length = pieces(extent(last), LINE, lines, threads, 16)
-    w.workspace("totals", anchor.dtype, length)
+    w.workspace("totals", in_memory(anchor.dtype), length)
+    is_bool = anchor.dtype == "bool"
+    total, store = (
+        "totals[j]" + " != 0" * is_bool,
+        "totals[j] = " + ("uint8({})" if is_bool else "{}"),
+    )
     w.argument("across", across)
     w.argument("length", length)
     with w.block("for unit in range(start, stop):"):
@@ -82,12 +88,12 @@ def _columns(w: CpuWriter, threads: int) -> Routine:
         w.line("first = remainder(unit, across) * length")
         w.line(f"width = smaller(length, {w.number(extent(last))} - first)")
         with w.block("for j in range(width):"):
-            w.line(f"totals[j] = {w.value(neutral(kind, anchor.dtype))}")
+            w.line(store.format(w.value(neutral(kind, anchor.dtype))))
         with w.loops(over, prefix="k"), w.block("for j in range(width):"):
             w.bind(last, "first + j")
-            w.line(f"totals[j] = {w.combined(kind, 'totals[j]', term)}")
+            w.line(store.format(w.combined(kind, total, term)))
         with w.block("for j in range(width):"):
             w.bind(last, "first + j")
-            w.bind(anchor, "totals[j]", "total")
+            w.bind(anchor, total, "total")
             w.effects()
     return w.finish(lines * across)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import math
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
+from symfx import launcher
 from symfx.dtypes import Array
 from symfx.state import address_of
 
@@ -29,18 +31,22 @@ def api(name: str, *args: Any) -> Any:
 
 
 class Device:
-    """The first visible GPU. All work goes to one stream, and the host waits only to read."""
+    """One GPU. All work goes to one stream, and the host waits only to read.
+
+    It is the first visible one; or under MPI, the ranks of a machine take them in turn.
+    """
 
     def __init__(self) -> None:
         api("cuInit", 0)
-        self._context = api("cuDevicePrimaryCtxRetain", 0)
+        ordinal, self._process = launcher.local_rank() % api("cuDeviceGetCount"), os.getpid()
+        self._context = api("cuDevicePrimaryCtxRetain", ordinal)
         self.activate()
-        self.name: str = api("cuDeviceGetName", 256, 0).split(b"\0")[0].decode()
+        self.name: str = api("cuDeviceGetName", 256, ordinal).split(b"\0")[0].decode()
         major, minor, self.multiprocessors = (
             api(
                 "cuDeviceGetAttribute",
                 getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
-                0,
+                ordinal,
             )
             for name in (
                 "COMPUTE_CAPABILITY_MAJOR",
@@ -56,6 +62,8 @@ class Device:
 
     def activate(self) -> None:
         """Make the context current in the calling thread."""
+        if os.getpid() != self._process:
+            raise DeviceError("CUDA does not survive a fork; start processes with 'spawn'")
         api("cuCtxSetCurrent", self._context)
 
     def upload(self, address: int, array: Array, stream: Any = None) -> None:
@@ -85,8 +93,9 @@ class Device:
         """Free a driver object once `owner` is gone. At exit the driver frees everything itself."""
 
         def release() -> None:
-            driver.cuCtxSetCurrent(self._context)
-            getattr(driver, function)(handle)
+            if os.getpid() == self._process:
+                driver.cuCtxSetCurrent(self._context)
+                getattr(driver, function)(handle)
 
         weakref.finalize(owner, release).atexit = False
 

@@ -101,7 +101,7 @@ POSITIONAL = (
 """What follows the format in the original program's form."""
 SWITCHES = {
     "quantize_inputs": "round the data too, so that the first layer multiplies integers",
-    "exact": "the same bits on any processor, threads or GPU; it implies --quantize-inputs",
+    "exact": "the same bits on any processor, threads, ranks or GPU; it implies --quantize-inputs",
 }
 
 
@@ -139,6 +139,19 @@ def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
     )
 
 
+def _add_trial_options(parser: argparse.ArgumentParser) -> None:
+    out = "the folder of results, from which it resumes (default: symfx-results/TASK)"
+    _add_run_options(parser, out)
+    add = parser.add_argument_group("workers").add_mutually_exclusive_group().add_argument
+    add(
+        "--workers",
+        type=_number(int, 1, 4096),
+        metavar="N",
+        help="local processes (default: one for each core; with a GPU, 1, which is this one)",
+    )
+    add("--cluster", metavar="ADDRESS", help="of a Dask scheduler, as in tcp://HOST:8786")
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="symfx", description="Train networks in low precision.")
     parser.add_argument("--version", action="version", version=f"symfx {sx.__version__}")
@@ -166,11 +179,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="save after every epoch and at Ctrl-C, and resume if FILE exists",
     )
 
-    kept = "the folder of results, from which it resumes (default: symfx-results/TASK)"
-    _add_run_options(command("reproduce", "train in the four formats, and print the table"), kept)
+    _add_trial_options(command("reproduce", "train in the four formats, and print the table"))
 
     sweep = command("sweep", "plot the error against a width or the range")
-    _add_run_options(sweep, kept)
+    _add_trial_options(sweep)
     sweep.add_argument("--vary", choices=SWEEPS, default="bits", help="default: bits")
     sweep.add_argument("--values", nargs="+", metavar="N", help="default: around the paper's")
     sweep.add_argument(
@@ -181,7 +193,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
 
     search = command("search", "find the narrowest widths that train as well as float32")
-    _add_run_options(search, kept)
+    _add_trial_options(search)
     search.add_argument("--format", choices=["dfxp", "fixed"], default="dfxp", help="default: dfxp")
     search.add_argument(
         "--tolerance",

@@ -10,6 +10,7 @@ from typing import Any
 import symfx as sx
 from symfx import files
 from symfx.cli.session import Session
+from symfx.cli.trials import bound, executor_for, run_all, validation_error
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
@@ -34,7 +35,7 @@ def train(args: argparse.Namespace) -> None:
 def reproduce(args: argparse.Namespace) -> None:
     session = Session(args)
     out = args.out or RESULTS / session.name
-    trials = [session.trial(session.settings(format), out) for format in FORMATS]
+    trials = run_all(session, list(map(session.settings, FORMATS)), out)
     table = results.formats_table(trials)
     files.write_text(out / "table.md", table + "\n")
     results.write_comparison(out / "formats.png", session.name, trials)
@@ -44,12 +45,12 @@ def reproduce(args: argparse.Namespace) -> None:
 def sweep(args: argparse.Namespace) -> None:
     session = Session(args)
     out = args.out or RESULTS / session.name
-    baseline = session.trial(session.settings("float32"), out)
-    trials = [
-        session.trial(session.settings(format, **{args.setting: value}), out)
+    varied = [
+        session.settings(format, **{args.setting: value})
         for format, values in args.lines.items()
         for value in values
     ]
+    baseline, *trials = run_all(session, [session.settings("float32"), *varied], out)
     table = results.write_sweep(
         out / f"sweep-{args.vary}", session.name, args.setting, baseline, trials
     )
@@ -65,14 +66,16 @@ def search(args: argparse.Namespace) -> None:
     out = args.out or RESULTS / session.name
     out.mkdir(parents=True, exist_ok=True)
     stem = out / f"search-{results.trial_name(settings, session.data)}"
+    executor = executor_for(args, args.trials)
     found = sx.search_widths(
-        lambda precision: session.best_epoch(settings, precision)["valid_error"],
+        bound(validation_error, session, executor, settings),
         args.tolerance,
         settings.number_format,
         widest=settings.bits,
         trials=args.trials,
         path=stem.with_suffix(".json"),
         on_trial=lambda trial: session.say(f"validation {trial.error:7.2%}  {trial}"),
+        executor=executor,
         **settings.options,
     )
     found.plot(stem.with_suffix(".png"))

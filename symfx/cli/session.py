@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import symfx as sx
-from symfx import data, files
+from symfx import data, parallel
 from symfx.paper import results
 from symfx.paper.tasks import TASKS, Settings, settings_for
-from symfx.paper.training import Diverged, Epoch, Run
+from symfx.paper.training import Epoch, Run
 
 SAMPLE_EPOCHS = 10
 
@@ -42,10 +42,15 @@ def _stop_requests() -> Iterator[list[int]]:
 
 
 class Session:
-    """Runs on one data set."""
+    """Runs on one data set. It says nothing on a worker, or on any rank of a job but the first."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, on_worker: bool = False) -> None:
         self.args, self.chosen = args, dict(args.chosen)
+        self.ranks = None if on_worker else parallel.world()  # mpiexec may have started workers too
+        if self.ranks and args.command != "train":
+            raise sx.RankError(f"only train runs under MPI; {args.command} takes --workers")
+        self.leads = self.ranks is None or self.ranks.rank == 0
+        self.quiet = on_worker or not self.leads
         self.name = args.table.stem if args.table else args.task
         self.source = args.table or args.data or self._usual_place()
         kind = TASKS[args.task].data
@@ -69,11 +74,12 @@ class Session:
         return data.SAMPLE
 
     def say(self, text: str) -> None:
-        print(text, file=sys.stderr if self.args.json else sys.stdout, flush=True)
+        if not self.quiet:
+            print(text, file=sys.stderr if self.args.json else sys.stdout, flush=True)
 
     def conclude(self, result: Any, text: str) -> None:
         self.say(text)
-        if self.args.json:
+        if self.args.json and not self.quiet:
             print(json.dumps(result))
 
     def settings(self, format: str, **changes: Any) -> Settings:
@@ -85,11 +91,12 @@ class Session:
         """The finished run and its result. `out` gets what there is, however the run ends.
         If `watched`, it also gets the viewer's page, with a sample of the sites for each epoch."""
         start, title = time.perf_counter(), f"{self.name} in {settings.describe()}"
-        run = self._run(settings, checkpoint)
-        if watched and run.network.precision:
+        run, out = self._run(settings, checkpoint), out if self.leads else None
+        if watched and out and run.network.precision:
             run.network.precision.diagnostics = run.batches
         history = run.progress.history
-        self.say(f"{title}, on {run.device}" + ", streaming the data" * run.feed.streams)
+        place = run.device + (f" with {self.ranks.size} ranks" if self.ranks else "")
+        self.say(f"{title}, on {place}" + ", streaming the data" * run.feed.streams)
         if run.resumed:
             self.say(f"Resuming from {checkpoint}, after {run.progress.steps:,} steps.")
             if (planned := run.progress.schedule_epochs) != settings.epochs:
@@ -107,7 +114,7 @@ class Session:
             "seconds": round(time.perf_counter() - start, 2),
         }
         if out:
-            files.write_text(out / "result.json", json.dumps(result) + "\n")
+            results.write_result(out, result)
             if watched:
                 sx.show(run.network.train, out / "graph.html")
         return run, result
@@ -116,7 +123,7 @@ class Session:
         self, settings: Settings, checkpoint: Path | None, precision: sx.Precision | None = None
     ) -> Run:
         memory = None if self.args.data_memory is None else int(self.args.data_memory * 1e6)
-        return Run(settings, self.data, self.args.device, checkpoint, memory, precision)
+        return Run(settings, self.data, self.args.device, checkpoint, memory, precision, self.ranks)
 
     def best_epoch(self, settings: Settings, precision: sx.Precision | None) -> Epoch:
         """Of a run that says and keeps nothing. Without a precision, it is in float32."""
@@ -140,18 +147,3 @@ class Session:
             if run.path and run.path.exists():
                 raise KeyboardInterrupt(f"; the same command resumes from {run.path}") from None
             raise
-
-    def trial(self, settings: Settings, parent: Path) -> dict[str, Any]:
-        """The result of one run among many. Its folder is named by all that decides it."""
-        folder = parent / results.trial_name(settings, self.data)
-        if (result := results.read_result(folder)) is None:
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                result = self.train(settings, folder / "checkpoint.npz", folder)[1]
-            except Diverged as error:
-                self.say(f"Stopped: {error}")
-                result = results.divergence(settings, str(error))
-                files.write_text(folder / "result.json", json.dumps(result) + "\n")
-        else:
-            self.say(f"{self.name} in {settings.describe()}: finished earlier")
-        return result | {"folder": str(folder)}

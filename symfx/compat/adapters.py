@@ -7,16 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import symfx as sx
 import symfx.tensor as T
 from symfx import ops
 from symfx.compat.flags import config
-from symfx.compat.functions import Function
 from symfx.compat.promotion import as_tensor, promoted
-from symfx.graph import Apply, Op, TensorType, Variable, operands, producer
-from symfx.rewrite import merging, rebuild, remake
+from symfx.graph import TensorType, Variable
 
 
 def adapted(function: Callable[..., Any], *unused: str, **renamed: str) -> Callable[..., Any]:
@@ -186,115 +182,6 @@ class DisconnectedType:
 
     def __call__(self) -> None:
         return None
-
-
-class FromFunction(Op):
-    def __init__(self, fn: Callable[..., Any], itypes: Any, otypes: Any) -> None:
-        self.fn = fn
-        self.itypes, self.otypes = (
-            t if isinstance(t, (list, tuple)) else [t] for t in (itypes, otypes)
-        )
-
-    def perform(self, node: Apply, inputs: list[Any], output_storage: list[list[Any]]) -> None:
-        results = self.fn(*inputs)
-        results = results if isinstance(results, (list, tuple)) else [results]
-        for cell, result in zip(output_storage, results, strict=True):
-            cell[0] = result
-
-
-def as_op(itypes: Any, otypes: Any, infer_shape: Any = None) -> Callable[..., Op]:
-    return lambda fn: FromFunction(fn, itypes, otypes)
-
-
-class OpFromGraph:
-    """Each call is a copy of the graph."""
-
-    def __init__(
-        self, inputs: list[Variable], outputs: list[Variable], inline: bool = False
-    ) -> None:
-        self.inputs, self.outputs = inputs, outputs
-
-    def __call__(self, *inputs: Any) -> Any:
-        outputs = sx.clone(self.outputs, list(zip(self.inputs, inputs, strict=True)))
-        return outputs[0] if len(outputs) == 1 else outputs
-
-
-class Watch(Op):
-    """The first input, after the host has looked at all of them."""
-
-    def make_node(self, *inputs: Any) -> Apply:
-        variables = [as_tensor(x) for x in inputs]
-        return Apply(self, variables, [variables[0].type()])
-
-    def perform(self, node: Apply, inputs: list[Any], output_storage: list[list[Any]]) -> None:
-        self.look(*inputs)
-        output_storage[0][0] = inputs[0]
-
-    def look(self, value: Any, *others: Any) -> None:
-        raise NotImplementedError
-
-    def grad(self, inputs: list[Variable], output_grads: list[Variable]) -> Sequence[Any]:
-        return [*output_grads, *[None] * (len(inputs) - 1)]
-
-
-class Print(Watch):
-    def __init__(self, message: str = "", attrs: Sequence[str] = ("__str__",)) -> None:
-        self.message, self.attrs = message, attrs
-
-    def look(self, value: Any, *others: Any) -> None:
-        for name in self.attrs:
-            found = getattr(value, name)
-            print(self.message, name, "=", found() if callable(found) else found)
-
-
-class Assert(Watch):
-    def __init__(self, msg: str = "Theano Assert failed!") -> None:
-        self.msg = msg
-
-    def look(self, value: Any, *others: Any) -> None:
-        if not all(map(np.all, others)):
-            raise AssertionError(self.msg)
-
-
-def debugprint(
-    obj: Any, depth: int = -1, print_type: bool = False, file: Any = None, **_: Any
-) -> Any:
-    return sx.dprint(obj.compiled if isinstance(obj, Function) else obj, file=file)
-
-
-def pprint(x: Variable) -> str:
-    return str(sx.dprint(x, file="str"))
-
-
-def graph_inputs(variable_list: Any, blockers: Any = None) -> list[Variable]:
-    """In Theano's order, on which Lasagne relies: the last variable first, each from the left."""
-    pending, seen = list(variable_list), dict[Variable, None]()
-    while pending:
-        if (x := pending.pop()) not in seen:
-            seen[x] = None
-            pending += [] if x in (blockers or ()) else operands(x)[::-1]
-    return [x for x in seen if x.owner is None]
-
-
-def equal_computations(xs: Any, ys: Any, in_xs: Any = None, in_ys: Any = None) -> bool:
-    """Whether merging equal nodes makes each of `xs` one with its twin."""
-    xs, ys = ([as_tensor(x) for x in own] for own in (xs, ys))
-    ys = sx.clone(ys, list(zip(in_ys or (), in_xs or (), strict=True)))
-
-    def folded(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        return (
-            inputs[:1] if type(producer(node.outputs[0])) is ops.Identity else remake(node, inputs)
-        )
-
-    plain = rebuild([*xs, *ys], folded)
-    roots = [ops.Identity()(plain.get(x, x)) for x in (*xs, *ys)]  # so that constants merge too
-    merged = rebuild(roots, merging())
-    return [merged[x] for x in roots[: len(xs)]] == [merged[y] for y in roots[len(xs) :]]
-
-
-def is_same_graph(var1: Variable, var2: Variable, givens: Any = None) -> bool:
-    a, b = sx.clone([var1, var2], givens)
-    return equal_computations([a], [b])
 
 
 def unavailable(name: str) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ CALIBRATION_STEPS = 10
 
 @dataclass
 class In:
-    """An input with a `name` or a default `value`, or one that keeps a value that it may `update`."""
+    """An input with a `name` or a default `value`. An `update` is refused."""
 
     variable: Variable
     name: str | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import symfx as sx
 import symfx.tensor as T
 from symfx import dtypes
-from symfx.compat import adapters, functions, scalars
+from symfx.compat import adapters, functions, graphs, operations, scalars
 from symfx.compat.adapters import adapted, unavailable
 from symfx.compat.flags import config
 from symfx.compat.promotion import as_tensor, promoting
@@ -33,7 +33,7 @@ def _some(module: Any, names: str) -> Names:
 def _graph() -> Names:
     classes = _some(sx, "Apply Constant Op Variable MissingInputError")
     return classes | dict(
-        Type=T.TensorType, inputs=adapters.graph_inputs, is_same_graph=adapters.is_same_graph
+        Type=T.TensorType, inputs=graphs.graph_inputs, is_same_graph=graphs.is_same_graph
     )
 
 
@@ -49,14 +49,14 @@ def _gradient() -> Names:
     )
 
 
-def _tensor() -> Names:
+def _tensor(gradient: Names) -> Names:
     names = (
         _public(T)
         | _some(sx, "Apply Constant Op Variable")
         | _some(adapters, "concatenate constant stack tensor")
     )
     names |= _some(T.extra_ops, "repeat") | {
-        k: _gradient()[k] for k in ("grad", "verify_grad", "consider_constant")
+        k: gradient[k] for k in ("grad", "verify_grad", "consider_constant")
     }
     names |= {name: promoting(names[name]) for name in BINARY.split()}
     products = "dot outer tensordot batched_dot batched_tensordot"
@@ -130,15 +130,15 @@ def _gpu(name: str, flags: str) -> dict[str, Names]:
 
 def modules() -> dict[str, Names]:
     """The contents of each module, by its full name."""
-    graph, gradient, tensor = _graph(), _gradient(), _tensor()
-    compile = _some(functions, "function In Out Param Mode Function") | _some(
-        adapters, "shared as_op OpFromGraph"
-    )
+    graph, gradient = _graph(), _gradient()
+    tensor = _tensor(gradient)
+    compile = _some(functions, "function In Out Param Mode Function") | _some(adapters, "shared")
+    compile |= _some(operations, "as_op OpFromGraph")
     compile |= _some(sx, "SharedVariable UnusedInputError")
     compile |= dict.fromkeys(["get_default_mode", "get_mode"], functions.Mode)
     loops = _some(sx, "scan map reduce foldl foldr until") | dict(
         clone=adapted(sx.clone, copy_inputs="share_inputs"),
-        equal_computations=adapters.equal_computations,
+        equal_computations=graphs.equal_computations,
     )
     old_names = dict(ds="ws", st="stride", padding="pad")
     pool = {name: adapted(x, **old_names) for name, x in _public(T.signal.pool).items()}
@@ -157,8 +157,8 @@ def modules() -> dict[str, Names]:
     scalar |= dict.fromkeys(
         ["upgrade_to_float", "upgrade_to_float_no_complex"], scalars.upgrade_to_float
     )
-    printing = _some(adapters, "Print debugprint pprint") | dict(
-        pp=adapters.pprint, pydotprint=unavailable("printing.pydotprint")
+    printing = _some(graphs, "debugprint pprint") | dict(
+        Print=operations.Print, pp=graphs.pprint, pydotprint=unavailable("printing.pydotprint")
     )
     top = graph | compile | loops | _some(sx, "Lop Rop") | dict(
         __version__="1.0.5",
@@ -166,9 +166,9 @@ def modules() -> dict[str, Names]:
         change_flags=config.change_flags,
         grad=adapters.grad,
         dot=tensor["dot"],
-        pp=adapters.pprint,
-        pprint=adapters.pprint,
-        dprint=adapters.debugprint,
+        pp=graphs.pprint,
+        pprint=graphs.pprint,
+        dprint=graphs.debugprint,
         OrderedUpdates=Updates,
         TensorType=T.TensorType,
     )  # fmt: skip
@@ -199,7 +199,7 @@ def modules() -> dict[str, Names]:
         "tensor.nnet.ctc": _public(T.nnet.ctc),
         "tensor.slinalg": _public(T.slinalg),
         "tensor.nnet.conv": dict(conv2d=adapters.old_conv2d),
-        "tensor.opt": dict(Assert=adapters.Assert, assert_op=adapters.Assert()),
+        "tensor.opt": dict(Assert=operations.Assert, assert_op=operations.Assert()),
         "tensor.shared_randomstreams": _some(sx, "RandomStreams"),
         "tensor.signal.conv": dict(conv2d=adapters.image_conv2d),
         "tensor.signal.pool tensor.signal.downsample": pool,

@@ -15,6 +15,7 @@ import numpy as np
 import symfx.tensor as T
 from symfx import dtypes, ops
 from symfx.compat.promotion import promoted
+from symfx.elementwise import C_MATH
 from symfx.formats import float_format
 from symfx.graph import Apply, Op, TensorType, Variable
 
@@ -46,11 +47,9 @@ LEVELS: list[dict[str, Callable[..., Variable]]] = [
     {"+": T.add, "-": T.sub},
     {"*": T.mul, "/": _divide, "%": _fmod},
 ]
-_SAME = "exp exp2 expm1 log log1p log2 log10 sqrt pow sin cos tan sinh cosh tanh erf erfc"
 CALLS: dict[str, Callable[..., Variable]] = {
-    **{name: getattr(T, name) for name in (_SAME + " floor ceil trunc abs").split()},
-    **{f"a{name}": getattr(T, f"arc{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()},
-    **dict(fabs=T.abs_, fmod=_fmod, rint=T.round, lgamma=T.gammaln, tgamma=T.gamma),
+    **C_MATH,
+    **dict(abs=T.abs_, fmod=_fmod, rint=T.round, tgamma=T.gamma),
     "fmax": lambda a, b: T.switch(T.gt(b, a) | T.isnan(a), b, a),
     "fmin": lambda a, b: T.switch(T.lt(b, a) | T.isnan(a), b, a),
     "round": lambda x: T.round(x, "half_away_from_zero"),

@@ -9,7 +9,8 @@ import numpy as np
 
 from symfx.data.arrays import read_pickle
 from symfx.data.dataset import DataError, Dataset, Part, join, labels_for, reading, whole_numbers
-from symfx.data.search import File, Form
+from symfx.data.search import Form
+from symfx.data.streams import File
 
 BATCHES = (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch")
 PIXELS = 3 * 32 * 32

@@ -26,6 +26,12 @@ class Layout(NamedTuple):
     notes: list[str]
 
 
+def _check_cells(rows: int, columns: int, size: int) -> None:
+    """Short rows are padded, so a small file of `size` bytes could ask for a huge table."""
+    if rows * columns > 16 * size + 10**6:
+        raise ValueError(f"it is no table: {rows} rows have far fewer than its {columns} columns")
+
+
 def _encoding(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError("it is a workbook or an archive, not text; save the table as CSV")
@@ -180,6 +186,7 @@ def lay_out(data: bytes) -> Layout:
     marks = ("sep=", "```")  # Excel's hint, and a fence left from Markdown
     rows = (r for r in _rows(data, encoding, separator) if not r[1][0].lower().startswith(marks))
     head = _head(rows)
+    _check_cells(len(head), max((len(cells) for _, cells in head), default=0), len(data))
     header, start = _header(head)
     body = head[start:]
     if not body or len(head) == 1:
@@ -190,6 +197,7 @@ def lay_out(data: bytes) -> Layout:
         if index != header
     ]
     width = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
+    _check_cells(sum(1 for _ in re.finditer(rb"[^\r\n]+", data)), width, len(data))
     names = None
     if header is not None:
         line, cells = head[header]

@@ -17,8 +17,9 @@ from symfx.data.dataset import (
     whole_numbers,
 )
 from symfx.data.layout import LABEL_NAMES
-from symfx.data.search import File, Form
+from symfx.data.search import Form
 from symfx.data.sheet import read_sheet
+from symfx.data.streams import File
 from symfx.dtypes import Array
 
 

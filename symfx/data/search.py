@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import gzip
-import hashlib
-import io
 import re
-import shutil
-import tarfile
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import NamedTuple
 
 from symfx.data.dataset import DataError, Dataset, reading
+from symfx.data.streams import File, members
 
 DEPTH = 5  # Kaggle's cache is OWNER/NAME/versions/1/FOLDER/FILE
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.I)
@@ -25,33 +19,6 @@ PROMISING = re.compile(r"mnist|cifar|svhn|digit|house|archive|data|train|test|t1
 
 class NotFound(DataError):
     """No file has the name of any part of the data set."""
-
-
-class File(NamedTuple):
-    """A file on disk, or a member of an archive, whose path then leads through the archive."""
-
-    path: Path
-    content: bytes | None = None
-
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """Gzip is recognised by the content, since browsers unpack on the sly."""
-        with reading(self.path), ExitStack() as stack:
-            raw = self.path.open("rb") if self.content is None else io.BytesIO(self.content)
-            magic = stack.enter_context(raw).read(3)
-            raw.seek(0)
-            if not magic:
-                raise ValueError("the file is empty")
-            packed = magic == b"\x1f\x8b\x08"
-            yield cast(IO[bytes], stack.enter_context(gzip.open(raw)) if packed else raw)
-
-    def read(self) -> bytes:
-        with self.open() as stream:
-            return stream.read()
-
-    def sha256(self) -> str:
-        with self.open() as stream:
-            return hashlib.file_digest(cast(io.BufferedReader, stream), "sha256").hexdigest()
 
 
 class Form(NamedTuple):
@@ -92,25 +59,6 @@ class Copy(NamedTuple):
             return self.form.read(self.files)
 
 
-def _members(archive: Path, wanted: Callable[[str], bool]) -> Iterator[File]:
-    """They stay in memory, so their names never decide where anything is written."""
-    with File(archive).open() as stream:
-        if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(stream) as packed:
-                for entry in packed.infolist():
-                    if not entry.is_dir() and wanted(Path(entry.filename).name):
-                        yield File(archive / entry.filename.lstrip("/"), packed.read(entry))
-            return
-        with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as tar:
-            for member in tar:
-                if member.isfile() and not member.issparse() and wanted(Path(member.name).name):
-                    content = io.BytesIO()  # filled piecewise, as the header's size may be false
-                    shutil.copyfileobj(cast(IO[bytes], tar.extractfile(member)), content)
-                    yield File(archive / member.name.lstrip("/"), content.getvalue())
-        while stream.read(1 << 20):  # tarfile stops short of gzip's checksum
-            pass
-
-
 def _walk(folder: Path, wanted: Callable[[str], bool], depth: int) -> Iterator[File]:
     with reading(folder):
         entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
@@ -127,7 +75,7 @@ def _walk(folder: Path, wanted: Callable[[str], bool], depth: int) -> Iterator[F
                 yield from _walk(entry, wanted, depth - 1)
         elif ARCHIVE.search(entry.name):
             if own or (depth > 0 and PROMISING.search(entry.name)):
-                yield from _members(entry, wanted)
+                yield from members(entry, wanted)
         elif own:
             yield File(entry)
 
@@ -151,7 +99,7 @@ def find(path: Path, forms: Sequence[Form], expected: str) -> list[Copy]:
         path = path if path.parent.name else path.absolute()  # its folder's name matters
         files = list(_walk(home(path), wanted, 0))
     else:
-        files = list(_members(path, wanted)) if ARCHIVE.search(path.name) else []
+        files = list(members(path, wanted)) if ARCHIVE.search(path.name) else []
 
     copies, gaps = [], []
     for form in forms:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from symfx.data.layout import Layout, Row, filled, is_comment, lay_out
 from symfx.data.numerals import SWAP, number, numeric, tidy
-from symfx.data.search import File
+from symfx.data.streams import File, read_all
 from symfx.dtypes import Array
 
 BLOCK_CELLS = 200_000
@@ -125,7 +125,7 @@ def _convert(rows: Sequence[list[str]], decimal: str) -> tuple[Array, dict[int, 
 
 def read_sheet(file: File) -> Sheet:
     with file.open() as stream:
-        layout = lay_out(stream.read())
+        layout = lay_out(read_all(stream))
         rows, size = _examples(layout), BLOCK_CELLS // layout.width + 1
         lines: list[int] = []
         blocks = []

@@ -10,11 +10,9 @@ import hashlib
 import itertools
 import json
 import struct
-import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +22,7 @@ from symfx.codegen import cache  # type: ignore[attr-defined, unused-ignore]
 from symfx.data.dataset import Dataset, ranges
 from symfx.data.preprocess import VERSION
 from symfx.dtypes import Array
-from symfx.files import atomic
+from symfx.files import atomic, remove_drafts
 
 Preprocess = Callable[[Dataset], Iterator[Array]]
 STEP = 1 << 22
@@ -62,10 +60,7 @@ def _save(entry: Path, data: Dataset, chunks: Iterator[Array]) -> None:
     )
     ending = json.dumps(facts).encode() + struct.pack("<Q", 4 * data.inputs.size)
     entry.parent.mkdir(parents=True, exist_ok=True)
-    for draft in entry.parent.glob(f".{entry.name}.*.part"):  # gigabytes that a killed run left
-        with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > 3600:
-                draft.unlink()
+    remove_drafts(entry)
     with atomic(entry) as file:
         crc = 0
         for piece in itertools.chain((chunk.astype("<f4").tobytes() for chunk in chunks), [ending]):

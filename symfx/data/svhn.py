@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from symfx.data.arrays import read_mat
 from symfx.data.dataset import Dataset, Part, assemble, labels_for, reading, whole_numbers
-from symfx.data.search import File, Form
+from symfx.data.matlab import read_mat
+from symfx.data.search import Form
+from symfx.data.streams import File
 
 # How many of each class validate, and the size from which a file gives that many.
 VALIDATION = {"train": (400, 40_000), "extra": (200, 20_000)}

@@ -10,8 +10,8 @@ import numpy as np
 from symfx.data import columns
 from symfx.data.arrays import read_npz, required
 from symfx.data.dataset import Dataset, assemble, reading, shuffled
-from symfx.data.search import File
 from symfx.data.sheet import read_sheet
+from symfx.data.streams import File
 from symfx.dtypes import Array
 
 Parts = dict[

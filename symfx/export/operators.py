@@ -150,7 +150,7 @@ def _(op: ops.Join, b: Builder, node: Apply, *inputs: str) -> str:
 @translate.register
 def _(op: ops.Subtensor, b: Builder, node: Apply, x: str, layout: str, *parts: str) -> str:
     """Slices with fixed bounds, and at most one index."""
-    key, (y,) = op._key(node.inputs), node.outputs
+    key, (y,) = op.key(node.inputs), node.outputs
     if len(key.indices) > 1:
         return translate.dispatch(object)(op, b, node)
     for entry in (entry for entry in key.entries if entry.kind == "slice"):

@@ -13,6 +13,7 @@ from symfx.origin import locate
 from symfx.planning.plan import Options
 from symfx.planning.program import Program
 from symfx.rewrite import Graph, rebuild
+from symfx.state import restoring
 
 
 class MismatchError(AssertionError):
@@ -54,13 +55,9 @@ def compare(program: Program, options: Options, arguments: Sequence[Array]) -> N
                 locate(error, describe(node.op, node.inputs), node.origin)
                 raise error
 
-    saved = {x: x.get_value() for x in graph.updates}
-    try:
-        results = [*program(arguments), *(x.get_value() for x in saved)]
-    finally:
-        for x, value in saved.items():
-            x.set_value(value)
-    names = [*(f"output {n}" for n in range(len(graph.outputs))), *map(str, saved)]
+    with restoring(graph.updates):
+        results = [*program(arguments), *(x.get_value() for x in graph.updates)]
+    names = [*(f"output {n}" for n in range(len(graph.outputs))), *map(str, graph.updates)]
     for name, y, found in zip(names, graph.results, results, strict=True):
         if difference := _difference(found, values[y]):
             raise MismatchError(

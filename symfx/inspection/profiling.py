@@ -19,7 +19,7 @@ from symfx.graph import Variable
 from symfx.planning.plan import CompiledPlan, Options
 from symfx.planning.program import Program
 from symfx.rewrite import Graph
-from symfx.state import SharedVariable, shared
+from symfx.state import SharedVariable, restoring, shared
 
 SECONDS = 0.3  # of calls to take medians over
 
@@ -75,8 +75,8 @@ def launches(
     program: Program, arguments: Sequence[Array], seconds: float = SECONDS
 ) -> list[Launch]:
     """From calls for about so long, after which the state is put back."""
-    saved, results = {x: x.get_value() for x in program.graph.updates}, []
-    try:
+    results = []
+    with restoring(program.graph.updates):
         program(arguments)
         known = program.prepare(arguments)
         for plan in (plan for plan in program.latest if isinstance(plan, CompiledPlan)):
@@ -87,9 +87,6 @@ def launches(
                 runs.append(executable.timed(own))
             times = map(statistics.median, zip(*runs, strict=True))
             results += [Launch(*x, t) for x, t in zip(executable.listing(), times, strict=True)]
-    finally:
-        for x, value in saved.items():
-            x.set_value(value)
     return results
 
 

@@ -44,13 +44,8 @@ def pull_back(
     live = _live(loop, grads, [y for y, _ in flowing], active)
 
     window = Window(loop)
-    step, initial, carries = window.step, [], list[Variable]()
-
-    def carried(value: Variable) -> Variable:
-        initial.append(value)
-        carries.append(ops.Carry(len(carries))(step, value))
-        return carries[-1]
-
+    carried = ops.Carries(window.step)
+    carries = carried.variables
     seeds = [(loop.nexts[i], carried(grads[i] or ops.zeros_like(loop.initial[i]))) for i in live]
     found = backpropagate(body, seeds + [(y, window.row(g)) for y, g in flowing], active)
     nexts = [
@@ -61,7 +56,9 @@ def pull_back(
     results = _recalled(node, window, [*nexts, *(found[y] for y in stacked)])
     if not results:
         return []
-    back = ops.Loop(step, initial, carries, results[: len(nexts)], results[len(nexts) :])
+    back = ops.Loop(
+        window.step, carried.initial, carries, results[: len(nexts)], results[len(nexts) :]
+    )
     outputs = iter(back.run())
     terms = [(loop.initial[i], window.at_start(next(outputs))) for i in live]
     terms += [(x, next(outputs)) for x in summed]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from symfx import dtypes, ops
-from symfx.checks import check_integer
+from symfx.checks import check_integer, listed
 from symfx.graph import Variable, as_variable
 from symfx.rewrite import leaves, rebuild
 from symfx.signature import MissingInputError, checked_updates
@@ -40,10 +40,6 @@ class Tapped(NamedTuple):
     taps: list[int]
 
 
-def _listed(items: Any) -> list[Any]:
-    return [] if items is None else list(items) if isinstance(items, (list, tuple)) else [items]
-
-
 def _tapped(entry: Any, key: str, default: int) -> Tapped | None:
     entry = entry if isinstance(entry, Mapping) else {key: entry}
     if unknown := set(entry) - {key, "taps"}:
@@ -52,7 +48,7 @@ def _tapped(entry: Any, key: str, default: int) -> Tapped | None:
         if entry.get("taps") or key == "input":
             raise ValueError(f"scan needs a value for {key!r} in {entry}")
         return None
-    taps = _listed(entry.get("taps")) or [default]
+    taps = listed(entry.get("taps")) or [default]
     for tap in taps:
         check_integer(f"a tap of {key!r}", tap, -(2**31), 2**31 if key == "input" else -1)
     value = as_variable(entry[key])
@@ -84,7 +80,7 @@ def _is_updates(item: Any) -> bool:
 
 def _parse(returned: Any) -> tuple[list[Variable], Updates, Variable | None]:
     """A step's outputs, updates and stopping condition."""
-    parts, condition = [returned] if _is_updates(returned) else _listed(returned), None
+    parts, condition = [returned] if _is_updates(returned) else listed(returned), None
     if _is_updates(returned) and not isinstance(returned, Mapping):
         if not all(isinstance(key, SharedVariable) for key, _ in returned):
             parts = list(returned)
@@ -98,7 +94,7 @@ def _parse(returned: Any) -> tuple[list[Variable], Updates, Variable | None]:
         if _is_updates(part):
             updates |= checked_updates(part)
         else:
-            outputs += map(as_variable, _listed(part))
+            outputs += map(as_variable, listed(part))
     return outputs, updates, condition
 
 
@@ -131,27 +127,20 @@ def _loop(
     strict: bool = False,
 ) -> tuple[list[Variable], list[Variable | None], Updates]:
     """Each output's stack, its last value if it is fed back, and the updates."""
-    inputs = filter(None, (_tapped(entry, "input", 0) for entry in _listed(sequences)))
+    inputs = filter(None, (_tapped(entry, "input", 0) for entry in listed(sequences)))
     windows = [view for sequence in inputs for view in _windows(sequence, backwards)]
     if n_steps is None and not windows:
         raise ValueError("scan needs a sequence or n_steps, to know how many steps to take")
     if n_steps is None:
         n_steps = functools.reduce(ops.minimum, (view.shape[0] for view in windows))
     step = ops.Step()(n_steps)
-    initial: list[Variable] = []
-    carries: list[Variable] = []
-
-    def carried(value: Variable) -> Variable:
-        initial.append(value)
-        carries.append(ops.Carry(len(carries))(step, value))
-        return carries[-1]
-
-    states = [_tapped(entry, "initial", -1) for entry in _listed(outputs_info)]
+    carried = ops.Carries(step)
+    states = [_tapped(entry, "initial", -1) for entry in listed(outputs_info)]
     histories = [list(map(carried, _history(state))) if state else [] for state in states]
     arguments = [ops.Row()(view[:n_steps], step) for view in windows]
     for state, history in zip(states, histories, strict=True):
         arguments += [history[tap] for tap in state.taps] if state else []
-    constants = _listed(non_sequences)
+    constants = listed(non_sequences)
     arguments += [as_variable(x) for x in constants]
 
     outputs, updates, condition = _parse(fn(*arguments))
@@ -176,10 +165,12 @@ def _loop(
     rebuild([*roots, *updates.values()], replaced=new)
     nexts, outputs = ([new.get(x, x) for x in xs] for xs in ([*nexts, *updates.values()], outputs))
     condition = None if condition is None else new.get(condition, condition)
-    results = ops.Loop(step, initial, carries, nexts, outputs, condition, truncate).run()
+    results = ops.Loop(
+        step, carried.initial, carried.variables, nexts, outputs, condition, truncate
+    ).run()
     finals = iter(results)
     last = [[None, *itertools.islice(finals, len(history))][-1] for history in histories]
-    return results[len(carries) :], last, Updates(zip(updates, finals, strict=False))
+    return results[len(nexts) :], last, Updates(zip(updates, finals, strict=False))
 
 
 def _unwrapped(outputs: Sequence[Variable], as_list: bool = False) -> Any:

@@ -68,6 +68,8 @@ def summed(loop: ops.Loop, term: Variable) -> Variable | None:
         return None
     if isinstance(op, (ops.DimShuffle, ops.Reshape, ops.Cast)):
         return None if (total := summed(loop, inputs[0])) is None else op(total, *inputs[1:])
+    if isinstance(op, ops.SumTo):
+        return op(_stack(loop, inputs[0]), ops.as_shape(term.extents))
     if type(op) is ops.Dot and term.ndim == 2:
         a, b = (_stack(loop, x) for x in inputs)
         return op(_as_rows(a.swapaxes(1, 2)).T, _as_rows(b))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
 from symfx.loops.lifting import lifted, summed
-from symfx.ops import Loop
+from symfx.ops import Loop, stacks_of
 from symfx.origin import inheriting
 from symfx.rewrite import Substitution, rebuild
 
@@ -56,12 +56,6 @@ def _replaced(node: Apply, outputs: Sequence[Variable]) -> Substitution:
     return dict(zip(node.outputs, outputs, strict=True))
 
 
-def _stacks(node: Apply) -> list[tuple[Variable, Variable]]:
-    """Each collected value, and its stack."""
-    loop = Loop.of(node)
-    return list(zip(loop.collected, node.outputs[len(loop.carries) :], strict=True))
-
-
 def _twins(node: Apply, readers: Readers) -> list[Apply]:
     """The other loops on the same step."""
     others = dict.fromkeys(readers[node.inputs[0]])
@@ -72,7 +66,7 @@ def _twins(node: Apply, readers: Readers) -> list[Apply]:
 def _skip_empty(node: Apply, readers: Readers) -> Substitution:
     if ops.step_count((loop := Loop.of(node)).step):
         return {}
-    empty = [ops.zeros(stack.extents, stack.dtype) for _, stack in _stacks(node)]
+    empty = [ops.zeros(stack.extents, stack.dtype) for _, stack in stacks_of(node)]
     return _replaced(node, [*loop.initial, *empty])
 
 
@@ -85,7 +79,7 @@ def _join_twins(node: Apply, readers: Readers) -> Substitution:
             collected = list(dict.fromkeys([*loop.collected, *other.collected]))
             outputs = loop._replace(collected=collected).run()
             stacks = dict(zip(collected, outputs[n:], strict=True))
-            better = {y: stacks[x] for x, y in (*_stacks(node), *_stacks(twin))}
+            better = {y: stacks[x] for x, y in (*stacks_of(node), *stacks_of(twin))}
             return better | {y: outputs[y.index] for y in (*node.outputs[:n], *twin.outputs[:n])}
     return {}
 
@@ -93,7 +87,7 @@ def _join_twins(node: Apply, readers: Readers) -> Substitution:
 def _take_last(node: Apply, readers: Readers) -> Substitution:
     """`states[-1]` needs no stack."""
     loop, better = Loop.of(node), {}
-    for x, stack in _stacks(node) if not loop.reverse else ():
+    for x, stack in stacks_of(node) if not loop.reverse else ():
         for reader in filter(None, readers.get(stack, ())):
             is_row = reader.op == ops.Subtensor(("index", *["all"] * x.ndim), False)
             index = reader.inputs[-1]
@@ -104,7 +98,7 @@ def _take_last(node: Apply, readers: Readers) -> Substitution:
 
 def _drop_unread(node: Apply, readers: Readers) -> Substitution:
     loop = Loop.of(node)
-    stacks = [(x, stack) for x, stack in _stacks(node) if stack in readers]
+    stacks = [(x, stack) for x, stack in stacks_of(node) if stack in readers]
     read = {i for i in range(len(loop.carries)) if node.outputs[i] in readers}
     kept = loop.live(ops.needs, read, [x for x, _ in stacks])
     if len(kept) + len(stacks) == len(node.outputs):
@@ -164,7 +158,7 @@ def _split(node: Apply, readers: Readers) -> Substitution:
     early = set(loop.body(ops.needs, loop.nexts))
     late = {
         x: stack
-        for x, stack in _stacks(node)
+        for x, stack in stacks_of(node)
         if any(n not in early and _shares_operand(loop, n) for n in loop.body(ops.needs, [x]))
     }
     if not late or not loop.carries:
@@ -183,7 +177,7 @@ def _hoist(node: Apply, readers: Readers) -> Substitution:
     """Products and stacks that depend on no carry are computed before the loop."""
     loop = Loop.of(node)
     ahead = lifted(loop)
-    if better := {stack: ahead[x] for x, stack in _stacks(node) if x in ahead}:
+    if better := {stack: ahead[x] for x, stack in stacks_of(node) if x in ahead}:
         return better
     products = [y for y in ahead if type(producer(y)) is ops.Dot]
     changes = {y: ops.Row()(ahead[y], loop.step) for y in products}

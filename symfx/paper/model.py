@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import replace
+from typing import Any
 
 import symfx as sx
 import symfx.tensor as T
@@ -19,7 +20,7 @@ class Network:
     """`train(rows, rate, momentum)` takes a step, and `predict(rows)` gives classes.
 
     Training adds to `mistakes`, and to `sound_steps` unless the output holds NaN. Both stay on the
-    device, so that no step has to wait for it.
+    device, so that no step has to wait for it. If it `divides`, the ranks of the MPI job share each batch.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Network:
         feed: Feed,
         device: str,
         precision: sx.Precision | None,
+        divides: bool = False,
     ) -> None:
         self.oddities, data = settings.oddities, feed.data
         ties = "all" if "pool-ties" in self.oddities else "first"
@@ -56,10 +58,10 @@ class Network:
         updates[self.mistakes] = self.mistakes + T.sum(T.neq(T.argmax(y, axis=1), labels))
         updates[self.sound_steps] = self.sound_steps + ~T.isnan(T.sum(y))
         self.precision = precision
-        self.train = sx.function([rows, rate, momentum], [], updates, None, precision, device)
-        self.predict = sx.function(
-            [rows], T.argmax(inferred, 1), precision=precision, device=device
-        )
+        options: dict[str, Any] = dict(precision=precision, device=device)
+        options["parallel"] = [rows] if divides else None
+        self.train = sx.function([rows, rate, momentum], [], updates, **options)
+        self.predict = sx.function([rows], T.argmax(inferred, 1), **options)
 
     def _outputs(self, x: sx.Variable) -> tuple[sx.Variable, sx.Variable]:
         """In training, and in inference."""

@@ -17,6 +17,7 @@ from symfx.files import write_text
 from symfx.paper.tasks import Settings
 from symfx.paper.training import Epoch, Run
 from symfx.tables import markdown
+from symfx.untrusted import read_json
 
 VERSION = 1  # of result.json
 Result = dict[str, Any]
@@ -40,6 +41,7 @@ def summary(run: Run) -> Result:
         "version": VERSION,
         **run.settings.used(),
         "device": run.device,
+        "ranks": run.ranks.size if run.ranks else 1,
         "best_epoch": run.best["epoch"],
         **{key: run.best.get(key) for key in ("train_error", "valid_error", "test_error")},
         "state_sha256": run.network.state_sha256(),
@@ -60,10 +62,18 @@ def trial_name(settings: Settings, data: Dataset) -> str:
 def read_result(folder: Path) -> Result | None:
     """None if it is absent or damaged: the checkpoint beside it gives it again."""
     try:
-        result = json.loads((folder / "result.json").read_bytes())
+        result = read_json(folder / "result.json")
     except (FileNotFoundError, ValueError):
         return None
     return result if isinstance(result, dict) and result.get("version") == VERSION else None
+
+
+def write_result(folder: Path, result: Result) -> None:
+    write_text(folder / "result.json", json.dumps(result) + "\n")
+
+
+def read_metrics(folder: Path) -> list[Epoch]:
+    return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
 
 
 def epoch_line(epoch: Epoch, epochs: int) -> str:
@@ -89,9 +99,8 @@ def write_plots(folder: Path, title: str, history: Sequence[Epoch]) -> None:
 def write_comparison(path: Path, title: str, trials: Sequence[Result]) -> None:
     from symfx.paper import plots
 
-    metrics = {trial["format"]: Path(trial["folder"], "metrics.jsonl") for trial in trials}
-    lines = {name: file.read_text().splitlines() for name, file in metrics.items()}
-    plots.comparison(path, title, {name: list(map(json.loads, x)) for name, x in lines.items()})
+    histories = {trial["format"]: read_metrics(Path(trial["folder"])) for trial in trials}
+    plots.comparison(path, title, histories)
 
 
 def _markdown(heads: Sequence[str], trials: Sequence[Result], cells: Sequence[list[Any]]) -> str:

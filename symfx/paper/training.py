@@ -22,6 +22,7 @@ from symfx.paper import protocol
 from symfx.paper.feed import Feed
 from symfx.paper.model import Network
 from symfx.paper.tasks import TASKS, Settings
+from symfx.parallel import Ranks
 
 CHECK_STEPS = 100  # between looks for NaN, each of which waits for the device
 SAVE_SECONDS = 600  # between checkpoints within a long epoch
@@ -43,9 +44,20 @@ class Progress:
     history: list[Epoch] = field(default_factory=list)
 
 
+def _is_a_run(extra: Any) -> bool:
+    match extra:
+        case {"run": dict(), "progress": dict(progress)}:
+            kinds = {name: type(value) for name, value in progress.items()}
+            return kinds == dict(schedule_epochs=int, steps=int, history=list)
+    return False
+
+
 class Run:
     """If `path` exists, the run goes on from there. Data of more than `memory` bytes streams.
-    A `precision` takes the place of the settings' own."""
+    A `precision` takes the place of the settings' own.
+
+    Each of the `ranks` has a `Run` and reads `path`. The first alone writes it.
+    """
 
     def __init__(
         self,
@@ -55,19 +67,23 @@ class Run:
         path: Path | None = None,
         memory: int | None = None,
         precision: sx.Precision | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.settings, self.data, self.path = settings, data, path
         self.task, self.device = TASKS[settings.task], codegen.choose_device(device)
         self.batches = len(data.train) // settings.batch  # in an epoch
-        self.resumed = path is not None and path.exists()
+        self.ranks, self.leads = ranks, ranks is None or ranks.rank == 0
+        self.resumed = self._agreed(path is not None and path.exists())
         self.progress = self._earlier(path) if path and self.resumed else Progress(settings.epochs)
         if memory is None and (free := codegen.free_memory(self.device)) is not None:
             memory = free // 2
-        self.feed = Feed(data, settings.batch, memory)
-        self.network = Network(
-            self.task, settings, self.feed, self.device, precision or settings.precision()
-        )
+        self.feed = Feed(data, settings.batch, self._agreed(memory))
+        precision = precision or settings.precision()
+        self.network = Network(self.task, settings, self.feed, self.device, precision, bool(ranks))
         self._saved_at = time.monotonic()
+
+    def _agreed(self, value: Any) -> Any:
+        return self.ranks.first(value) if self.ranks else value
 
     @property
     def _identity(self) -> dict[str, Any]:
@@ -77,7 +93,7 @@ class Run:
 
     def _earlier(self, path: Path) -> Progress:
         extra = checkpoint.read_extra(path)
-        if not isinstance(extra, dict) or not {"run", "progress"} <= extra.keys():
+        if not _is_a_run(extra):
             raise sx.CheckpointError(f"{path} was not written by the symfx command")
         for name, value in extra["run"].items():
             if (own := self._identity.get(name)) != value:
@@ -123,7 +139,8 @@ class Run:
         """Load the checkpoint; or write one, so that a bad path fails before any work is done."""
         if self.path is None:
             return
-        files.remove_drafts(self.path)
+        if self.leads:
+            files.remove_drafts(self.path, age=0)
         if self.resumed:
             sx.load(self.path, self.network.train, [self.feed.inputs, self.feed.labels])
         else:
@@ -169,7 +186,9 @@ class Run:
             )
         remaining = self.feed.rows(batches[done:])
         shown = dict(initial=min(done, self.batches), total=self.batches, unit="step", leave=False)
-        with tqdm(remaining, self._title(number), disable=None, **shown) as bar:  # type: ignore[call-overload]
+        with tqdm(
+            remaining, self._title(number), disable=None if self.leads else True, **shown
+        ) as bar:  # type: ignore[call-overload]
             for rows in bar:
                 network.train(rows, rate, momentum)
                 progress.steps += 1
@@ -178,7 +197,7 @@ class Run:
                     network.precision.update_ranges(settings.interval)
                 if progress.steps % CHECK_STEPS == 0:
                     self._check_output()
-                if self._stopping():
+                if self.ranks.any(self._stopping()) if self.ranks else self._stopping():
                     self._save()
                     raise KeyboardInterrupt
                 if time.monotonic() > self._saved_at + SAVE_SECONDS:
@@ -186,6 +205,9 @@ class Run:
 
     def _finish_epoch(self, metrics: Epoch) -> Epoch:
         self._check_state()
+        if self.ranks:
+            params = {x: x.get_value() for x in self.network.model.params}
+            self.ranks.check_same(params, "they round differently; use like machines, or --exact")
         metrics["valid_error"], metrics["test_error"] = map(
             self._error, (self.data.valid, self.data.test)
         )
@@ -205,7 +227,7 @@ class Run:
 
     def _save(self) -> None:
         self._saved_at = time.monotonic()
-        if self.path is not None:
+        if self.path is not None and self.leads:
             self._check_state()
             extra = {"run": self._identity, "progress": vars(self.progress)}
             sx.save(self.path, self.network.train, extra, [self.feed.inputs, self.feed.labels])

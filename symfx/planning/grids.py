@@ -67,9 +67,14 @@ class Grids:
     """`widths` has the current values of run-time widths. `is_mask(x)` says whether `x` is an
     argument that may be taken for zeros and ones."""
 
-    def __init__(self, widths: Mapping[Variable, int], is_mask: Callable[[Variable], bool]) -> None:
+    def __init__(
+        self,
+        widths: Mapping[Variable, int],
+        is_mask: Callable[[Variable], bool],
+        given: Mapping[Variable, Grid],
+    ) -> None:
         self.widths, self.is_mask = widths, is_mask
-        self.found: dict[Variable, Grid | None] = {}
+        self.found: dict[Variable, Grid | None] = dict(given)
 
     def __getitem__(self, x: Variable) -> Grid | None:
         if isinstance(x, Constant):
@@ -83,9 +88,7 @@ class Grids:
     def visit(self, node: Apply) -> None:
         """Take in a node, after those that it reads."""
         if isinstance(node.op, ops.Scan):
-            loop = ops.Loop.of(node)
-            for x, stack in zip(loop.collected, node.outputs[len(loop.carries) :], strict=True):
-                self.found[stack] = self[x]
+            self.found.update((stack, self[x]) for x, stack in ops.stacks_of(node))
             return
         y = node.outputs[0]
         grid = self._derive(node) if y.dtype in FLOATS else None

@@ -92,8 +92,8 @@ class Narrowing:
         elif terms * largest <= 2**53:
             sums = ops.Dot()(self.encode(a, "float64"), self.encode(b, "float64"))
         elif terms <= 2**20:
-            (a1, a0), (b1, b0), dot = self._limbs(a), self._limbs(b), ops.Dot()
-            sums = ops.JoinLimbs(y.dtype)(dot(a1, b1), dot(a1, b0) + dot(a0, b1), dot(a0, b0))
+            limbs = (ops.limbs(self.encode(x, "float64")) for x in (a, b))
+            sums = ops.JoinLimbs(y.dtype)(*ops.limb_products(ops.Dot(), *limbs))
         else:
             return self._in_float64(node)
         return ops.Decode(y.dtype)(sums, frac_bits)
@@ -118,11 +118,6 @@ class Narrowing:
         pads = [n for n in self._copies(node.inputs[0]) if isinstance(n.op, ops.Pad)]
         sparse = any(n.inputs[0].extents != n.outputs[0].extents for n in pads)
         return ops.CodeDot("int32" if terms * largest < 2**31 else "int64", Summing(span, sparse))
-
-    def _limbs(self, x: Variable) -> tuple[Variable, Variable]:
-        codes = self.encode(x, "float64")
-        high = ops.trunc(codes * 2.0**-16)
-        return high, codes - high * 2.0**16
 
     def _in_float64(self, node: Apply) -> Variable:
         warnings.warn(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ from symfx.concrete import Concrete, Guard
 from symfx.dtypes import FLOATS, Array
 from symfx.graph import Variable, toposort
 from symfx.planning.accumulating import accumulate
-from symfx.planning.grids import Grids
+from symfx.planning.grids import Grid, Grids
 from symfx.planning.interpret import Interpreter, raise_first_fault
 from symfx.planning.narrowing import in_float64, narrow
 from symfx.planning.specialise import expand
 from symfx.rewrite import leaves
-from symfx.state import SharedVariable, Width
+from symfx.state import SharedVariable, Width, set_values, uninterrupted
 
 
 class Options(NamedTuple):
@@ -30,6 +30,8 @@ class Options(NamedTuple):
     analysis: bool = True
     fusion: bool = True
     lazy: codegen.Stopwatch | None = None
+    finish: Callable[[Plan, Mapping[Variable, Array], bool], Plan] | None = None
+    """What takes the place of `make_plan`."""
 
 
 class Plan:
@@ -41,15 +43,16 @@ class Plan:
         resized: Sequence[SharedVariable],
         options: Options,
         known: Mapping[Variable, Array],
+        given: Mapping[Variable, Grid] = {},
     ):
-        """`known` has the arguments of the first call."""
-        finite, self.options = options.finite, options
+        """`known` has the arguments of the first call, and `given` the grids of some leaves."""
+        finite, self.options, self.given = options.finite, options, given
         self.stages = {"specialise": graph}
         self.widths = {x: s.bits for x, s in graph.state.items() if isinstance(s, Width)}
         self.masks: set[Variable] = set()  # arguments that an accumulator needs to be 0 or 1
         if any(isinstance(node.op, ops.Accumulated) for node in toposort(graph.roots)):
             first = {x: known[source] for x, source in graph.arguments.items()}
-            graph, self.masks = accumulate(graph, self._grids(first))
+            graph, self.masks = accumulate(graph, self.grids(first))
             self.stages["accumulate"] = graph
         self.graph, self.resized = graph, resized
         updates = [
@@ -60,14 +63,14 @@ class Plan:
         roots = graph.rewritten(in_float64).roots if options.exact else graph.roots
         self.interpreter = Interpreter(roots)
 
-    def _grids(self, arguments: Mapping[Variable, Array]) -> Grids:
+    def grids(self, arguments: Mapping[Variable, Array]) -> Grids:
         @functools.cache
         def is_mask(x: Variable) -> bool:
             return x in arguments and x.ndim > 0 and _is_mask(arguments[x])
 
-        return Grids(self.widths, is_mask)
+        return Grids(self.widths, is_mask, self.given)
 
-    def _check_masks(self, arguments: list[Array]) -> None:
+    def check_masks(self, arguments: list[Array]) -> None:
         for x, array in zip(self.graph.arguments, arguments, strict=True):
             if x in self.masks and not _is_mask(array):
                 raise ValueError(
@@ -76,13 +79,16 @@ class Plan:
 
     def __call__(self, known: Mapping[Variable, Array]) -> list[Array]:
         """The outputs, from the values of the original graph's inputs."""
-        outputs = self.run([known[source] for source in self.graph.arguments.values()])
-        for target in reversed(self.resized):
-            target.set_value(outputs.pop())
+        arguments = [known[source] for source in self.graph.arguments.values()]
+        if not self.resized:
+            return self.run(arguments)
+        with uninterrupted():
+            outputs = self.run(arguments)
+            set_values({target: outputs.pop() for target in reversed(self.resized)})
         return outputs
 
     def run(self, arguments: list[Array]) -> list[Array]:
-        self._check_masks(arguments)
+        self.check_masks(arguments)
         results = self.interpreter(self.leaves(arguments))
         if self.finite:
             checked = [
@@ -92,8 +98,8 @@ class Plan:
                 self.explain(arguments)
         results = [np.array(result, order="C") for result in results]
         count = len(self.graph.outputs)
-        for target, value in zip(self.graph.updates, results[count:], strict=True):
-            self.graph.state[target].set_value(value)
+        if targets := [self.graph.state[x] for x in self.graph.updates]:
+            set_values(dict(zip(targets, results[count:], strict=True)))
         return results[:count]
 
     def leaves(self, arguments: list[Array]) -> dict[Variable, Array]:
@@ -143,9 +149,9 @@ class CompiledPlan(Plan):
         self.stages["narrow"] = self.variant.graph
 
     def _variant(self, masks: Mapping[Variable, Array], codes: bool) -> Variant:
-        device, _, exact, analysis, fusion, lazy = self.options
+        device, _, exact, analysis, fusion, lazy, _ = self.options
         container = codegen.container(device) if codes and analysis else None
-        graph = narrow(self.stages["expand"], self._grids(masks), container, exact)
+        graph = narrow(self.stages["expand"], self.grids(masks), container, exact)
         return Variant(replace(graph, ordered=exact, fused=fusion), device, lazy)
 
     @functools.cached_property
@@ -154,7 +160,7 @@ class CompiledPlan(Plan):
 
     def run(self, arguments: list[Array]) -> list[Array]:
         if self.masks:
-            self._check_masks(arguments)
+            self.check_masks(arguments)
         variant = self.variant
         while True:
             try:

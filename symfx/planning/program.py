@@ -77,7 +77,7 @@ class Planner:
             if isinstance(n, SharedVariable):  # it may be updated too
                 shapes[n] = []
         plan = Plan(*specialise(self.stage.graph, shapes, values), self.options, known)
-        plan = make_plan(plan, known, self.last)
+        plan = (self.options.finish or make_plan)(plan, known, self.last)
         self.seen = seen
         return plan
 

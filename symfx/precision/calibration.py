@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from symfx.dtypes import Array
 from symfx.precision.site import Site
-from symfx.state import SharedVariable
+from symfx.state import SharedVariable, set_values
 
 
 class Calibration:
@@ -44,8 +44,7 @@ class Calibration:
         return None if self.rule == "paper" and self.trained else self.rule
 
     def _put_back(self, variables: Iterable[SharedVariable]) -> None:
-        for x in variables:
-            x.set_value(self.saved[x])
+        set_values({x: self.saved[x] for x in variables})
 
     def finish(self) -> None:
         meters = [site._meter for site in self.adopted]

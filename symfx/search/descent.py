@@ -2,88 +2,39 @@
 
 from __future__ import annotations
 
-import math
-import numbers
-import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from symfx.checks import check_integer
-from symfx.formats import DynamicFixed, Format
-from symfx.precision import Precision
+from .record import MULTIPLIED, STORED, Search, Widths
 
-from .costs import workload_of
-from .record import MULTIPLIED, STORED, Search, Trial, Widths
-
-Score = Callable[[Precision | None], float]
 WORTH = 0.02  # of the bit-operations: the least share for which a layer gets a width of its own
 
-
-class _Spent(Exception):
-    """The search has had all its trials."""
+Verdicts = list[tuple[Widths, bool]]
 
 
-def search_widths(
-    score: Score,
-    tolerance: float,
-    format: Callable[[int], Format] = DynamicFixed,
-    *,
-    widest: int = 16,
-    narrowest: int = 2,
-    trials: int = 40,
-    path: str | os.PathLike[str] | None = None,
-    on_trial: Callable[[Trial], object] | None = None,
-    **options: Any,
-) -> Search:
-    """The narrowest widths whose error is at most `tolerance` above that of float32.
-
-    `score(precision)` builds a model, trains it and returns its error; `None` stands for float32.
-    `format(bits)` gives the format of a width, and `options` go to each `Precision`. Every trial is
-    saved in the file `path`, from which the search resumes.
-    """
-    if not isinstance(tolerance, numbers.Real) or not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance must be a finite number of 0 or more, not {tolerance!r}")
-    check_integer("narrowest", narrowest, 1, 64)
-    check_integer("widest", widest, narrowest, 64)
-    check_integer("trials", trials, 1, 10**6)
-    search = Search(tolerance, format, options, None if path is None else Path(path))
-    for bits in (narrowest, widest):  # fails now, if it is going to
-        search.precision(dict.fromkeys((*MULTIPLIED, *STORED), bits))
-    search.resume(widest)
-    if search.baseline is None:
-        if not math.isfinite(error := _error(score, None)):
-            raise FloatingPointError(f"the model's error in float32 is {error}")
-        search.baseline = error
-        search.save()
-    try:
-        _Descent(search, score, narrowest, trials, on_trial).run(widest)
-    except _Spent:
-        pass
-    return search
+class _Untried(Exception):
+    """The descent has come to widths that have no verdict yet."""
 
 
-def _error(score: Score, precision: Precision | None) -> float:
-    try:
-        error = score(precision)
-    except FloatingPointError:
-        return math.inf
-    if error is None:
-        raise TypeError("score must return the model's error, not None")
-    return math.inf if math.isnan(error) else float(error)
+def upcoming(search: Search, narrowest: int, widest: int, count: int, depth: int) -> list[Widths]:
+    """The next trial; then, up to `count`, those that have not run and may come within `depth`."""
+    known = [(trial.widths, search.accepts(trial.error)) for trial in search.trials]
+    found: list[Widths] = []
+    paths: list[Verdicts] = [[]]
+    while paths and len(found) < (count if search.workload else 1):
+        guesses = paths.pop(0)
+        try:
+            _Descent(search, known + guesses, narrowest).run(widest)
+        except _Untried as untried:
+            (widths,), error = untried.args, search.spare_error(*untried.args)
+            found += [widths] * (not found or (error is None and widths not in found))
+            outcomes = [True, False] if error is None else [search.accepts(error)]
+            paths += [[*guesses, (widths, x)] for x in outcomes if len(guesses) + 1 < depth]
+    return found
 
 
 class _Descent:
-    def __init__(
-        self,
-        search: Search,
-        score: Score,
-        narrowest: int,
-        budget: int,
-        on_trial: Callable[[Trial], object] | None,
-    ) -> None:
-        self.search, self.score, self.narrowest = search, score, narrowest
-        self.budget, self.on_trial = budget, on_trial
+    def __init__(self, search: Search, verdicts: Verdicts, narrowest: int) -> None:
+        self.search, self.verdicts, self.narrowest = search, verdicts, narrowest
         self.widths: Widths = {}  # the narrowest that have passed
 
     def run(self, widest: int) -> None:
@@ -100,21 +51,13 @@ class _Descent:
                 self._bisect([role])
 
     def _passes(self, changes: Widths) -> bool:
-        search, widths = self.search, self.widths | changes
-        trial = next((t for t in search.trials if t.widths == widths), None)
-        if trial is None:
-            if len(search.trials) >= self.budget:
-                raise _Spent
-            precision = search.precision(widths)
-            error = _error(self.score, precision)
-            search.workload = search.workload or workload_of(precision)
-            search.trials.append(trial := Trial(widths, error, *search.costs(widths)))
-            search.save()
-            if self.on_trial is not None:
-                self.on_trial(trial)
-        if search.accepts(trial):
+        widths = self.widths | changes
+        passes = next((verdict for own, verdict in self.verdicts if own == widths), None)
+        if passes is None:
+            raise _Untried(widths)
+        if passes:
             self.widths = widths
-        return search.accepts(trial)
+        return passes
 
     def _bisect(self, knobs: Sequence[str]) -> None:
         low, high = self.narrowest, self.widths[knobs[0]]

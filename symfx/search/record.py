@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from symfx import files
+from symfx import files, untrusted
 from symfx.checkpoint import CheckpointError
 from symfx.formats import Format
 from symfx.precision import Precision
@@ -52,17 +52,31 @@ class Search:
         self.tolerance, self._format, self._options, self._path = tolerance, format, options, path
         self.baseline: float | None = None
         self.trials: list[Trial] = []
+        self.spares: list[tuple[Widths, float]] = []
+        """The errors of widths that were tried ahead, and that the search has not come to."""
         self.workload: Workload | None = None
         self._identity = ""
 
-    def accepts(self, trial: Trial) -> bool:
+    def spare_error(self, widths: Widths) -> float | None:
+        return next((error for own, error in self.spares if own == widths), None)
+
+    def adopt(self, widths: Widths) -> Trial:
+        """Make a spare the next trial."""
+        _, error = self.spares.pop([own for own, _ in self.spares].index(widths))
+        self.trials.append(trial := Trial(widths, error, *self.costs(widths)))
+        self.save()
+        return trial
+
+    def accepts(self, error: float) -> bool:
         assert self.baseline is not None
-        return trial.error <= self.baseline + self.tolerance * (1 + 1e-9)
+        return error <= self.baseline + self.tolerance * (1 + 1e-9)
 
     @property
     def best(self) -> Trial | None:
         """The cheapest trial within the tolerance: by bit-operations, then by bits stored."""
-        return min(filter(self.accepts, self.trials), key=lambda t: t[2:], default=None)
+        return min(
+            (t for t in self.trials if self.accepts(t.error)), key=lambda t: t[2:], default=None
+        )
 
     @property
     def frontier(self) -> list[Trial]:
@@ -111,12 +125,13 @@ class Search:
         if self._path is None:
             return
         try:
-            saved = json.loads(self._path.read_bytes())
+            saved = untrusted.read_json(self._path)
             version, identity = saved["version"], saved["search"]
             if version == VERSION:
                 self.baseline = saved["baseline"] and float(saved["baseline"])
                 self.workload = saved["workload"] and Workload(*saved["workload"])
                 self.trials = [Trial(dict(w), float(e), a, b) for w, e, a, b in saved["trials"]]
+                self.spares = [(dict(w), float(e)) for w, e in saved.get("spares", ())]
                 for trial in self.trials:
                     if self.costs(trial.widths) != trial[2:] or not math.isfinite(
                         saved["baseline"]
@@ -124,7 +139,14 @@ class Search:
                         raise ValueError(f"the figures of {trial} do not agree")
         except FileNotFoundError:
             return self.save()  # so that a bad path fails before any work is done
-        except (ValueError, KeyError, TypeError, AssertionError) as error:
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            AssertionError,
+            ArithmeticError,
+            AttributeError,
+        ) as error:
             raise CheckpointError(
                 f"{self._path} is damaged, or is not a search: {error!r}"
             ) from None
@@ -139,9 +161,12 @@ class Search:
 
     def save(self) -> None:
         if self._path is not None:
-            trials = [(w, e if math.isfinite(e) else "inf", *costs) for w, e, *costs in self.trials]
+            trials, spares = (
+                [(w, e if math.isfinite(e) else "inf", *costs) for w, e, *costs in rows]
+                for rows in (self.trials, self.spares)
+            )
             saved = dict(version=VERSION, search=self._identity, baseline=self.baseline)
-            saved |= dict(workload=self.workload, trials=trials)
+            saved |= dict(workload=self.workload, trials=trials, spares=spares)
             files.write_text(self._path, json.dumps(saved) + "\n")
 
     def table(self) -> str:

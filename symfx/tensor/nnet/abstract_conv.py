@@ -71,9 +71,8 @@ def _with_unshared(plain: Any, local: Callable[..., Variable]) -> Callable[..., 
         return local(ops.geometry_of(*map(given.pop, names)), **given)
 
     call.__signature__ = signature  # type: ignore[attr-defined]
-    call.__doc__ = (
-        f"{inspect.getdoc(plain)}\n\nIf `unshared`, filters are `(F, Ho, Wo, C, kh, kw)`."
-    )
+    doc = inspect.getdoc(getattr(plain, "func", plain))  # not that of `partial` itself
+    call.__doc__ = f"{doc}\n\nIf `unshared`, filters are `(F, Ho, Wo, C, kh, kw)`."
     return call
 
 

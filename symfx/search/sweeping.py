@@ -1,0 +1,60 @@
+"""One trial for each of some values, with the results kept as they come."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from symfx import files, untrusted
+from symfx.checkpoint import CheckpointError
+
+from .workers import Where, Workers
+
+VERSION = 1
+
+
+def sweep(
+    trial: Callable[[Any], Any],
+    values: Iterable[Any],
+    executor: Where = None,
+    path: str | os.PathLike[str] | None = None,
+) -> list[Any]:
+    """`[trial(value) for value in values]`, side by side.
+
+    `executor` is any of `concurrent.futures`, the address of a Dask scheduler, or a number of local
+    processes (by default, one for each core; 1 is this process). With a `path`, each result is saved
+    there as JSON, under the `repr` of its value, and is not computed again.
+    """
+    values = list(values)
+    keys = [repr(value) if path else str(i) for i, value in enumerate(values)]
+    if len(set(keys)) < len(keys):
+        raise ValueError("with a path, the values of a sweep must differ in their repr")
+    results = _saved(Path(path)) if path else {}
+
+    def save() -> None:
+        if path:
+            files.write_text(Path(path), files.to_json({"version": VERSION, "sweep": results}))
+
+    save()  # so that a bad path fails before any work is done
+    missing = [i for i, key in enumerate(keys) if key not in results]
+    with Workers(executor) as workers:
+        for i, result in workers.run(trial, [values[i] for i in missing]):
+            results[keys[missing[i]]] = json.loads(files.to_json(result)) if path else result
+            save()
+    return [results[key] for key in keys]
+
+
+def _saved(path: Path) -> dict[str, Any]:
+    try:
+        saved = untrusted.read_json(path)
+        version, results = saved["version"], dict(saved["sweep"])
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{path} is damaged, or is not a sweep: {error!r}") from None
+    if version != VERSION:
+        raise CheckpointError(f"{path} has version {version!r}; this symfx reads {VERSION}")
+    return results
