@@ -84,6 +84,7 @@ class Key:
         for entry in self.indices:
             index, n = self.parts[entry.operand], entry.extent
             if isinstance(index, Constant) and n is not None:
+                n = int(n)  # NumPy 2.0 would cast a `Varying` to the index's dtype
                 for bad in index.data[(index.data < -n) | (index.data >= n)][:1]:
                     raise IndexError(
                         f"index {bad} is out of bounds for axis {entry.axis} with size {n}"

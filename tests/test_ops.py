@@ -80,8 +80,7 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_codes.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
+    elsewhere |= {ops.Divide, ops.Exchange}  # see test_parallel.py
     elsewhere |= {ops.Half, ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
-    assert set(concrete_ops(ops.Primitive)) - elsewhere - {ops.Divide, ops.Exchange} <= {
-        type(op) for op in used
-    }
+    assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}
     assert {op for op in vars(ops).values() if isinstance(op, ops.Elemwise)} <= used
