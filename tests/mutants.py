@@ -66,7 +66,7 @@ FAULTS = [
         "codegen/fusion.py",
         "all(reads[x] and x in self.fusable for x in inside)",
         "all(x in self.fusable for x in inside)",
-        "test_differences.py",
+        "test_kernels.py test_differences.py",
     ),
     Fault(
         "an update does not wait for the readers of the old value",
@@ -116,6 +116,7 @@ def catcher(fault):
         source.write_text(source.read_text().replace(fault.right, fault.wrong))
         on_cuda = "cuda" in fault.file
         line = [*(vgpu() if on_cuda else ()), sys.executable, "-m", "pytest", "-qx", "-rf"]
+        line += ["-k", "not planted"]  # that test would see any fault, in the source's text
         line += [f"tests/{name}" for name in fault.tests.split()]
         settings = environment(PYTHONPATH=copy, SYMFX_TEST_DEVICE="cuda" * on_cuda)
         report = subprocess.run(line, cwd=copy, env=settings, capture_output=True, text=True).stdout

@@ -344,3 +344,10 @@ def test_random_bodies_equal_their_unrolled_form(seed):
         results.append(sx.function(inputs, outputs, device=device, lazy=True)(*arrays))
     for expected, found in zip(*results, strict=True):
         assert_allclose(found, expected, 1e-9, 1e-11)
+
+
+def test_a_row_of_the_states_other_than_the_last(device):
+    x = T.vector()
+    sums = sx.scan(lambda row, total: total + row, x, T.zeros(()))[0]
+    f = sx.function([x], [sums[0], sums[-2], sums[-1]], device=device, lazy=True)
+    assert [y.item() for y in f([1, 2, 4, 8])] == [1, 7, 15]
