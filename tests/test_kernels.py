@@ -188,3 +188,9 @@ def test_booleans_are_reduced_over_many_rows(target):
         [False, True, False],
         [True, False, True],
     ]
+
+
+def test_a_reader_of_other_positions_stays_out_of_its_siblings_kernel(target):
+    x = np.arange(9, dtype="float32").reshape(3, 3)
+    squares, mixed = run(lambda x: [x * x, x + (x * x).T], x, device=target)
+    assert (squares == x * x).all() and (mixed == x + (x * x).T).all()
