@@ -137,12 +137,16 @@ print(os.waitstatus_to_exitcode(os.wait()[1]), f([1, 2])[1, 1], total.get_value(
 def interrupted(call, delay):
     """Whether a Ctrl-C after so long came before the end of the call."""
     timer, ended = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)), False
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        call()
-        ended = True
-        time.sleep(60)
-    timer.join()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            call()
+            ended = True
+            time.sleep(20)
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, before)
     return not ended
 
 
@@ -150,8 +154,8 @@ def test_ctrl_c_ends_a_long_call_and_nothing_is_updated():
     x, steps, w = T.matrix(), T.iscalar(), sx.shared(np.float32(0))
     last = sx.scan(lambda h: T.tanh(T.dot(h, x)), None, x, n_steps=steps)[0][-1]
     f, data = sx.function([x, steps], [], {w: w + last.max()}, device="cpu"), np.ones((400, 400))
-    f.source(data, 10**6)  # compiles a call of an hour
-    assert interrupted(lambda: f(data, 10**6), 0.3) and w.get_value() == 0
+    f.source(data, 50_000)  # compiles a call of minutes
+    assert interrupted(lambda: f(data, 50_000), 0.3) and w.get_value() == 0
 
 
 @pytest.mark.parametrize("how", ["numpy", "lazy", "compiled", "long"])
@@ -166,7 +170,7 @@ def test_ctrl_c_at_any_moment_leaves_all_updates_or_none(how, monkeypatch):
     data, rng, counts = np.ones(100_000, "float32"), random.Random(0), set()
     f(data)
     for _ in range(60):
-        assert interrupted(lambda: [f(data) for _ in iter(int, 1)], rng.uniform(0, 0.005))
+        assert interrupted(lambda: [f(data) for _ in range(20_000)], rng.uniform(0, 0.005))
         (count,) = np.unique([w.get_value() for w in state])
         counts.add(count)
     f(data)
