@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import ROOT, environment, write_table
+from support import ROOT, environment, output_of, write_table
 from test_search import Model
 
 import symfx as sx
@@ -22,6 +22,7 @@ from symfx.search import workers
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
 
 
 def test_a_lost_process_loses_no_finished_trial(tmp_path):
@@ -70,8 +71,9 @@ def test_a_search_on_workers_is_the_serial_one():
 
 def table_of(out, *options):
     write_table("t.npz")
-    words = "sweep t.npz --epochs 1 --calibration-epochs 0 --device numpy --values 4 6 8 --out"
-    assert main([*words.split(), out, *options]) == 0
+    words = "sweep t.npz --epochs 1 --calibration-epochs 0 --device numpy --values 8 9 10 --out"
+    # NumPy's sums depend on the threads of its BLAS, of which Dask gives its workers one.
+    output_of("-m", "symfx", *words.split(), out, *options, cwd=".", OPENBLAS_NUM_THREADS=1)
     results = {x.parent.name: json.loads(x.read_text()) for x in Path(out).glob("*/result.json")}
     hashes = {name: result["state_sha256"] for name, result in results.items()}
     return Path(out, "sweep-bits.md").read_text(), hashes
