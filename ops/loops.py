@@ -220,7 +220,7 @@ def recur(
 ) -> list[Variable]:
     """A plain loop. `fn(*states, *rows)` gives the next states, then values to stack."""
     step, n = Step(reverse)(sequences[0].shape[0]), len(states)
-    carries = [Carry(k)(step, x) for k, x in enumerate(states)]
+    carries = list(map(Carries(step), states))
     results = fn(*carries, *(Row()(x, step) for x in sequences))
     return Loop(step, states, carries, results[:n], results[n:]).run()
 

@@ -17,9 +17,7 @@ from symfx.data.dataset import reading
 from symfx.untrusted import DEFLATION, check_size, read_member
 
 MOST_BYTES = 16 << 30  # of one file, unpacked; the largest published one has 1.6 GB
-TRUSTED = (
-    1 << 26
-)  # gzip does not state its size, so any more than this is counted before it is kept
+TRUSTED = 1 << 26  # gzip states no size, so any more is counted before it is kept
 
 
 def read_all(stream: IO[bytes], limit: int = MOST_BYTES) -> bytes:
@@ -31,8 +29,10 @@ def read_all(stream: IO[bytes], limit: int = MOST_BYTES) -> bytes:
             raise ValueError(f"it has more than {limit:,} bytes, which is {cause}")
         if size <= TRUSTED:
             content.write(piece)
-    stream.seek(start if size > TRUSTED else stream.tell())
-    return stream.read(size) if size > TRUSTED else content.getvalue()
+    if size <= TRUSTED:
+        return content.getvalue()
+    stream.seek(start)
+    return stream.read(size)
 
 
 class File(NamedTuple):

@@ -32,15 +32,12 @@ def _rounds(graph: Concrete) -> list[list[Apply]]:
     level: dict[Variable, int] = defaultdict(int)
     rounds: dict[int, list[Apply]] = defaultdict(list)
     for node in toposort(graph.roots):
-        before, exchanges = max(map(level.__getitem__, node.inputs), default=0), _is_exchange(node)
+        before = max((level[x] for x in node.inputs), default=0)
+        exchanges = isinstance(node.op, ops.Exchange)
         level.update(dict.fromkeys(node.outputs, before + exchanges))
         if exchanges:
             rounds[before].append(node)
     return [rounds[number] for number in range(len(rounds))]
-
-
-def _is_exchange(node: Apply) -> bool:
-    return isinstance(node.op, ops.Exchange)
 
 
 def _kept(ends: Sequence[list[Variable]], received: set[Variable]) -> list[list[Variable]]:
@@ -81,7 +78,7 @@ class DividedPlan(Plan):
         vars(self).update(vars(plan))
         self.ranks, self.compared = ranks, False
         graph = partition(plan.graph, self.grids({}), ranks, self.options.exact)
-        self.stages["partition"], self._share = graph, graph
+        self.stages["partition"] = graph
         self._grids = self.grids({})
         for node in toposort(graph.roots):
             self._grids.visit(node)
@@ -112,7 +109,7 @@ class DividedPlan(Plan):
         writes: Mapping[SharedVariable, Variable],
         last: bool,
     ) -> Plan:
-        share, roots = self._share, [*outputs, *writes.values()]
+        share, roots = self.stages["partition"], [*outputs, *writes.values()]
         stand_ins = {source: x for x, source in share.state.items()}
         stand_ins |= {x: x.type(x.name) for x in writes if x not in stand_ins}
         read = {x: x.type(x.name) for x in leaves(roots, self._held) if x in self._held}
