@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from support import ROOT, environment, vgpu
+from tools.support import ROOT, environment, vgpu
 
 
 class Fault(NamedTuple):

@@ -1,0 +1,106 @@
+"""The CUDA target without a GPU: the other tests again, under the stand-in driver in vgpu/."""
+
+import json
+import re
+
+import pytest
+
+from tools.support import ROOT, TOOLS, output_of, python, under_vgpu
+
+TESTS = ROOT / "tests"
+GROUPS = {
+    "ops": ["ops"],
+    "traces": ["precision/test_traces.py"],
+    "cases": ["cases", "codegen/test_cache.py", "inspection"],
+    "codes": ["passes", "codegen/test_launches.py"],
+    "kernels": ["codegen/test_kernels.py", "formats/test_rounding.py", "tensor/test_random.py"],
+    "loops": ["tensor/test_scan.py", "tensor/test_language.py", "autodiff/test_derivatives.py"],
+    "library": ["tensor/test_library.py"],
+    "floats": ["formats/test_floats.py"],
+    "scales": [
+        "formats/test_scales.py",
+        "formats/test_accumulators.py",
+        "precision/test_diagnostics.py",
+        "system/test_differences.py",
+    ],
+    "graphs": ["compile", "autodiff/test_gradient.py", "precision/test_precision.py"],
+    "networks": ["nn", "graph"],
+}
+MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)
+MARKS |= dict.fromkeys(["ops", "kernels", "graphs", "loops"], pytest.mark.slow)
+
+
+@pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS[g]) for g in GROUPS])
+def test_the_suite_passes_on_cuda(group):
+    files = [TESTS / name for name in GROUPS[group]]
+    report = under_vgpu(
+        "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, SYMFX_TEST_DEVICE="cuda"
+    )
+    assert " passed" in report
+
+
+def test_every_test_with_a_device_is_in_a_group():
+    """With a chosen device, conftest.py collects only the tests that take one."""
+    listed = [name for files in GROUPS.values() for name in files]
+    listed.append("parallel")  # its tests start the stand-in driver themselves
+    collected = output_of("-m", "pytest", "--collect-only", "-q", TESTS, SYMFX_TEST_DEVICE="cuda")
+    files = set(re.findall(r"^tests/(\S+?)::", collected, re.M))
+    assert files
+    assert [name for name in files if not name.startswith(tuple(listed))] == []
+
+
+def step(*options, **settings):
+    return json.loads(under_vgpu(TOOLS / "cuda_step.py", *options, **settings))
+
+
+@pytest.mark.slow
+def test_the_papers_step_passes_the_checks_that_predict_speed():
+    facts = step(VGPU_SMS=132)
+    counters, kernels = facts["counters"], facts["kernels"]
+    assert counters.pop("graph_launches") == 1
+    assert 0 < counters.pop("kernels_run") <= 10
+    assert counters == dict.fromkeys(counters, 0)
+    for kernel in kernels:
+        assert kernel["local"] == 0 and not kernel["float64"]
+        assert kernel["registers"] <= 128 and kernel["shared"] <= 110_000
+    products = [product for kernel in kernels for product in kernel["products"]]
+    assert len(products) == 5
+    for product in products:
+        assert 1200 in product["extents"] and 75 <= product["blocks"] <= 264
+        pitches = re.findall(r"copy_chunk.*?\* (\d+) \+", product["source"], re.S)
+        assert len(pitches) == 2 and all(2 * int(pitch) % 128 == 0 for pitch in pitches)
+    if kernels[0]["instructions"] is None:
+        pytest.skip("the machine code's checks need nvidia-cuda-nvdisasm")
+    for kernel in kernels:
+        names = " ".join(kernel["instructions"])
+        assert "LDL" not in names and "STL" not in names
+        atomics = [n for name, n in kernel["instructions"].items() if re.match("ATOM|REDG", name)]
+        assert sum(atomics) <= kernel["tallies"]
+        for name in ("HMMA.16816.F32", "LDSM", "LDGSTS.E.BYPASS.128", "LDG.E.128"):
+            assert name in names or not kernel["products"]
+
+
+@pytest.mark.slow
+def test_exact_training_gives_the_same_bits_everywhere():
+    options = "--narrow", "--exact"
+    on_cpu = output_of(TOOLS / "cuda_step.py", *options, "--device", "cpu")
+    states = {step(*options, VGPU_REVERSE=order)["state"] for order in (0, 1)}
+    assert states == {json.loads(on_cpu)["state"]}
+
+
+def test_a_card_without_tensor_cores_multiplies_floats():
+    program = """
+import numpy as np, symfx as sx, symfx.tensor as T
+x, a = T.matrix(), np.float32(np.random.default_rng(0).integers(-9, 9, (70, 52)))
+q = sx.quantize(x, sx.Fixed(8, 0))
+f = sx.function([x], T.dot(q, q.T), device="cuda")
+print((f(a) == a @ a.T).all(), "copy_chunk" in f.source(), "CodeDot" in f.source())
+"""
+    assert under_vgpu("-c", program, VGPU_CC="7.5").split() == ["True", "False", "False"]
+
+
+def test_cuda_without_a_gpu_says_what_is_missing():
+    program = "import symfx as sx; print(sx.function([]).device); sx.function([], device='cuda')"
+    result = python("-c", program, CUDA_VISIBLE_DEVICES="")
+    assert result.stdout == "cpu\n"
+    assert "cannot use CUDA" in result.stderr and "NVIDIA driver" in result.stderr
