@@ -39,7 +39,7 @@ def measured(task, ranks):
     rng, shape = np.random.default_rng(0), SHAPES[TASKS[task].data]
     data = assemble(rng.integers(256, size=(600, *shape), dtype="uint8"), np.arange(600) % 10, 1, 1)
     settings = settings_for(task, "dfxp", data, {"exact": True})
-    with mock.patch("symfx.compile.world", lambda _: ranks):
+    with mock.patch("symfx.compile.functions.world", lambda _: ranks):
         feed = Feed(data, settings.batch, None)
         network = Network(TASKS[task], settings, feed, "cpu", settings.precision(), divides=True)
     rows, samples = np.arange(settings.batch, dtype="int32"), []

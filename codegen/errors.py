@@ -1,6 +1,6 @@
 """How a target fails."""
 
-from symfx.concrete import Guard
+from .static_graph import Guard
 
 
 class DeviceError(RuntimeError):

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from symfx import ops
-from symfx.dtypes import HALF
 from symfx.graph import Apply, Variable, producer, toposort
+from symfx.graph.rewrite import value_inputs
 from symfx.ir.index import is_long
-from symfx.rewrite import value_inputs
+from symfx.util.dtypes import HALF
 
 MAX_COST = 120
 """The most that is inlined into one stored value, in the units of `Primitive.cost`."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from symfx.dtypes import SIGNED, UNSIGNED
+from symfx.util.dtypes import SIGNED, UNSIGNED
 
 Emit = Callable[..., Any]
 """Takes an IR builder and the arguments' values."""

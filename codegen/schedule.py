@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import networkx as nx
 
 from symfx import ops
-from symfx.concrete import Concrete
 from symfx.graph import Apply, TensorType, Variable, producer
 
-from .effects import Effects, scatter_in_place
 from .fusion import Fusion, Group, new_buffer
 from .inlining import choose_stored, size
 from .kernel import Kernel
 from .lowering import Effect, Storage, lower
 from .ordering import choose_orders
+from .statements import Effects, scatter_in_place
+from .static_graph import Concrete
 
 
 @dataclass(eq=False)

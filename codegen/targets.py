@@ -8,11 +8,11 @@ import sys
 import warnings
 from typing import Protocol
 
-from symfx.concrete import Concrete
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 from .errors import DeviceError
 from .kernel import Kernel
+from .static_graph import Concrete
 from .work import Stopwatch
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symfx.dtypes import FLOATS
 from symfx.graph import Variable
 from symfx.ir.index import extent
 from symfx.ir.scalar import Scalar, walk
+from symfx.util.dtypes import FLOATS
 
 from .kernel import Kernel, find
 from .memory import nbytes

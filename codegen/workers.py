@@ -20,7 +20,7 @@ from typing import Any
 import symfx
 
 from . import cache
-from .cpu.host import thread_count
+from .threads import thread_count
 
 MOST = 8  # each holds a compiler of a few hundred megabytes
 WORTH = 400  # lines of source that repay a worker's start

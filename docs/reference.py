@@ -6,7 +6,7 @@ from pathlib import Path
 
 import symfx as sx
 from symfx import ops
-from symfx.operators import Operators
+from symfx.graph.operators import Operators
 
 MODULES = (
     "symfx gradient nn optim compat data tensor tensor.extra_ops tensor.fft tensor.slinalg "

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.formats import Accumulator, Float
 from symfx.graph import Apply
 from symfx.ir.index import Index, Position, Reader, ravel, recurrence
 from symfx.ir.scalar import Scalar, const, select
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 from .products import Contraction, Dot, Terms
@@ -25,7 +25,7 @@ __all__ = ["Accumulated", "OrderedDot"]
 class Accumulated(Primitive):
     """A product with a narrow accumulator. If that is stochastic, a last input has its two keys.
 
-    `symfx.planning.accumulating` replaces it, once the operands' grids are known.
+    `symfx.passes.accumulators` replaces it, once the operands' grids are known.
     """
 
     product: Contraction

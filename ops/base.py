@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Apply, Op, Shape, TensorType, Variable, as_variable, show_shape
 from symfx.ir import scalar
 from symfx.ir.extent import Varying
 from symfx.ir.index import Position, Reader, broadcast
 from symfx.ir.scalar import Scalar
+from symfx.util.dtypes import Array
 
 __all__ = ["Pointwise", "Primitive", "normal_axes"]
 

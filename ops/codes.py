@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from symfx.dtypes import HALF, NO_CODE, POISON, Array
 from symfx.graph import Apply, Variable
 from symfx.ir.elementary import times_power_of_two
 from symfx.ir.index import Position, Reader, Summing, product
 from symfx.ir.scalar import Scalar, from_half, select, to_half
+from symfx.util.dtypes import HALF, NO_CODE, POISON, Array
 
 from .base import Pointwise
 from .elemwise import trunc

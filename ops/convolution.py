@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import Array
 from symfx.graph import Apply, Shape, Variable, as_variable, show_shape
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 from .base import common_extent
 from .products import Contraction, Dot, Multiply, Terms

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 from .elemwise import ceil, operands_of
 from .shapes import integer_scalar, static_int

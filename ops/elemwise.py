@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
 from symfx.ir import elementary, scalar
 from symfx.ir.scalar import Scalar, select
-from symfx.settings import config
+from symfx.util import dtypes
+from symfx.util.dtypes import FLOATS, Array
+from symfx.util.settings import config
 
 from .base import Pointwise
 from .views import sum_to

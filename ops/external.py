@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Apply, TensorType, Variable, as_variable
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 from .shapes import static_shape

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 from .products import dot

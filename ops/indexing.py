@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
 from symfx.ir.extent import marks
 from symfx.ir.index import Index, Position, Reader, broadcast, loops
 from symfx.ir.scalar import Scalar, clamp, const, select
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 from .base import Primitive, broadcast_shapes
 from .creation import Iota, is_zero, zeros_like

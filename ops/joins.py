@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import Array
 from symfx.graph import Apply, Variable
 from symfx.ir.index import Index, Position, Reader
 from symfx.ir.scalar import Scalar, clamp, select
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 from .base import Primitive, common_extent, normal_axes
 from .elemwise import operands_of

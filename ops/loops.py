@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Apply, TensorType, Variable, operands, producer, show_shape, toposort
+from symfx.graph.rewrite import rebuild, value_inputs
 from symfx.ir.index import Index, Position, Reader
 from symfx.ir.scalar import Scalar, clamp
-from symfx.rewrite import rebuild, value_inputs
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 from .elemwise import Elemwise

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from symfx.checks import check_choice
-from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, TensorType, Variable, as_variable
+from symfx.util.checks import check_choice
+from symfx.util.dtypes import FLOATS, Array
 
 from .base import Primitive, normal_axes
 from .elemwise import clip, mul

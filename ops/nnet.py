@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.checks import check_integer
-from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
 from symfx.ir.elementary import precise_exp, precise_quotient
 from symfx.ir.scalar import evaluator
+from symfx.util import dtypes
+from symfx.util.checks import check_integer
+from symfx.util.dtypes import Array
 
 from .base import Primitive, normal_axes
 from .creation import arange

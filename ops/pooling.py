@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx.checks import check_choice
-from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, Variable, as_variable
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import COMBINE, Index, Position, Reader, confine, fold, is_long, neutral
 from symfx.ir.scalar import Scalar, const, select
+from symfx.util.checks import check_choice
+from symfx.util.dtypes import FLOATS, Array
 
 from .base import Primitive
 from .creation import arange

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from symfx import dtypes
-from symfx.dtypes import Array
 from symfx.graph import Apply, Variable, as_variable
 from symfx.ir.index import Index, Position, Reader, Summing, product, ravel
 from symfx.ir.scalar import Scalar
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 from .base import Primitive, common_extent
 from .elemwise import mul

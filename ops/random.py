@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Apply
 from symfx.ir.index import Index, Position, Reader, ravel
 from symfx.ir.scalar import Scalar, const, select
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 from .shapes import as_shape, static_int, static_shape

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import FLOATS, Array
 from symfx.graph import Apply, Variable, as_variable
 from symfx.ir.index import Position, Reader, fold
 from symfx.ir.scalar import Scalar
+from symfx.util import dtypes
+from symfx.util.dtypes import FLOATS, Array
 
 from .base import Primitive, normal_axes
 from .creation import arange

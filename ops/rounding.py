@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.checks import check_integer
-from symfx.dtypes import Array
 from symfx.formats import MX, RANGE_LIMIT, Format, Scaled
 from symfx.graph import Apply, Constant, TensorType, Variable, as_variable
+from symfx.graph.shared import SharedVariable
 from symfx.ir import scalar
 from symfx.ir.elementary import add_as_bits
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, clamp, select
-from symfx.state import SharedVariable
+from symfx.util import dtypes
+from symfx.util.checks import check_integer
+from symfx.util.dtypes import Array
 
 from .base import Pointwise, Primitive, normal_axes
 

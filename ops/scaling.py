@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.formats import MX, Scaled
 from symfx.graph import Apply, Variable
 from symfx.ir.elementary import exponent_of, times_power_of_two
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, clamp, const, select
+from symfx.util.dtypes import Array
 
 from .base import Pointwise, Primitive
 from .creation import zeros

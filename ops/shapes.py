@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
-from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
 from symfx.ir.extent import Varying, derived
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, select
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 

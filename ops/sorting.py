@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from symfx.checks import check_choice
-from symfx.dtypes import Array
 from symfx.graph import Apply, Constant, Variable, as_variable
 from symfx.ir.extent import Varying
+from symfx.util.checks import check_choice
+from symfx.util.dtypes import Array
 
 from .base import Primitive, normal_axes
 from .creation import arange, zeros_like

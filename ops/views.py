@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Apply, TensorType, Variable, as_variable, show_shape
 from symfx.ir.index import Index, Position, Reader, broadcast, regroup
 from symfx.ir.scalar import Scalar
+from symfx.util.dtypes import Array
 
 from .base import Pointwise, Primitive, normal_axes
 from .shapes import as_shape, lengths, product_of, static_shape

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.checks import check_integer
-from symfx.dtypes import Array
 from symfx.graph import Apply, as_variable
 from symfx.ir.index import Position, Reader, confine
 from symfx.ir.scalar import Scalar, const, select
+from symfx.util.checks import check_integer
+from symfx.util.dtypes import Array
 
 from .base import Primitive
 from .views import View

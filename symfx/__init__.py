@@ -4,11 +4,11 @@ from symfx import _checkout  # noqa: F401
 
 # isort: split
 from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
-from symfx.checkpoint import CheckpointError, load, save
-from symfx.cloning import clone
 from symfx.codegen import DeviceError
-from symfx.compile import Function, function
-from symfx.elementwise import elementwise
+from symfx.compile.checkpoint import CheckpointError, load, save
+from symfx.compile.functions import Function, function
+from symfx.compile.signature import UnusedInputError
+from symfx.compile.verify import GradientError, verify_grad
 from symfx.export import export_codes, export_onnx
 from symfx.formats import (
     MX,
@@ -25,9 +25,9 @@ from symfx.formats import (
 )
 from symfx.gradient import DisconnectedInputError, Lop, Rop, grad
 from symfx.graph import Apply, Constant, Op, Variable
-from symfx.inspection.comparing import MismatchError
-from symfx.loops.interface import foldl, foldr, reduce, scan, until
-from symfx.loops.interface import map_ as map
+from symfx.graph.replacements import MissingInputError
+from symfx.graph.shared import SharedVariable, shared
+from symfx.inspection.check import MismatchError
 from symfx.ops import (
     NumbaKernel,
     Overflow,
@@ -42,11 +42,15 @@ from symfx.parallel import RankError
 from symfx.precision import Precision, Site
 from symfx.printing import dprint, show, to_dot, to_networkx
 from symfx.search import search_widths, sweep
-from symfx.settings import config
-from symfx.signature import MissingInputError, UnusedInputError
-from symfx.state import SharedVariable, shared
-from symfx.streams import RandomStreams
-from symfx.verify import GradientError, verify_grad
+from symfx.tensor.clone import clone
+from symfx.tensor.random import RandomStreams
+from symfx.tensor.scan import foldl, foldr, reduce, scan, until
+from symfx.tensor.scan import map_ as map
+from symfx.tensor.user_elemwise import elementwise
+from symfx.util import renamed
+from symfx.util.settings import config
+
+renamed.install()
 
 __version__ = "0.1.0"
 __all__ = [

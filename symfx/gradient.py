@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from symfx import ops
-from symfx.backprop import NullTypeGradError, Undefined, differentiate, disconnected
-from symfx.checks import check_choice, listed
+from symfx.autodiff.backprop import NullTypeGradError, Undefined, differentiate, disconnected
 from symfx.graph import Op, Variable, as_variable
 from symfx.ops import disconnected_grad, grad_clip, grad_scale, zero_grad
+from symfx.util.checks import check_choice, listed
 
 __all__ = [
     "DisconnectedInputError", "Lop", "NullTypeGradError", "Rop", "disconnected_grad", "grad",

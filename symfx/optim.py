@@ -14,8 +14,8 @@ import numpy as np
 from symfx import ops
 from symfx.gradient import grad
 from symfx.graph import Variable, as_variable
-from symfx.state import SharedVariable, shared
-from symfx.streams import RandomStreams
+from symfx.graph.shared import SharedVariable, shared
+from symfx.tensor.random import RandomStreams
 
 __all__ = [
     "adam", "exponential_schedule", "linear_schedule", "max_norm", "momentum", "nesterov",

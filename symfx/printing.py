@@ -11,11 +11,12 @@ from typing import IO, Any
 
 import networkx as nx
 
-from symfx import files, viewer
-from symfx.compile import Function
+from symfx import viewer
+from symfx.compile.functions import Function
 from symfx.graph import Apply, Constant, Variable, toposort
-from symfx.rewrite import Graph, shown_inputs
-from symfx.state import SharedVariable
+from symfx.graph.rewrite import Graph, shown_inputs
+from symfx.graph.shared import SharedVariable
+from symfx.util import files
 
 
 def _graph(thing: Any, after: str | None) -> Graph:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 import symfx as sx
 import symfx.tensor as T
-from symfx.planning.accumulating import AccumulatorError
+from symfx.passes.accumulators import AccumulatorError
 from symfx.precision.placement import NoMatchError
 
 EXTENTS = [0, 1, 1, 2, 2, 2, 3, 3, 3, 3, 4, 4, 5, 7, 17, 40]

@@ -14,20 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Variable
+from symfx.graph.shared import address_of
 from symfx.ir import scalar
 from symfx.ir.elementary import power_of_two
 from symfx.ir.index import extent, neutral
 from symfx.ir.scalar import Scalar, const
-from symfx.state import address_of
+from symfx.util.dtypes import Array
 
+from ..emitter import Parameter, Routine
 from ..kernel import Kernel
-from ..writer import Parameter, Routine
+from .emitter import CpuWriter
 from .loader import load_kernels
+from .matmul import Product
 from .pool import ENTRY
-from .product import Product
-from .writer import CpuWriter
 
 PRODUCT = """\
 for i in range(start, stop):

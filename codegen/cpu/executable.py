@@ -12,21 +12,21 @@ from typing import ClassVar
 
 import numpy as np
 
-from symfx.concrete import Concrete
-from symfx.dtypes import Array
 from symfx.graph import Variable
+from symfx.graph.shared import SharedVariable, address_of, aligned_copy, aligned_empty
 from symfx.ir.extent import ceil_div
-from symfx.state import SharedVariable, address_of, aligned_copy, aligned_empty
+from symfx.util.dtypes import Array
 
 from ..errors import GuardFailed
 from ..kernel import Call, Kernel
 from ..memory import Layout, constants_of, nbytes
 from ..schedule import Block, Schedule, kernels_of
+from ..static_graph import Concrete
+from ..threads import thread_count
 from ..work import work_of
-from .host import thread_count
 from .loader import HEADER, load_kernels
 from .pool import ENTRY, Job, LongJob, Repeat, Stage, Task, entry_address
-from .skeletons import routine_for
+from .templates import routine_for
 
 OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
 TASK_WORK = 100_000  # scalar operations that make it worth using another core

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from symfx import launcher
-
 
 class Tile(NamedTuple):
     """The sums that a product keeps in registers: `rows` by `vectors`, each of `lanes`.
@@ -70,16 +68,3 @@ def tile_for(dtype: str, columns: int | None) -> Tile:
 def block_words() -> int:
     """How much of a product's right operand, or of its sums, suits the second-level cache."""
     return (160 if "+avx512bw" in processor()[1].split(",") else 80) << 10
-
-
-@functools.cache
-def thread_count() -> int:
-    text = os.environ.get("NUMBA_NUM_THREADS")
-    if not text:
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = os.cpu_count() or 1
-        share = max(1, cores // launcher.local_size())  # the ranks of a job may not be bound
-        return min(share, len(affinity(0))) if affinity else share
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"NUMBA_NUM_THREADS must be a positive integer, not {text!r}")
-    return int(text)

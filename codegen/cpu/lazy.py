@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from symfx.concrete import Concrete
-from symfx.dtypes import Array
 from symfx.graph import Variable
-from symfx.state import uninterrupted
+from symfx.graph.shared import uninterrupted
+from symfx.util.dtypes import Array
 
 from ..errors import GuardFailed
 from ..inlining import size
 from ..kernel import Kernel
 from ..memory import constants_of
 from ..schedule import Block, Schedule
+from ..static_graph import Concrete
 from ..work import Stopwatch, work_of
 from .emulator import Emulator
 from .executable import OPERAND_COST, CpuExecutable

@@ -11,8 +11,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from .. import cache
+from ..emitter import Routine
 from ..workers import compile_all
-from ..writer import Routine
 from .host import processor, target_machine
 
 HEADER = "from symfx.codegen.cpu.intrinsics import *\n"

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from symfx.dtypes import Array
-from symfx.state import aligned_empty, uninterrupted
+from symfx.graph.shared import aligned_empty, uninterrupted
+from symfx.util.dtypes import Array
 
 from .host import target_machine
 from .loader import load

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from symfx.dtypes import Array
 from symfx.graph import Variable
+from symfx.util.dtypes import Array
 
 from ..memory import Layout, nbytes
 from .device import DeviceArray, api, get_device

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.dtypes import HALF
 from symfx.graph import Apply, Variable, operands, producer
 from symfx.ir.index import Index, extent
 from symfx.ir.scalar import Scalar
+from symfx.util.dtypes import HALF
 
 from ..errors import DeviceError
 from ..kernel import Kernel

@@ -7,8 +7,8 @@ import re
 from cuda.core import Linker, LinkerOptions, ObjectCode
 
 from .. import cache
+from .emitter import THREADS
 from .intrinsics import cuda  # type: ignore[attr-defined]
-from .writer import THREADS
 
 
 def to_ptx(key: str, source: str, major: int, minor: int) -> str:

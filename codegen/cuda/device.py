@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from symfx import launcher
-from symfx.dtypes import Array
-from symfx.state import address_of
+from symfx.graph.shared import address_of
+from symfx.util import mpi_env
+from symfx.util.dtypes import Array
 
 from ..errors import DeviceError
 
@@ -38,7 +38,7 @@ class Device:
 
     def __init__(self) -> None:
         api("cuInit", 0)
-        ordinal, self._process = launcher.local_rank() % api("cuDeviceGetCount"), os.getpid()
+        ordinal, self._process = mpi_env.local_rank() % api("cuDeviceGetCount"), os.getpid()
         self._context = api("cuDevicePrimaryCtxRetain", ordinal)
         self.activate()
         self.name: str = api("cuDeviceGetName", 256, ordinal).split(b"\0")[0].decode()

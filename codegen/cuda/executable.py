@@ -10,25 +10,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver
 
-from symfx.concrete import Concrete, Guard
-from symfx.dtypes import Array
 from symfx.graph import Variable
-from symfx.state import SharedVariable
+from symfx.graph.shared import SharedVariable
+from symfx.util.dtypes import Array
 
 from ..errors import GuardFailed
 from ..kernel import Kernel
 from ..memory import Layout, constants_of
 from ..schedule import Block, Schedule
+from ..static_graph import Concrete, Guard
 from . import blas
 from .arguments import Arguments
 from .device import DeviceArray, api, get_device
+from .emitter import THREADS
 from .external import UserLaunch
 from .launch import HEADER, Launch
+from .launch_fusion import Chain, waves_of
 from .loader import load_kernels
-from .skeletons import routine_for
-from .splitting import split_long_product
-from .waves import Chain, waves_of
-from .writer import THREADS
+from .split_k import split_long_product
+from .templates import routine_for
 
 OPERAND_COST = 0  # every tile of a product loads its operands again, so they are stored first
 

@@ -13,7 +13,7 @@ from symfx.ir.extent import ceil_div
 
 from ..kernel import Kernel
 from .device import get_device
-from .writer import THREADS
+from .emitter import THREADS
 
 
 class UserLaunch(NamedTuple):

@@ -15,14 +15,14 @@ from numba import cuda  # noqa: E402
 from numba.cuda import types  # noqa: E402
 from numba.cuda.extending import intrinsic  # noqa: E402
 
-from symfx.dtypes import DTYPES, in_memory  # noqa: E402
 from symfx.ir.scalar import LIBM  # noqa: E402
+from symfx.util.dtypes import DTYPES, in_memory  # noqa: E402
 
 from ..intrinsics import Definer, call, is_single  # noqa: E402
 from . import microkernel  # noqa: E402
+from .emitter import LANES, WARPS  # noqa: E402
 from .microkernel import F32, I32, ptx  # noqa: E402
 from .tiles import Tile  # noqa: E402
-from .writer import LANES, WARPS  # noqa: E402
 
 define = Definer(intrinsic, types)
 GLOBAL, SHARED = 1, 3  # address spaces

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from symfx.graph import Variable
 
-from ..writer import Routine
+from ..emitter import Routine
 
 HEADER = "from symfx.codegen.cuda.intrinsics import *\n"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from symfx.dtypes import HALF
+from symfx.util.dtypes import HALF
 
 from .tiles import CARRY, Panel, Tile
 

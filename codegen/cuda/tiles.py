@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symfx.dtypes import HALF
 from symfx.ir.extent import ceil_div
+from symfx.util.dtypes import HALF
 
 from ..memory import padded
-from .writer import THREADS, WARPS
+from .emitter import THREADS, WARPS
 
 SHARED_BYTES = 96_000  # every card with tensor cores offers this; two blocks fit on the larger ones
 PLAIN_SHARED_BYTES = 47_000  # and every card this

@@ -13,7 +13,7 @@ import symfx as sx
 from symfx import parallel
 from symfx.cli import arguments, commands
 from symfx.data import DataError
-from symfx.planning.accumulating import AccumulatorError
+from symfx.passes.accumulators import AccumulatorError
 
 __all__ = ["main"]
 

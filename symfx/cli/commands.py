@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import symfx as sx
-from symfx import files
 from symfx.cli.session import Session
 from symfx.cli.trials import bound, executor_for, run_all, validation_error
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
+from symfx.util import files
 
 RESULTS = Path("symfx-results")
 

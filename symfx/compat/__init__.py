@@ -12,7 +12,7 @@ from symfx.compat import functions, promotion
 from symfx.compat.flags import config
 from symfx.compat.importing import Finder
 from symfx.compat.names import modules
-from symfx.operators import Operators
+from symfx.graph.operators import Operators
 from symfx.precision import Precision
 
 __all__ = ["install"]

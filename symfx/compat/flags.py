@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from symfx import settings
 from symfx.precision import Precision
+from symfx.util import settings
 
 
 class Config(SimpleNamespace):

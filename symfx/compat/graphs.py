@@ -10,7 +10,7 @@ from symfx import ops
 from symfx.compat.functions import Function
 from symfx.compat.promotion import as_tensor
 from symfx.graph import Apply, Variable, operands, producer
-from symfx.rewrite import merging, rebuild, remake
+from symfx.graph.rewrite import merging, rebuild, remake
 
 
 def debugprint(

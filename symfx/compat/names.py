@@ -7,13 +7,13 @@ from typing import Any
 
 import symfx as sx
 import symfx.tensor as T
-from symfx import dtypes
 from symfx.compat import adapters, functions, graphs, operations, scalars
 from symfx.compat.adapters import adapted, unavailable
 from symfx.compat.flags import config
 from symfx.compat.promotion import as_tensor, promoting
-from symfx.loops.interface import Updates
 from symfx.tensor.inputs import SHAPES, TYPED
+from symfx.tensor.scan import Updates
+from symfx.util import dtypes
 
 Names = dict[str, Any]
 PLURALS = dict(scalar="scalars", vector="vectors", matrix="matrices", row="rows", col="cols")

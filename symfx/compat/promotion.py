@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
 from symfx.graph import Constant, Variable, as_variable
-from symfx.operators import Operators
+from symfx.graph.operators import Operators
+from symfx.util import dtypes
 
 OPERATORS = "add sub mul truediv floordiv mod pow and or xor".split()
 

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 import symfx.tensor as T
-from symfx import dtypes, ops
+from symfx import ops
 from symfx.compat.promotion import promoted
-from symfx.elementwise import C_MATH
 from symfx.formats import float_format
 from symfx.graph import Apply, Op, TensorType, Variable
+from symfx.tensor.user_elemwise import C_MATH
+from symfx.util import dtypes
 
 TOKEN = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?[fF]?|\w+|[<>=!]=|&&|\|\||\S")
 TYPES = {"float": "float32", "double": "float64", "int": "int32", "long": "int64"}

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from symfx.data.streams import MOST_BYTES, File, read_all
-from symfx.dtypes import Array
-from symfx.untrusted import array_of, check_size, read_array
+from symfx.util.dtypes import Array
+from symfx.util.untrusted import array_of, check_size, read_array
 
 
 def read_idx(file: File, ndim: int) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from symfx.data.layout import LABEL_NAMES
 from symfx.data.numerals import MISSING, numeric, tidy
 from symfx.data.sheet import Sheet
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|idx|row|#|unnamed: ?\d+)|.*[a-z]I[dD]")
 MOST_CATEGORIES = 100

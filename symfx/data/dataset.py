@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 Part = tuple[Array, Array]  # inputs and their labels
 

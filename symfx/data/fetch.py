@@ -19,7 +19,7 @@ import platformdirs
 from tqdm import tqdm
 
 from symfx.data.dataset import DataError
-from symfx.files import atomic
+from symfx.util.files import atomic
 
 TIMEOUT = 30.0
 PAUSES = (1.0, 2.0, 4.0, 8.0)  # in seconds, before each further attempt

@@ -11,8 +11,8 @@ import zlib
 import numpy as np
 
 from symfx.data.streams import MOST_BYTES, File, read_all
-from symfx.dtypes import Array
-from symfx.untrusted import DEFLATION, array_of, check_size
+from symfx.util.dtypes import Array
+from symfx.util.untrusted import DEFLATION, array_of, check_size
 
 NUMBERS = {
     1: "i1",

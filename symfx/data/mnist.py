@@ -20,7 +20,7 @@ from symfx.data.layout import LABEL_NAMES
 from symfx.data.search import Form
 from symfx.data.sheet import read_sheet
 from symfx.data.streams import File
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 
 def _images(pixels: Array) -> Array:

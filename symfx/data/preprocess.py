@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from symfx.data.dataset import Dataset
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 VERSION = 1  # of everything that decides a cached array: raise it with any change to them
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from symfx.data.layout import Layout, Row, filled, is_comment, lay_out
 from symfx.data.numerals import SWAP, number, numeric, tidy
 from symfx.data.streams import File, read_all
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 BLOCK_CELLS = 200_000
 _DIGITS = bytes(0 if i == 0 else ord("0" if i in b"0123456789" else "x") for i in range(256))

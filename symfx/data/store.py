@@ -21,8 +21,8 @@ from tqdm import tqdm
 from symfx.codegen import cache  # type: ignore[attr-defined, unused-ignore]
 from symfx.data.dataset import Dataset, ranges
 from symfx.data.preprocess import VERSION
-from symfx.dtypes import Array
-from symfx.files import atomic, remove_drafts
+from symfx.util.dtypes import Array
+from symfx.util.files import atomic, remove_drafts
 
 Preprocess = Callable[[Dataset], Iterator[Array]]
 STEP = 1 << 22

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from symfx.data.dataset import reading
-from symfx.untrusted import DEFLATION, check_size, read_member
+from symfx.util.untrusted import DEFLATION, check_size, read_member
 
 MOST_BYTES = 16 << 30  # of one file, unpacked; the largest published one has 1.6 GB
 TRUSTED = 1 << 26  # gzip states no size, so any more is counted before it is kept

@@ -12,7 +12,7 @@ from symfx.data.arrays import read_npz, required
 from symfx.data.dataset import Dataset, assemble, reading, shuffled
 from symfx.data.sheet import read_sheet
 from symfx.data.streams import File
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 Parts = dict[
     str, tuple[Array, Array]

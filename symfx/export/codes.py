@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from symfx import ops
-from symfx.compile import Function
-from symfx.dtypes import Array
-from symfx.files import write_arrays
+from symfx.compile.functions import Function
 from symfx.formats import Format
+from symfx.graph.rewrite import leaves
+from symfx.graph.shared import SharedVariable, unique_names
 from symfx.precision.site import site_of
-from symfx.rewrite import leaves
-from symfx.state import SharedVariable, unique_names
+from symfx.util.dtypes import Array
+from symfx.util.files import write_arrays
 
 VERSION = 1
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from symfx import ops
-from symfx.compile import Function
-from symfx.concrete import Concrete
-from symfx.files import atomic
+from symfx.codegen import Concrete
+from symfx.compile.functions import Function
 from symfx.graph import Apply, Constant, Variable, describe, toposort
-from symfx.origin import locate
-from symfx.planning.interpret import perform
-from symfx.planning.plan import Options
-from symfx.planning.program import Program
-from symfx.state import LOCK, Transient, unique_names
+from symfx.graph.origin import locate
+from symfx.graph.shared import LOCK, Transient, unique_names
+from symfx.passes.interpreter import perform
+from symfx.runtime.plan import Options
+from symfx.runtime.program import Program
+from symfx.util.files import atomic
 
 VERSION = 1  # of what symfx writes, in the model's metadata
 
@@ -52,9 +52,9 @@ def _model(function: Function, graph: Concrete, shapes: Mapping[Variable, Sequen
     import onnx
     from onnx import helper
 
-    from .builder import OPSET, QONNX, Builder, tensor_type
-    from .operators import translate
-    from .quantizers import quantizer
+    from symfx.export.builder import OPSET, QONNX, Builder, tensor_type
+    from symfx.export.operators import translate
+    from symfx.export.quantizers import quantizer
 
     def info(name: str, dtype: str, shape: Sequence[int]) -> Any:
         return helper.make_tensor_value_info(name, tensor_type(dtype), list(map(int, shape)))

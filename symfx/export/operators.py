@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from symfx import ops
+from symfx.export.builder import Builder
+from symfx.export.quantizers import binade, power_of_two
 from symfx.graph import Apply, Constant
-
-from .builder import Builder
-from .quantizers import binade, power_of_two
 
 ELEMENTWISE = {
     **{name: name.title() for name in "add sub mul pow neg abs sqrt exp log sin cos tan".split()},

@@ -11,9 +11,8 @@ from typing import Any
 
 from onnx import helper
 
+from symfx.export.builder import OPSET, QONNX, Builder
 from symfx.formats import Binary, FixedPoint, Float, Format, SharedScale
-
-from .builder import OPSET, QONNX, Builder
 
 MODES = {"even": "ROUND", "away": "HALF_UP", "zero": "DOWN", "up": "CEIL", "down": "FLOOR"}
 

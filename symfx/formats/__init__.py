@@ -4,12 +4,12 @@ Formats are immutable values, and `bits` always counts the sign. Rounding keeps 
 once, and lets NaN through.
 """
 
-from .accumulator import Accumulator
-from .base import ROUNDINGS, Format
-from .fixed import RANGE_LIMIT, Binary, DynamicFixed, Fixed, FixedPoint, Ternary
-from .floats import Float, float_format
-from .names import NAMES, number_format
-from .scaled import MX, Scaled, SharedScale
+from symfx.formats.accumulator import Accumulator
+from symfx.formats.base import ROUNDINGS, Format
+from symfx.formats.fixed import RANGE_LIMIT, Binary, DynamicFixed, Fixed, FixedPoint, Ternary
+from symfx.formats.floats import Float, float_format
+from symfx.formats.names import NAMES, number_format
+from symfx.formats.scaled import MX, Scaled, SharedScale
 
 __all__ = [
     "MX", "NAMES", "RANGE_LIMIT", "ROUNDINGS", "Accumulator", "Binary", "DynamicFixed", "Fixed",

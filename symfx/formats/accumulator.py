@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from symfx.checks import check_choice, check_integer
+from symfx.formats.base import described
 from symfx.ir.scalar import Scalar, apply, clamp
-
-from .base import described
+from symfx.util.checks import check_choice, check_integer
 
 
 @dataclass(frozen=True)

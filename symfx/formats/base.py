@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from symfx.dtypes import Array
 from symfx.graph import Constant, TensorType, Variable, toposort
 from symfx.ir.elementary import round_away
 from symfx.ir.scalar import Scalar, apply, const, select
+from symfx.util.dtypes import Array
 
 _DETERMINISTIC: dict[str, Callable[[Scalar], Scalar]] = {
     "even": partial(apply, "rint"),

@@ -9,12 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from symfx.checks import check_choice, check_integer
-from symfx.dtypes import Array
+from symfx.formats.base import ROUNDINGS, Format, container, described, to_integer
 from symfx.ir.elementary import just_under_half, power_of_two
 from symfx.ir.scalar import Scalar, apply, clamp, const, select
-
-from .base import ROUNDINGS, Format, container, described, to_integer
+from symfx.util.checks import check_choice, check_integer
+from symfx.util.dtypes import Array
 
 RANGE_LIMIT = 90
 """Moving ranges stay within ±90 bits, so that every scale is a normal float32."""

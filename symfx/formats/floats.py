@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from symfx.checks import check_choice, check_integer
-from symfx.dtypes import Array
+from symfx.formats.base import ROUNDINGS, Format, container, described, to_integer
 from symfx.ir.elementary import exponent_of, power_of_two
 from symfx.ir.scalar import Scalar, apply, clamp, const, select
-
-from .base import ROUNDINGS, Format, container, described, to_integer
+from symfx.util.checks import check_choice, check_integer
+from symfx.util.dtypes import Array
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from symfx.checks import check_choice
-
-from .base import Format
-from .fixed import Binary, Fixed, Ternary
-from .floats import NAMED
-from .scaled import MX, Scaled, SharedScale
+from symfx.formats.base import Format
+from symfx.formats.fixed import Binary, Fixed, Ternary
+from symfx.formats.floats import NAMED
+from symfx.formats.scaled import MX, Scaled, SharedScale
+from symfx.util.checks import check_choice
 
 NAMES: dict[str, Format] = {
     **NAMED,

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from symfx.checks import check_choice, check_integer
-from symfx.dtypes import Array
+from symfx.formats.base import Format, described
+from symfx.formats.fixed import DynamicFixed, Fixed
+from symfx.formats.floats import Float
 from symfx.ir.scalar import Scalar, clamp, const, evaluate, select
-
-from .base import Format, described
-from .fixed import DynamicFixed, Fixed
-from .floats import Float
+from symfx.util.checks import check_choice, check_integer
+from symfx.util.dtypes import Array
 
 
 class SharedScale(Format):

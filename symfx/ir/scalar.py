@@ -15,8 +15,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from symfx.dtypes import FLOATS, Array
 from symfx.ir.extent import Varying
+from symfx.util.dtypes import FLOATS, Array
 
 
 def from_scipy(name: str) -> Callable[..., Any]:

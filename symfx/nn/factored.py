@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes, ops
+from symfx import ops
 from symfx.graph import Variable
-from symfx.state import SharedVariable, shared
+from symfx.graph.shared import SharedVariable, shared
 from symfx.tensor import identity_like
 from symfx.tensor.expecting import Expect
 from symfx.tensor.slinalg import solve
+from symfx.util import dtypes
 
 Updates = dict[SharedVariable, Variable]
 

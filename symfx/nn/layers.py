@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from symfx import ops
-from symfx.checks import check_integer
-from symfx.dtypes import Array
 from symfx.graph import TensorType, Variable, as_variable
-from symfx.settings import config
-from symfx.state import SharedVariable, shared
-from symfx.streams import RandomStreams, dropout
+from symfx.graph.shared import SharedVariable, shared
+from symfx.tensor.random import RandomStreams, dropout
+from symfx.util.checks import check_integer
+from symfx.util.dtypes import Array
+from symfx.util.settings import config
 
 Shape = tuple[int, ...]
 """Of one example."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from symfx import ops
 from symfx.graph import Variable, as_variable
-from symfx.streams import RandomStreams
 from symfx.tensor.expecting import Expect
+from symfx.tensor.random import RandomStreams
 
 
 def gaussian_dropout(x: Any, rng: RandomStreams, std: Any = 1.0, active: Any = True) -> Variable:

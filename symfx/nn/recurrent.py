@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from symfx import dtypes, ops
+from symfx import ops
 from symfx.graph import Variable, as_variable
 from symfx.tensor import flip, pad
 from symfx.tensor.expecting import Expect
 from symfx.tensor.nnet.images import inside
+from symfx.util import dtypes
 
 
 def _blocks(z: Variable, count: int) -> list[Variable]:

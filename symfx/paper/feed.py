@@ -8,7 +8,7 @@ import numpy as np
 
 import symfx as sx
 from symfx.data import Dataset
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 
 class Feed:

@@ -12,8 +12,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from symfx.files import atomic
 from symfx.paper.training import Epoch
+from symfx.util.files import atomic
 
 Line = tuple[Sequence[float], Sequence[float | None]]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from symfx.dtypes import Array
+from symfx.util.dtypes import Array
 
 MOMENTUM = 0.5, 0.7
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from symfx.data import Dataset
-from symfx.files import write_text
 from symfx.paper.tasks import Settings
 from symfx.paper.training import Epoch, Run
-from symfx.tables import markdown
-from symfx.untrusted import read_json
+from symfx.util.files import write_text
+from symfx.util.tables import markdown
+from symfx.util.untrusted import read_json
 
 VERSION = 1  # of result.json
 Result = dict[str, Any]

@@ -15,14 +15,16 @@ import numpy as np
 from tqdm import tqdm
 
 import symfx as sx
-from symfx import checkpoint, codegen, files
+from symfx import codegen
+from symfx.compile import checkpoint
 from symfx.data import Dataset
-from symfx.dtypes import Array
 from symfx.paper import protocol
 from symfx.paper.feed import Feed
 from symfx.paper.model import Network
 from symfx.paper.tasks import TASKS, Settings
 from symfx.parallel import Ranks
+from symfx.util import files
+from symfx.util.dtypes import Array
 
 CHECK_STEPS = 100  # between looks for NaN, each of which waits for the device
 SAVE_SECONDS = 600  # between checkpoints within a long epoch

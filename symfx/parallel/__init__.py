@@ -4,8 +4,7 @@ Every rank holds the whole state, and is called with the whole batch. The compil
 part of the work, so a function means the same on any number of ranks.
 """
 
-from .marking import divided
-from .plan import DividedPlan
-from .ranks import RankError, Ranks, world
+from symfx.parallel.marking import divided
+from symfx.parallel.ranks import RankError, Ranks, world
 
-__all__ = ["DividedPlan", "RankError", "Ranks", "divided", "world"]
+__all__ = ["RankError", "Ranks", "divided", "world"]

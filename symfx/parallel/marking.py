@@ -8,7 +8,7 @@ from typing import Any
 
 from symfx import ops
 from symfx.graph import Variable
-from symfx.rewrite import Graph
+from symfx.graph.rewrite import Graph
 
 
 def divided(graph: Graph, parallel: Any) -> Graph:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx import launcher, ops
-from symfx.dtypes import Array
+from symfx import ops
+from symfx.util import mpi_env
+from symfx.util.dtypes import Array
 
 SMALL = 1 << 14  # bytes, below which a message costs more than its contents
 
@@ -44,9 +45,9 @@ def _mpi() -> Any:
         raise RankError(
             f"an MPI job needs mpi4py and an MPI library: pip install 'symfx[mpi]' ({error})"
         ) from None
-    if launcher.launched() and launcher.size() and MPI.COMM_WORLD.size == 1:
+    if mpi_env.launched() and mpi_env.size() and MPI.COMM_WORLD.size == 1:
         raise RankError(
-            f"mpiexec started {launcher.size()} ranks, but mpi4py sees one: "
+            f"mpiexec started {mpi_env.size()} ranks, but mpi4py sees one: "
             "it uses another MPI library than this mpiexec's"
         )
     report = sys.excepthook
@@ -62,7 +63,7 @@ def _mpi() -> Any:
 
 def world(comm: Any = None) -> Ranks | None:
     """The ranks of a communicator, or of the whole job. None if this process works alone."""
-    if comm is None and not launcher.launched() and "mpi4py.MPI" not in sys.modules:
+    if comm is None and not mpi_env.launched() and "mpi4py.MPI" not in sys.modules:
         return None
     comm = _mpi().COMM_WORLD if comm is None else comm
     if not isinstance(comm, _mpi().Intracomm):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from symfx.dtypes import Array
+from symfx.graph.shared import SharedVariable, set_values
 from symfx.precision.site import Site
-from symfx.state import SharedVariable, set_values
+from symfx.util.dtypes import Array
 
 
 class Calibration:

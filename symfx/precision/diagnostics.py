@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.dtypes import Array
 from symfx.formats import FixedPoint, Format, SharedScale
 from symfx.graph import Apply, Variable
-from symfx.rewrite import Graph
+from symfx.graph.rewrite import Graph
+from symfx.util.dtypes import Array
 
 
 class Sample(NamedTuple):

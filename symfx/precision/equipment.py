@@ -9,12 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from symfx import ops
-from symfx.dtypes import FLOATS
 from symfx.formats import MX, Float, Scaled
 from symfx.graph import Apply, TensorType, Variable, toposort
+from symfx.graph.rewrite import Graph, remake
+from symfx.graph.shared import History, SharedVariable, Transient
 from symfx.precision.placement import Placement
-from symfx.rewrite import Graph, remake
-from symfx.state import History, SharedVariable, Transient
+from symfx.util.dtypes import FLOATS
 
 STREAM = 2**31  # Philox's counter word for rounding; random variables count up from 0
 ODD = np.array([0x9E3779B9, 0x85EBCA6B], "uint32")

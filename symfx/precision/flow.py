@@ -7,10 +7,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.dtypes import FLOATS
 from symfx.graph import Apply, Constant, Variable, operands, producer
-from symfx.rewrite import Graph, value_inputs
-from symfx.state import SharedVariable
+from symfx.graph.rewrite import Graph, value_inputs
+from symfx.graph.shared import SharedVariable
+from symfx.util.dtypes import FLOATS
 
 Edge = tuple[Apply, int]
 """One input of a node."""

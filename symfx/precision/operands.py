@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from symfx import ops
 from symfx.formats import MX, Format, Scaled
 from symfx.graph import Apply, Variable, operands, producer
+from symfx.graph.rewrite import Graph, merging, remake
 from symfx.precision.site import Site, site_of
-from symfx.rewrite import Graph, merging, remake
 
 
 def depends_on_edge(format: Format | None) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from symfx import ops
 from symfx.graph import Apply, Variable
+from symfx.graph.rewrite import value_inputs
+from symfx.graph.shared import SharedVariable
 from symfx.precision.flow import Flow, is_float_state, is_view
-from symfx.rewrite import value_inputs
-from symfx.state import SharedVariable
 
 
 class Optimiser:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from symfx import ops
-from symfx.dtypes import FLOATS
 from symfx.graph import Apply, Variable, producer
+from symfx.graph.rewrite import Graph, Substitution, rebuild, remake
+from symfx.graph.shared import SharedVariable
 from symfx.precision.flow import Edge, Flow, is_float_state, rounded_by
-from symfx.precision.layers import Layers, Spot
 from symfx.precision.operands import move_to_edges
 from symfx.precision.optimiser import Optimiser
 from symfx.precision.policy import Precision
+from symfx.precision.roles import Layers, Spot
 from symfx.precision.site import Meter, Site, site_of
-from symfx.rewrite import Graph, Substitution, rebuild, remake
-from symfx.state import SharedVariable
+from symfx.util.dtypes import FLOATS
 
 
 class NoMatchError(ValueError):

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from symfx.checks import check_choice, check_integer
 from symfx.formats import Accumulator, DynamicFixed, Float, Format, SharedScale
 from symfx.graph import TensorType, Variable
-from symfx.planning.plan import Options
-from symfx.planning.program import Program
+from symfx.graph.rewrite import Graph
+from symfx.graph.shared import SharedVariable
 from symfx.precision.calibration import Calibration
 from symfx.precision.report import report
 from symfx.precision.site import Site
-from symfx.rewrite import Graph
-from symfx.state import SharedVariable
+from symfx.runtime.plan import Options
+from symfx.runtime.program import Program
+from symfx.util.checks import check_choice, check_integer
 
 Choice = Format | str | None
 

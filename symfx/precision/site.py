@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes, ops
-from symfx.dtypes import Array
+from symfx import ops
 from symfx.formats import RANGE_LIMIT, DynamicFixed, FixedPoint, Format, SharedScale
 from symfx.graph import Apply, Variable
+from symfx.graph.shared import SharedVariable, Width, shared
 from symfx.ir import scalar
 from symfx.precision.diagnostics import Sample
-from symfx.state import SharedVariable, Width, shared
+from symfx.util import dtypes
+from symfx.util.dtypes import Array
 
 
 class Meter:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.dtypes import FLOATS
 from symfx.graph import Variable, toposort
 from symfx.precision import Precision
 from symfx.precision.flow import rounded_by
+from symfx.util.dtypes import FLOATS
 
 Width = str | int
 """The name of a site, or the bits of a tensor that no site rounds."""

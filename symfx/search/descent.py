@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .record import MULTIPLIED, STORED, Search, Widths
+from symfx.search.record import MULTIPLIED, STORED, Search, Widths
 
 WORTH = 0.02  # of the bit-operations: the least share for which a layer gets a width of its own
 

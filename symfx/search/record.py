@@ -11,13 +11,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from symfx import files, untrusted
-from symfx.checkpoint import CheckpointError
+from symfx.compile.checkpoint import CheckpointError
 from symfx.formats import Format
 from symfx.precision import Precision
-from symfx.tables import markdown
-
-from .costs import Workload
+from symfx.search.costs import Workload
+from symfx.util import files, untrusted
+from symfx.util.tables import markdown
 
 VERSION = 1
 MULTIPLIED = "weights", "activations", "gradients", "inputs"

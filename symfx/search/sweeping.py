@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from symfx import files, untrusted
-from symfx.checkpoint import CheckpointError
-
-from .workers import Where, Workers
+from symfx.compile.checkpoint import CheckpointError
+from symfx.search.workers import Where, Workers
+from symfx.util import files, untrusted
 
 VERSION = 1
 

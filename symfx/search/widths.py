@@ -10,14 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from symfx.checks import check_integer
 from symfx.formats import DynamicFixed, Format
 from symfx.precision import Precision
-
-from .costs import Workload, workload_of
-from .descent import upcoming
-from .record import MULTIPLIED, STORED, Search, Trial, Widths
-from .workers import Where, Workers
+from symfx.search.costs import Workload, workload_of
+from symfx.search.descent import upcoming
+from symfx.search.record import MULTIPLIED, STORED, Search, Trial, Widths
+from symfx.search.workers import Where, Workers
+from symfx.util.checks import check_integer
 
 Score = Callable[[Precision | None], float]
 

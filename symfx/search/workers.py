@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from symfx import codegen
-from symfx.checks import check_integer
+from symfx.util.checks import check_integer
 
 Where = Executor | int | str | None
 RESTARTS = 3  # of local processes, without a trial finishing in between

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes, ops
-from symfx.checks import check_choice
+from symfx import ops
 from symfx.graph import Variable, as_variable
+from symfx.util import dtypes
+from symfx.util.checks import check_choice
 
 __all__ = [
     "compress", "diag", "diagonal", "eye", "fill", "flip", "horizontal_stack", "identity_like",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from symfx import dtypes, ops
+from symfx import ops
 from symfx.graph import Variable, as_variable
+from symfx.util import dtypes
 
 
 class Expect:

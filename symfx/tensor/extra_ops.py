@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from symfx import ops
-from symfx.checks import check_integer
 from symfx.graph import Variable, as_variable
 from symfx.ops import cumprod, cumsum, searchsorted, squeeze
 from symfx.tensor.arranging import along, compress, identity_like, repeat
+from symfx.util.checks import check_integer
 
 __all__ = [
     "bincount", "compress", "cumprod", "cumsum", "diff", "fill_diagonal", "repeat", "searchsorted",

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from symfx import dtypes, ops
-from symfx.checks import check_choice
+from symfx import ops
 from symfx.graph import Variable, as_variable
 from symfx.tensor.arranging import pad
 from symfx.tensor.expecting import Expect
+from symfx.util import dtypes
+from symfx.util.checks import check_choice
 
 __all__ = ["batched_complex_dot", "conv2d_fft", "irfft", "rfft"]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from symfx import dtypes
 from symfx.graph import Constant, Shape, TensorType, Variable, as_variable
+from symfx.util import dtypes
 
 SHAPES: dict[str, Shape] = {
     "scalar": (),

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from symfx import dtypes, ops
+from symfx import ops
 from symfx.graph import Variable, as_variable
 from symfx.tensor.expecting import Expect
+from symfx.util import dtypes
 
 __all__ = ["solve"]
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, toposort
-from symfx.inspection.profiling import Launch
+from symfx.graph.rewrite import Graph, shown_inputs, value_inputs
+from symfx.graph.shared import SharedVariable
+from symfx.inspection.profile import Launch
 from symfx.precision.diagnostics import Sample
 from symfx.precision.report import notes
 from symfx.precision.site import Site
-from symfx.rewrite import Graph, shown_inputs, value_inputs
-from symfx.state import SharedVariable
 
 Item = dict[str, Any]
 MOST_SAMPLES = 200  # of each site; a longer history is thinned

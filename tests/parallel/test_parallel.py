@@ -15,6 +15,7 @@ import pytest
 import symfx as sx
 import symfx.tensor as T
 from symfx.cli import main
+from symfx.compile.checkpoint import read_extra
 
 from tools.support import TOOLS, environment, python, vgpu, write_table
 
@@ -101,7 +102,7 @@ def test_a_dead_rank_ends_the_job_and_fewer_ranks_resume_it(capsys):
         assert process.wait(60) != 0
     time.sleep(0.5)
     assert [x for x in ranks if x.is_running() and x.status() != "zombie"] == []
-    assert 1 < len(sx.checkpoint.read_extra("c.npz")["progress"]["history"]) < 13
+    assert 1 < len(read_extra("c.npz")["progress"]["history"]) < 13
     resumed = json.loads(finished(2, "-m", "symfx", *words, "--checkpoint", "c.npz", "--out", "o"))
     assert main(words) == 0
     alone = json.loads(capsys.readouterr().out)

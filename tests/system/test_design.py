@@ -1,50 +1,35 @@
 """The shape of the source."""
 
-import ast
+import shutil
 
-import networkx as nx
+from tools.support import ROOT, python
 
-from tools.support import ROOT
-
-FILES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts)
-    .removeprefix("symfx.")
-    .removesuffix(".__init__"): path
-    for folder in ("symfx", "ops", "codegen")
-    for path in (ROOT / folder).rglob("*.py")
-}
+FILES = [path for folder in ("symfx", "ops", "codegen") for path in (ROOT / folder).rglob("*.py")]
 
 
-def imported(name, path):
-    """With the imports inside functions, but without those that only type checkers make."""
-    package = name.split(".")[: None if path.stem == "__init__" else -1]
-    tree = ast.parse(path.read_text("utf-8"))
-    tree.body = [x for x in tree.body if "TYPE_CHECKING" != ast.unparse(getattr(x, "test", x))]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.removeprefix("symfx.") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("symfx")):
-            parts = (node.module or "").split(".")
-            parts = package[: len(package) + 1 - node.level] + parts if node.level else parts[1:]
-            module = ".".join(filter(None, parts))
-            own = (f"{module}.{alias.name}".lstrip(".") for alias in node.names)
-            yield from (full if full in FILES else module for full in own)
+def linted(folder, planted=""):
+    """What import-linter says of the source, laid out as it is when it is installed."""
+    package = shutil.copytree(ROOT / "symfx", folder / "symfx")
+    for name in ("ops", "codegen"):
+        shutil.copytree(ROOT / name, package / name)
+    (package / "ops" / "planted.py").write_text(planted)
+    program = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+    return python("-c", program, ROOT / "pyproject.toml", "--no-cache", cwd=folder)
 
 
-def test_imports_run_one_way():
-    modules = nx.DiGraph(
-        (name, other)
-        for name, path in FILES.items()
-        for other in imported(name, path)
-        if other in FILES
-    )
-    packages = nx.DiGraph([name.split(".")[0] for name in edge] for edge in modules.edges)
-    packages.remove_edges_from(list(nx.selfloop_edges(packages)))
-    for graph in (modules, packages):
-        assert [part for part in nx.strongly_connected_components(graph) if len(part) > 1] == []
-    for lower, upper in [("graph", "ops"), ("ops", "codegen"), ("codegen", "compile")]:
-        assert nx.has_path(packages, upper, lower)
+def test_imports_run_one_way(tmp_path):
+    result = linted(tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_an_import_in_the_wrong_direction_is_named(tmp_path):
+    result = linted(tmp_path, planted="import symfx.passes.stabilise")
+    assert result.returncode and "symfx.ops.planted -> symfx.passes.stabilise" in result.stdout
+
+
+def test_few_modules_are_loose():
+    assert len(list((ROOT / "symfx").glob("*.py"))) <= 6
 
 
 def test_no_file_is_long():
-    assert [name for name, path in FILES.items() if path.read_bytes().count(b"\n") > 500] == []
+    assert [path for path in FILES if path.read_bytes().count(b"\n") > 500] == []

@@ -19,11 +19,8 @@ PAGES = [
 
 
 def test_docstrings():
-    results = [
-        doctest.testmod(sys.modules[name])
-        for name in list(sys.modules)
-        if name.startswith("symfx.")
-    ]
+    modules = {module for name, module in sys.modules.items() if name.startswith("symfx.")}
+    results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
 

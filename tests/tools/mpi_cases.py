@@ -16,7 +16,7 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import nn, ops, optim
 from symfx.graph import toposort
-from symfx.planning.accumulating import AccumulatorError
+from symfx.passes.accumulators import AccumulatorError
 from symfx.precision.placement import NoMatchError
 
 import fuzz

@@ -35,8 +35,8 @@ DOCUMENTED = {
 COMPILERS_OWN = ("symfx.codegen", "symfx.ir.scalar.Scalar", "symfx.ops", "symfx.parallel")
 EXTENSION_POINTS = ("symfx.ops.base.Primitive", "symfx.ops.base.Pointwise")
 
-# These modules need an extra, run a command, or lie deep within a target.
-SKIPPED = ("symfx.codegen.", "symfx.export.", "symfx._checkout", "symfx.tests", "symfx.setup")
+# These modules lie deep within a target, need an extra, or exist only in a checkout.
+SKIPPED = ("symfx.codegen.", "symfx.export.", "symfx._checkout", "symfx.setup", "symfx.symfx")
 
 
 def module_paths():

@@ -15,7 +15,6 @@ from symfx.ops import (
     softplus,
     softsign,
 )
-from symfx.streams import dropout
 from symfx.tensor.nnet import abstract_conv, blocksparse, bn, ctc
 from symfx.tensor.nnet.abstract_conv import conv2d
 from symfx.tensor.nnet.images import (
@@ -27,6 +26,7 @@ from symfx.tensor.nnet.images import (
 )
 from symfx.tensor.nnet.outputs import crossentropy_softmax_argmax_1hot_with_bias, h_softmax
 from symfx.tensor.nnet.units import lwta, nan_to_zero, stdp
+from symfx.tensor.random import dropout
 
 __all__ = [
     "abstract_conv", "binary_crossentropy", "blocksparse", "bn", "categorical_crossentropy",

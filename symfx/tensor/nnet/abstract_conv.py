@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from symfx import ops
-from symfx.backprop import differentiate
+from symfx.autodiff.backprop import differentiate
 from symfx.graph import Variable
 from symfx.ops import conv3d, conv3d_grad_wrt_inputs, conv3d_grad_wrt_weights
 from symfx.tensor.arranging import pad

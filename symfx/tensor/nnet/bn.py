@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from symfx import ops
-from symfx.checks import check_choice
 from symfx.graph import Variable, as_variable
+from symfx.util.checks import check_choice
 
 __all__ = ["batch_normalization_test", "batch_normalization_train"]
 

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from symfx import ops
-from symfx.checks import check_integer
 from symfx.graph import Variable
 from symfx.tensor.arranging import pad, repeat
 from symfx.tensor.expecting import Expect
+from symfx.util.checks import check_integer
 
 
 def inside(expect: Expect, sizes: Any) -> Variable:

@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from symfx import ops
-from symfx.checks import check_integer
 from symfx.graph import Variable, as_variable
 from symfx.tensor.arranging import pad
 from symfx.tensor.contractions import einsum
 from symfx.tensor.expecting import Expect
 from symfx.tensor.nnet.abstract_conv import patches
+from symfx.util.checks import check_integer
 
 
 def lwta(x: Any, size: int) -> Variable:

@@ -1,0 +1,99 @@
+"""The loops around a kernel's scalar code."""
+
+from __future__ import annotations
+
+import math
+
+from symfx.ir.extent import marks
+from symfx.ir.index import extent, neutral
+from symfx.ir.scalar import Scalar
+from symfx.util.dtypes import in_memory
+
+from ..emitter import Parameter, Routine
+from ..kernel import Kernel, find, reads_across, stride
+from .emitter import CpuWriter, pieces
+from .matmul import Product
+
+LINE = 2048  # results that a reduction over rows holds at a time
+LARGE, FAR, STRIP = 2**16, 64, 16  # in elements
+
+
+def routine_for(kernel: Kernel, threads: int) -> Routine:
+    if kernel.call:
+        parameters = [Parameter(f"x{i}", "uint8", x) for i, x in enumerate(kernel.call.buffers)]
+        return Routine(
+            parameters, ["pass  # the executable calls the user's kernel"], 1, 0, kernel.label
+        )
+    w = CpuWriter(kernel)
+    if (along := _transposed_axis(kernel)) is not None:
+        return _strips(w, along)
+    if kernel.anchor is None or (kernel.anchor.op == "fold" and not reads_across(kernel)):
+        return _loops(w)
+    return _columns(w, threads) if kernel.anchor.op == "fold" else Product(w, threads).routine()
+
+
+def _loops(w: CpuWriter) -> Routine:
+    kernel = w.kernel
+    outer = kernel.axes[:1]
+    with w.loops([*kernel.serial, *kernel.axes], dict.fromkeys(outer, "start, stop")):
+        if kernel.anchor is not None:
+            w.bind(kernel.anchor, w.fold(kernel.anchor, any_order=not kernel.ordered))
+        w.effects()
+    return w.finish(math.prod(map(extent, outer)))
+
+
+def _transposed_axis(kernel: Kernel) -> Scalar | None:
+    """The axis along which a large kernel's loads are adjacent, if they are far apart along its last."""
+    if kernel.anchor is not None or kernel.serial or kernel.size < LARGE or len(kernel.axes) < 2:
+        return None
+    *outer, last = kernel.axes
+    far = [x.args[0] for x in find("load", kernel.values) if stride(x.args[0], last) >= FAR]
+    fitting = (axis for axis in outer if far and all(stride(x, axis) == 1 for x in far))
+    return (
+        next(fitting, None)
+        if extent(last) % STRIP == 0 and not any(marks([extent(last)]))
+        else None
+    )
+
+
+def _strips(w: CpuWriter, along: Scalar) -> Routine:
+    """The last axis goes in strips, so that each cache line is used up while it is at hand."""
+    *outer, last = w.kernel.axes
+    spans = {outer[0]: "start, stop"}
+    with w.loops([axis for axis in outer if axis is not along], spans):
+        with w.block(f"for strip in range({extent(last) // STRIP}):"), w.loops([along], spans):
+            with w.block(f"for j in range({STRIP}):"):
+                w.bind(last, f"strip * {STRIP} + j")
+                w.effects()
+    return w.finish(extent(outer[0]))
+
+
+def _columns(w: CpuWriter, threads: int) -> Routine:
+    """A reduction whose terms lie in successive rows: a line of totals advances a row at a time."""
+    anchor, (*outer, last) = w.kernel.anchor, w.kernel.axes
+    assert anchor is not None
+    (term,), (kind, over) = anchor.args, anchor.attr
+    lines = math.prod(map(extent, outer))
+    across, length = pieces(extent(last), LINE, lines, threads, 16)
+    w.workspace("totals", in_memory(anchor.dtype), length)
+    is_bool = anchor.dtype == "bool"
+    total, store = (
+        "totals[j]" + " != 0" * is_bool,
+        "totals[j] = " + ("uint8({})" if is_bool else "{}"),
+    )
+    w.argument("across", across)
+    w.argument("length", length)
+    with w.block("for unit in range(start, stop):"):
+        w.bind_flat(outer, "quotient(unit, across)")
+        w.line("first = remainder(unit, across) * length")
+        w.line(f"width = smaller(length, {w.number(extent(last))} - first)")
+        with w.block("for j in range(width):"):
+            w.line(store.format(w.value(neutral(kind, anchor.dtype))))
+        with w.loops(over, prefix="k"), w.block("for j in range(width):"):
+            w.bind(last, "first + j")
+            w.line(store.format(w.combined(kind, total, term)))
+        with w.block("for j in range(width):"):
+            w.bind(last, "first + j")
+            w.bind(anchor, total, "total")
+            w.effects()
+    return w.finish(lines * across)

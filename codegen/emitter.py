@@ -1,0 +1,263 @@
+"""Printing the scalar IR as Numba source, for both targets.
+
+Each expression is printed once, in the outermost block where it can be. Users' names never reach
+the code, so equal kernels have equal source and compile once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from symfx.graph import Variable
+from symfx.ir.extent import Varying
+from symfx.ir.index import COMBINE, extent, neutral, variable
+from symfx.ir.scalar import COMPARISONS, Scalar
+from symfx.util.dtypes import SIGNED, in_memory
+
+from .kernel import Kernel
+
+INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "and": "&", "or": "|",
+    "xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+
+
+class Parameter(NamedTuple):
+    """A pointer to a buffer's `dtype`; or, if that is None, an int64 value."""
+
+    name: str
+    dtype: str | None
+    value: Variable | int
+
+
+class Routine(NamedTuple):
+    """A kernel's code. It is to be run for each of `units` independent pieces of work."""
+
+    parameters: list[Parameter]
+    body: list[str]
+    units: int
+    scratch: int  # bytes
+    label: str
+    setup: str = ""  # source that goes before the definition
+
+    def define(self, name: str, first: str, decorator: str = "") -> str:
+        names = ", ".join([first, *(parameter.name for parameter in self.parameters)])
+        return "".join(
+            [
+                self.setup,
+                decorator,
+                f"def {name}({names}):\n",
+                *(f"    {line}\n" for line in self.body),
+            ]
+        )
+
+    @property
+    def comment(self) -> str:
+        """What the routine computes, and on what. Users' names are escaped."""
+        bound = (
+            f"{name}={value.name or ''}{list(value.extents)}"
+            for name, _, value in self.parameters
+            if isinstance(value, Variable)
+        )
+        return "".join(f"# {ascii(line)[1:-1]}\n" for line in (self.label, " ".join(bound)))
+
+
+@dataclass
+class Block:
+    lines: list[str] = field(default_factory=list)
+    names: dict[Scalar, str] = field(default_factory=dict)
+
+
+class Writer:
+    """`calls` lists the float operations that the target wants as calls, not as operators."""
+
+    def __init__(self, kernel: Kernel, calls: Sequence[str] = ()) -> None:
+        self.kernel, self.calls = kernel, calls
+        self.blocks = [Block()]
+        self.parameters: list[Parameter] = []
+        self._known: dict[object, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._written = set(kernel.written)
+        if kernel.gate is not None:
+            with self.block(f"if {self.buffer(kernel.gate)}[0]:"):
+                self.line("return")
+        self.totals = [self.fresh("count" if t.counts else "peak") for t in kernel.tallies]
+        for total in self.totals:
+            self.line(f"{total} = int32(0)")
+
+    def routine(self, units: int, scratch: int = 0) -> Routine:
+        return Routine(self.parameters, self.blocks[0].lines, units, scratch, self.kernel.label)
+
+    def fresh(self, prefix: str) -> str:
+        self._counts[prefix] += 1
+        return f"{prefix}{self._counts[prefix] - 1}"
+
+    def line(self, *lines: str) -> None:
+        self.blocks[-1].lines += lines
+
+    def argument(self, name: str, value: int, dtype: str | None = None) -> str:
+        self.parameters.append(Parameter(name, dtype, value))
+        return name
+
+    def number(self, n: int) -> str:
+        if not isinstance(n, Varying):
+            return str(n)
+        if n not in self._known:
+            self._known[n] = self.argument(self.fresh("n"), n)
+        return self._known[n]
+
+    def buffer(self, x: Variable, dtype: str | None = None) -> str:
+        if x not in self._known:
+            self._known[x] = self.fresh("out" if x in self._written else "in")
+            element = dtype or in_memory(x.dtype)
+            self.parameters.append(Parameter(self._known[x], element, x))
+        return self._known[x]
+
+    @contextmanager
+    def block(self, header: str, names: Mapping[Scalar, str] = {}) -> Iterator[None]:
+        """An indented block, in which `names` stand for loops or anchors.
+
+        Without a header, it is only a scope for them.
+        """
+        self.blocks.append(Block(names=dict(names)))
+        yield
+        lines = self.blocks.pop().lines
+        self.line(*([header, *(f"    {line}" for line in lines)] if header else lines))
+
+    def bind(self, value: Scalar, text: str, prefix: str = "i") -> str:
+        """Say what a loop or an anchor is, for the rest of the current block."""
+        name = self.blocks[-1].names[value] = text if text.isidentifier() else self.fresh(prefix)
+        if name != text:
+            self.line(f"{name} = {text}")
+        return name
+
+    def bind_flat(self, axes: Sequence[Scalar], flat: str) -> None:
+        """Bind nested loops to the digits of one index."""
+        for i, axis in enumerate(axes):
+            stride = self.number(math.prod(map(extent, axes[i + 1 :])))
+            digit = flat if stride == "1" else f"quotient({flat}, {stride})"
+            self.bind(axis, f"remainder({digit}, {self.number(extent(axis))})" if i else digit)
+
+    @contextmanager
+    def loops(
+        self, axes: Sequence[Scalar], spans: Mapping[Scalar, str] = {}, prefix: str = "i"
+    ) -> Iterator[None]:
+        """Nested loops, over their extents unless `spans` gives the arguments of `range`."""
+        with ExitStack() as stack:
+            for axis in axes:
+                name, span = self.fresh(prefix), spans.get(axis) or self.number(extent(axis))
+                stack.enter_context(self.block(f"for {name} in range({span}):", {axis: name}))
+            yield
+
+    def combined(self, kind: str, total: str, term: Scalar) -> str:
+        """The next value of a fold's running `total`."""
+        if kind == "steps":
+            self.blocks[-1].names.update((x, total) for x in term.free if x.op == "total")
+            return self.value(term)
+        running = variable("total", term.dtype)
+        self.blocks[-1].names[running] = total
+        return self.value(COMBINE[kind](running, term))
+
+    def effects(self) -> None:
+        """Compute, store and count one iteration. Every load comes before the first store."""
+        for value in self.kernel.values:
+            self.value(value)
+        for buffer, address, value, add in self.kernel.stores:
+            target, text = f"{self.buffer(buffer)}[{self.value(address)}]", self.value(value)
+            if value.dtype == "bool":
+                text = f"uint8({target} | {text})" if add else f"uint8({text})"
+            elif add:
+                text = f"{value.dtype}({target} + {text})"
+            self.line(f"{target} = {text}")
+        self.tally()
+
+    def tally(self) -> None:
+        for total, tally in zip(self.totals, self.kernel.tallies, strict=True):
+            self.line(
+                f"{total} = {'count' if tally.counts else 'larger'}({total}, {self.value(tally.value)})"
+            )
+
+    def value(self, root: Scalar) -> str:
+        """Print whatever `root` needs, and return a short expression for it."""
+        stack = [root]
+        while stack:
+            value = stack.pop()
+            if self._name(value) is not None:
+                continue
+            missing = [] if value.op == "fold" else [a for a in value.args if self._name(a) is None]
+            if missing:
+                stack += [value, *reversed(missing)]
+            else:
+                self._print(value)
+        return str(self._name(root))
+
+    def _name(self, value: Scalar) -> str | None:
+        for block in reversed(self.blocks):
+            if value in block.names:
+                return block.names[value]
+        return None
+
+    def _print(self, value: Scalar) -> None:
+        depths = (
+            max(i for i, b in enumerate(self.blocks) if free in b.names) for free in value.free
+        )
+        depth = max(depths, default=0)
+        self.blocks, inner = self.blocks[: depth + 1], self.blocks[depth + 1 :]
+        text = self.fold(value) if value.op == "fold" else self._expression(value)
+        if value.op not in ("const", "affine") and not text.isidentifier():
+            name = self.fresh("t")
+            self.line(f"{name} = {text}")
+            text = name
+        self.blocks[-1].names[value] = text
+        self.blocks += inner
+
+    def fold(self, value: Scalar, any_order: bool = False) -> str:
+        """A reduction as a plain loop."""
+        (term,), (kind, over) = value.args, value.attr
+        total = self.fresh("total")
+        self.line(f"{total} = {self.value(neutral(kind, value.dtype))}")
+        with self.loops(over, prefix="k"):
+            if any_order and kind == "sum" and term.is_float:
+                self.line(f"{total} = add_in_any_order({total}, {self.value(term)})")
+            else:
+                self.line(f"{total} = {self.combined(kind, total, term)}")
+        return total
+
+    def _expression(self, value: Scalar) -> str:
+        op, dtype = value.op, value.dtype
+        if op == "const":
+            number = value.attr.item()
+            return repr(number) if dtype in ("bool", "int64") else f"{dtype}({number!r})"
+        if op == "argument":
+            return self.number(value.attr)
+        args = [str(self._name(arg)) for arg in value.args]
+        if op == "affine":
+            offset, *factors = map(self.number, value.attr)
+            terms = [a if f == "1" else f"{a} * {f}" for a, f in zip(args, factors, strict=True)]
+            return " + ".join(terms + [offset] * (offset != "0"))
+        if op == "load":
+            return f"{self.buffer(value.attr)}[{args[0]}]" + " != 0" * (dtype == "bool")
+        if op in ("bounded", "cast", "view"):
+            return {"bounded": "{1}", "cast": "{0}({1})", "view": "as_{0}({1})"}[op].format(
+                dtype, *args
+            )
+        if op in INFIX and value.args[0].dtype in SIGNED:  # a bare literal is signed too
+            args = [
+                repr(a.attr.item()) if a.op == "const" else t
+                for a, t in zip(value.args, args, strict=True)
+            ]
+        args_apart = [f"({a})" if " " in a or a.startswith("-") else a for a in args]
+        if op in ("neg", "not"):
+            text = f"{'-' if op == 'neg' else 'not ' if dtype == 'bool' else '~'}{args_apart[0]}"
+        elif op in INFIX and not (value.is_float and op in self.calls):
+            text = f" {INFIX[op]} ".join(args_apart)
+        else:
+            return f"{op.replace('abs', 'fabs')}({', '.join(args)})"
+        # Numba computes integers in 64 bits.
+        exact = value.is_float or op in COMPARISONS or dtype in ("bool", "int64")
+        return text if exact else f"{dtype}({text})"

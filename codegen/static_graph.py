@@ -1,0 +1,86 @@
+"""A graph whose shapes are all known: what planning makes, and what the targets compile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from symfx import ops
+from symfx.graph import (
+    Apply,
+    Variable,
+    describe,
+    toposort,
+)
+from symfx.graph.origin import locate
+from symfx.graph.rewrite import Graph, Substitution, Visitor, rebuild
+from symfx.graph.shared import SharedVariable
+
+
+class Guard(NamedTuple):
+    """A boolean tensor that must be false everywhere, or the call commits nothing.
+
+    It then fails; or if the guard protects an `assumption`, it runs again without that.
+    """
+
+    condition: Variable
+    node: Apply | None  # the node that indexes; None for a value that is not finite
+    assumption: str | None = None
+
+    def error(self, suffix: str = "") -> Exception:
+        if self.node is None:
+            return FloatingPointError(f"a result is NaN or infinite{suffix}")
+        assert isinstance(self.node.op, ops.Primitive)
+        error = self.node.op.fault(suffix)
+        locate(error, describe(self.node.op, self.node.inputs), self.node.origin)
+        return error
+
+
+@dataclass(frozen=True)
+class Concrete:
+    """A graph in which every shape is known. Its leaves stand for the keys' values."""
+
+    arguments: Mapping[Variable, Variable]
+    state: Mapping[Variable, SharedVariable]
+    outputs: Sequence[Variable]
+    updates: Mapping[Variable, Variable]
+    guards: Sequence[Guard] = ()
+    ordered: bool = False  # whether every target must add up float terms in the same order
+    fused: bool = True
+
+    @property
+    def roots(self) -> list[Variable]:
+        return [*(guard.condition for guard in self.guards), *self.outputs, *self.updates.values()]
+
+    def rewritten(self, visit: Visitor) -> Concrete:
+        return self.mapped(rebuild(self.roots, visit))
+
+    def substituted(self, better: Mapping[Variable, Variable]) -> Concrete:
+        """With each key replaced by its value, in which earlier keys are replaced too."""
+        new: Substitution = {}
+        for old, value in better.items():
+            new[old] = rebuild([value], replaced=new)[value]
+        return self.mapped(rebuild(self.roots, replaced=new))
+
+    def mapped(self, new: Mapping[Variable, Variable]) -> Concrete:
+        return replace(
+            self,
+            outputs=[new.get(x, x) for x in self.outputs],
+            updates={target: new.get(x, x) for target, x in self.updates.items()},
+            guards=[g._replace(condition=new.get(g.condition, g.condition)) for g in self.guards],
+        )
+
+    def pruned(self, keep: Sequence[Variable] = ()) -> Concrete:
+        """Without the leaves that only their shapes were needed of."""
+        used = {*self.roots, *self.updates, *keep}
+        used.update(x for node in toposort(self.roots) for x in node.inputs)
+        return replace(
+            self,
+            arguments={x: source for x, source in self.arguments.items() if x in used},
+            state={x: source for x, source in self.state.items() if x in used},
+        )
+
+    def as_graph(self) -> Graph:
+        updates = {self.state[target]: value for target, value in self.updates.items()}
+        return Graph(list(self.arguments), self.outputs, updates)

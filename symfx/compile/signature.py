@@ -1,0 +1,151 @@
+"""Checking what `function` is given, and what a compiled function is called with."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from symfx.graph import Constant, Variable, as_variable, operands
+from symfx.graph.replacements import MissingInputError, checked_pairs, checked_updates, replacement
+from symfx.graph.rewrite import Graph, leaves, rebuild
+from symfx.graph.shared import Alias, SharedVariable
+from symfx.util import dtypes
+from symfx.util.checks import check_choice
+from symfx.util.dtypes import Array
+
+
+class UnusedInputError(ValueError):
+    """An input of a function has no effect."""
+
+
+def _checked_inputs(inputs: Any) -> list[Variable]:
+    if not isinstance(inputs, (list, tuple)):
+        raise TypeError(f"inputs must be a list of variables, not {inputs!r}")
+    for x in inputs:
+        if isinstance(x, (SharedVariable, Constant)):
+            raise TypeError(f"{x} has a value, so it cannot be an input; replace it with givens")
+        if not isinstance(x, Variable):
+            raise TypeError(f"inputs must be symbolic variables, not {x!r}")
+    checked_pairs([(x, x) for x in inputs], "inputs")
+    return list(inputs)
+
+
+def build_graph(
+    inputs: Any,
+    outputs: Sequence[Any],
+    updates: Any,
+    givens: Any,
+    no_default_updates: bool | Sequence[Variable],
+    on_unused_input: str,
+) -> Graph:
+    check_choice("on_unused_input", on_unused_input, ("raise", "warn", "ignore"))
+    given = {
+        k: replacement(k, v, "the given for", False) for k, v in checked_pairs(givens, "givens")
+    }
+    parameters = []
+    for x in _checked_inputs(inputs):
+        if x.owner is not None:  # an intermediate value: the graph is cut there
+            if x in given:
+                raise ValueError(f"{x} is both an input and replaced by givens")
+            given[x] = x = x.type(x.name)
+        parameters.append(x)
+
+    new, results = checked_updates(updates), [as_variable(output) for output in outputs]
+    for x in (x for x in (*results, *new.values(), *given.values()) if x.loops):
+        raise ValueError(
+            f"{x} exists only within a step of scan; return it from the step, as an output or update"
+        )
+    read: set[Variable] = set()
+    pending = [*results, *new.values()]
+    frozen = () if isinstance(no_default_updates, bool) else no_default_updates
+    while pending:
+        found = [x for x in leaves(pending, given) if x not in read]
+        read.update(found)
+        pending = []
+        for x in found:
+            if x in given:
+                pending.append(given[x])
+                if x in leaves([given[x]], given):  # as in givens={h: h * 2}
+                    pending += operands(x)
+            elif isinstance(x, SharedVariable) and x.default_update is not None:
+                if no_default_updates is not True and x not in frozen and x not in new:
+                    new[x] = replacement(x, x.default_update, "the default update of", True)
+                    pending.append(new[x])
+
+    for position, x in enumerate(parameters):
+        replaced = x in given and x not in leaves(list(given.values()))
+        if (x not in read or replaced) and on_unused_input != "ignore":
+            message = f"input {position} ({x}) is not used; on_unused_input='ignore' allows that"
+            if on_unused_input == "raise":
+                raise UnusedInputError(message)
+            warnings.warn(message, stacklevel=3)
+    graph = Graph(parameters, results, new, [pair for pair in given.items() if pair[0] in read])
+    return _without_aliases(graph, [x for x in (*read, *new) if isinstance(x, Alias)])
+
+
+def _without_aliases(graph: Graph, aliases: list[Alias]) -> Graph:
+    """Of several updates to one value, the first counts."""
+    if not aliases:
+        return graph
+    graph = graph.mapped(rebuild(graph.roots, replaced={x: x.original for x in aliases}))
+    updates: dict[SharedVariable, Variable] = {}
+    for x, value in graph.updates.items():
+        updates.setdefault(x.original if isinstance(x, Alias) else x, value)
+    return replace(graph, updates=updates)
+
+
+def check_complete(graph: Graph) -> None:
+    inputs = set(graph.inputs)
+    for x in leaves(graph.roots):
+        if not isinstance(x, (SharedVariable, Constant)) and x not in inputs:
+            reader = next((node for node in graph.toposort() if x in node.inputs), None)
+            where = "" if reader is None else f"; {reader.op}, created at {reader.origin}, reads it"
+            raise MissingInputError(f"{x} ({x.type}) is needed, but is not an input{where}")
+
+
+class Binder:
+    """Turns the arguments of a call into arrays of the inputs' types."""
+
+    def __init__(self, inputs: Sequence[Variable], downcast: bool) -> None:
+        self.inputs, self.downcast = inputs, downcast
+        self.types = [(np.dtype(x.dtype), x.ndim, set(x.type.shape) <= {None}) for x in inputs]
+
+    def __call__(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
+        inputs = self.inputs
+        if named:
+            rest = [x.name for x in inputs[len(args) :]]
+            if sorted(named) != sorted(map(str, rest)):
+                raise TypeError(f"expected the arguments {rest} by name, not {list(named)}")
+            args = [*args, *(named[str(name)] for name in rest)]
+        if len(args) != len(inputs):
+            raise TypeError(f"expected {len(inputs)} arguments {list(inputs)}, not {len(args)}")
+        arrays = list(args)
+        for position, (dtype, ndim, any_extents) in enumerate(self.types):
+            value = arrays[position]
+            if type(value) is np.ndarray:
+                if (
+                    value.dtype is dtype
+                    and value.ndim == ndim
+                    and any_extents
+                    and value.flags.carray
+                ):
+                    continue
+            elif not ndim and (
+                type(value) is dtype.type or (type(value) is float and dtype.kind == "f")
+            ):
+                arrays[position] = np.array(value, dtype)
+                continue
+            arrays[position] = self._convert(position, value)
+        return arrays
+
+    def _convert(self, position: int, value: Any) -> Array:
+        x = self.inputs[position]
+        what = f"argument {position} ({x.name})" if x.name else f"argument {position}"
+        array = dtypes.cast_value(value, x.dtype, what, self.downcast)
+        if not x.type.admits(array.shape):
+            raise TypeError(f"{what} must be {x.type}, but has shape {array.shape}")
+        return array

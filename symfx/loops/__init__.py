@@ -1,1 +1,0 @@
-"""Loops: `scan`, its gradient, what moves out of a body, and bodies that the host steps through."""

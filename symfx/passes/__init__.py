@@ -1,0 +1,1 @@
+"""The compiler's transformations from graph to graph. `pipeline.py` gives their order."""

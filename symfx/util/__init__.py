@@ -1,0 +1,1 @@
+"""Small tools that know nothing of graphs: argument checks, dtypes, settings and files."""

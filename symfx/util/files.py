@@ -1,0 +1,71 @@
+"""Writing files so that a reader, or a crash, never meets half of one."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import secrets
+import time
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from symfx.util.dtypes import Array
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` if the block ends well, and otherwise vanishes."""
+    target = path.resolve()  # write through a link, rather than over it
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode())
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """An npz file without pickles, whose keys may be any text."""
+    with atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+
+
+def remove_drafts(path: Path, age: float = 3600) -> None:
+    """Delete what killed processes left of their attempts to write `path`.
+
+    A draft that was written to within `age` seconds may be another process's work in hand.
+    """
+    target = path.resolve()
+    for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.????????.part"):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime >= age:
+                draft.unlink()
+
+
+def to_json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if not isinstance(item, (np.generic, np.ndarray)):
+            raise TypeError(f"only JSON can be saved, which {item!r} is not")
+        return item.tolist()
+
+    return json.dumps(value, default=plain)
