@@ -2,12 +2,21 @@
 
 from .errors import DeviceError, GuardFailed
 from .kernel import Kernel
-from .static_graph import Concrete, Guard
-from .targets import Executable, choose_device, container, executable, free_memory
+from .static_graph import Guard, StaticGraph
+from .targets import (
+    Executable,
+    MatmulInstruction,
+    choose_device,
+    executable,
+    free_memory,
+    matmul_instruction,
+    split_k,
+)
 from .threads import thread_count
 from .work import Stopwatch, Work, work_of
 
 __all__ = [
-    "Concrete", "DeviceError", "Executable", "Guard", "GuardFailed", "Kernel", "Stopwatch", "Work", "choose_device",
-    "container", "executable", "free_memory", "thread_count", "work_of",
+    "DeviceError", "Executable", "Guard", "GuardFailed", "Kernel", "MatmulInstruction",
+    "StaticGraph", "Stopwatch", "Work", "choose_device", "executable", "free_memory",
+    "matmul_instruction", "split_k", "thread_count", "work_of",
 ]  # fmt: skip

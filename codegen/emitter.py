@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from symfx.graph import Variable
-from symfx.ir.extent import Varying
+from symfx.ir.extent import DynamicDim
 from symfx.ir.index import COMBINE, extent, neutral, variable
 from symfx.ir.scalar import COMPARISONS, Scalar
 from symfx.util.dtypes import SIGNED, in_memory
@@ -60,7 +60,7 @@ class Routine(NamedTuple):
     def comment(self) -> str:
         """What the routine computes, and on what. Users' names are escaped."""
         bound = (
-            f"{name}={value.name or ''}{list(value.extents)}"
+            f"{name}={value.name or ''}{list(value.static_shape)}"
             for name, _, value in self.parameters
             if isinstance(value, Variable)
         )
@@ -105,7 +105,7 @@ class Writer:
         return name
 
     def number(self, n: int) -> str:
-        if not isinstance(n, Varying):
+        if not isinstance(n, DynamicDim):
             return str(n)
         if n not in self._known:
             self._known[n] = self.argument(self.fresh("n"), n)

@@ -37,7 +37,7 @@ class Group:
 
 
 def new_buffer(like: Variable) -> Variable:
-    return TensorType(like.dtype, like.extents)(like.name)
+    return TensorType(like.dtype, like.static_shape)(like.name)
 
 
 class Fusion:

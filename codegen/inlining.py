@@ -19,14 +19,14 @@ CHEAP = 24
 
 
 def size(x: Variable) -> int:
-    return math.prod(x.extents)
+    return math.prod(x.static_shape)
 
 
 def footprint(x: Variable) -> tuple[int, ...]:
     """The extents in memory. Each row of a matrix for tensor cores starts on a line of 128 bytes."""
     if x.ndim == 2 and x.dtype == HALF and isinstance(producer(x), ops.Encode):
-        return x.extents[0], x.extents[1] + -x.extents[1] % 64
-    return x.extents
+        return x.static_shape[0], x.static_shape[1] + -x.static_shape[1] % 64
+    return x.static_shape
 
 
 def primitive(node: Apply) -> ops.Primitive:
@@ -52,7 +52,7 @@ def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -
         if isinstance(op, ops.Scan):
             uses.update(node.inputs)
             continue
-        visits = size(node.inputs[0] if op.tallies else y) * op.terms(node)
+        visits = size(node.inputs[0] if op.is_side_reduction else y) * op.terms(node)
         for x in dict.fromkeys(value_inputs(node)):
             uses[x] += uses[y] if op.is_view else 1
             limits = [allowance.get(x, MAX_COST)]
@@ -85,7 +85,7 @@ def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -
             limit = 0 if uses[y] > 1 else allowance.get(y, MAX_COST)
             if size(y) == 1:
                 limit = max(limit, CHEAP)
-            needs_kernel = is_anchor(node) or op.tallies or op.scatters(node)
+            needs_kernel = is_anchor(node) or op.is_side_reduction or op.scatters(node)
             apart = not op.is_view and (cost > limit or not fused)
             if needs_kernel or apart or isinstance(op, ops.Contiguous):
                 stored.add(y)

@@ -9,7 +9,7 @@ from typing import Any
 
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, producer
-from symfx.ir.extent import Varying
+from symfx.ir.extent import DynamicDim
 from symfx.ir.index import Index, Position, Reader, extent, loops, ravel, unravel
 from symfx.ir.scalar import Scalar, const, node, select
 
@@ -64,7 +64,7 @@ class Storage:
 
     def position(self, x: Variable, address: Index) -> Position:
         order = self.orders.get(x, range(x.ndim))
-        digits = unravel(address, [x.extents[axis] for axis in order])
+        digits = unravel(address, [x.static_shape[axis] for axis in order])
         return [digits[order.index(axis)] for axis in range(x.ndim)]
 
 
@@ -87,7 +87,7 @@ class Lowering:
             if not x.varying:
                 return const(x.data.reshape(()), x.dtype)
             if x.dtype == "int64":
-                return const(Varying(x.data.item()), x.dtype)
+                return const(DynamicDim(x.data.item()), x.dtype)
         if x.owner is None or x in self.storage.stored:
             address = self.storage.address(x, at).scalar()
             dtype = x.dtype.replace("float16", "uint16")
@@ -112,18 +112,20 @@ class Lowering:
             effect.buffer if effect.kind == "copy" else effect.domain, self.flat
         )
         if effect.step is not None:
-            row = Index.of(self.read(effect.step, ()), effect.buffer.extents[0])
-            value = self.read(x, unravel(self.flat, x.extents))
+            row = Index.of(self.read(effect.step, ()), effect.buffer.static_shape[0])
+            value = self.read(x, unravel(self.flat, x.static_shape))
             kernel.stores.append(Store(effect.buffer, (row * size(x) + self.flat).scalar(), value))
         elif effect.kind == "scatter":
             apply = effect.node
             readers: list[Reader] = [partial(self.read, x), *self.readers(apply)]
             scatter: ops.Scatter = primitive(apply).scatter(apply, *readers)
             kernel.axes, kernel.serial = scatter.parallel, scatter.serial
-            address = ravel(scatter.target, x.extents).scalar()
+            address = ravel(scatter.target, x.static_shape).scalar()
             kernel.stores.append(Store(effect.buffer, address, scatter.value, scatter.add))
         elif effect.kind == "tally":
-            terms = primitive(effect.node).tally(effect.node, at, *self.readers(effect.node))
+            terms = primitive(effect.node).side_reduction(
+                effect.node, at, *self.readers(effect.node)
+            )
             kernel.tallies += map(Tally, effect.written, terms)
         elif effect.kind == "guard":
             code = select(self.read(x, at), const(effect.code, "int32"), 0)
@@ -137,7 +139,7 @@ class Lowering:
 
     def _own_address(self, x: Variable) -> Index:
         """Of the element being visited."""
-        if footprint(x) == x.extents:
+        if footprint(x) == x.static_shape:
             return self.flat
         return self.storage.address(x, self.storage.position(x, self.flat))
 
@@ -167,7 +169,7 @@ def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variabl
         call = Call(op, tensors, [storage.homes.get(x, x) for x in tensors])
         return Kernel([], [], nodes=[first.node], call=call)
     is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
-    shape = list(first.domain.extents) if is_product else [size(first.domain)]
+    shape = list(first.domain.static_shape) if is_product else [size(first.domain)]
     while True:
         lowering = Lowering(storage, shape)
         for effect in effects:

@@ -38,7 +38,7 @@ def choose_orders(effects: Iterable[Effect], storage: Storage) -> None:
 
 def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
     """The axes by falling stride in the largest buffers read, if those agree."""
-    _, at = loops(x.extents)
+    _, at = loops(x.static_shape)
     loads = find("load", [Lowering(storage, []).element(x, at)])
     largest = max((size(load.attr) for load in loads), default=0)
     moving = [axis for axis, index in enumerate(at) if index.terms]

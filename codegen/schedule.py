@@ -17,7 +17,7 @@ from .kernel import Kernel
 from .lowering import Effect, Storage, lower
 from .ordering import choose_orders
 from .statements import Effects, scatter_in_place
-from .static_graph import Concrete
+from .static_graph import StaticGraph
 
 
 @dataclass(eq=False)
@@ -43,7 +43,10 @@ class Schedule:
     """`seals` picks the nodes whose kernels are to do nothing else."""
 
     def __init__(
-        self, graph: Concrete, operand_cost: int, seals: Callable[[Apply], bool] = lambda _: False
+        self,
+        graph: StaticGraph,
+        operand_cost: int,
+        seals: Callable[[Apply], bool] = lambda _: False,
     ) -> None:
         self.outputs = [new_buffer(x) for x in graph.outputs]
         self.flag = TensorType("int32")("failed")

@@ -14,10 +14,10 @@ from symfx.graph.rewrite import value_inputs
 
 from .inlining import primitive
 from .lowering import Effect
-from .static_graph import Concrete
+from .static_graph import StaticGraph
 
 
-def scatter_in_place(graph: Concrete) -> tuple[Concrete, set[Variable]]:
+def scatter_in_place(graph: StaticGraph) -> tuple[StaticGraph, set[Variable]]:
     """The targets whose update only scatters into them, and so need not visit the rest.
 
     In the new graph those scatters read only temporaries, so that each can run last.
@@ -40,7 +40,7 @@ class Effects:
 
     def __init__(
         self,
-        graph: Concrete,
+        graph: StaticGraph,
         stored: Container[Variable],
         in_place: Container[Variable],
         outputs: list[Variable],
@@ -85,7 +85,7 @@ class Effects:
             return self._of_loop(node)
         if isinstance(op, ops.External):
             return [Effect("call", y, y)]
-        if op.tallies:
+        if op.is_side_reduction:
             totals = node.outputs if y.loops else []
             zeros = [Effect("copy", Constant(np.zeros((), x.dtype)), x) for x in totals]
             return [*zeros, Effect("tally", y, y)]

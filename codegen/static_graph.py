@@ -38,7 +38,7 @@ class Guard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Concrete:
+class StaticGraph:
     """A graph in which every shape is known. Its leaves stand for the keys' values."""
 
     arguments: Mapping[Variable, Variable]
@@ -53,17 +53,17 @@ class Concrete:
     def roots(self) -> list[Variable]:
         return [*(guard.condition for guard in self.guards), *self.outputs, *self.updates.values()]
 
-    def rewritten(self, visit: Visitor) -> Concrete:
+    def rewritten(self, visit: Visitor) -> StaticGraph:
         return self.mapped(rebuild(self.roots, visit))
 
-    def substituted(self, better: Mapping[Variable, Variable]) -> Concrete:
+    def substituted(self, better: Mapping[Variable, Variable]) -> StaticGraph:
         """With each key replaced by its value, in which earlier keys are replaced too."""
         new: Substitution = {}
         for old, value in better.items():
             new[old] = rebuild([value], replaced=new)[value]
         return self.mapped(rebuild(self.roots, replaced=new))
 
-    def mapped(self, new: Mapping[Variable, Variable]) -> Concrete:
+    def mapped(self, new: Mapping[Variable, Variable]) -> StaticGraph:
         return replace(
             self,
             outputs=[new.get(x, x) for x in self.outputs],
@@ -71,12 +71,15 @@ class Concrete:
             guards=[g._replace(condition=new.get(g.condition, g.condition)) for g in self.guards],
         )
 
-    def pruned(self, keep: Sequence[Variable] = ()) -> Concrete:
-        """Without the leaves that only their shapes were needed of."""
-        used = {*self.roots, *self.updates, *keep}
-        used.update(x for node in toposort(self.roots) for x in node.inputs)
+    def pruned(self, keep: Sequence[Variable] = ()) -> StaticGraph:
+        """Drop the updates that change nothing, and the leaves of which only the shape mattered."""
+        updates = {target: x for target, x in self.updates.items() if x is not target}
+        roots = replace(self, updates=updates).roots
+        used = {*roots, *updates, *keep}
+        used.update(x for node in toposort(roots) for x in node.inputs)
         return replace(
             self,
+            updates=updates,
             arguments={x: source for x, source in self.arguments.items() if x in used},
             state={x: source for x, source in self.state.items() if x in used},
         )

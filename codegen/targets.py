@@ -6,13 +6,13 @@ import ctypes
 import functools
 import sys
 import warnings
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from symfx.util.dtypes import Array
+from symfx.util.dtypes import HALF, Array
 
 from .errors import DeviceError
 from .kernel import Kernel
-from .static_graph import Concrete
+from .static_graph import StaticGraph
 from .work import Stopwatch
 
 
@@ -76,16 +76,44 @@ def free_memory(device: str) -> int | None:
     return int(api("cuMemGetInfo"))
 
 
-def container(device: str) -> str | None:
-    """The dtype in which a target multiplies codes: int16, or a float16's bits for tensor cores."""
+class MatmulInstruction(NamedTuple):
+    """The instruction with which a target multiplies matrices of integer codes."""
+
+    dtype: str
+    """The dtype that holds a code."""
+
+    largest_code: int
+
+    largest_sum: int
+    """The largest sum that the instruction's accumulator holds exactly."""
+
+    least_flush_every: int
+    """The fewest terms that it is worth, or possible, to add before the accumulator is flushed."""
+
+
+INT16_PAIRS = MatmulInstruction("int16", 2**15 - 1, 2**31 - 1, 32)
+TENSOR_CORES = MatmulInstruction(HALF, 2**11, 2**24 - 2**11, 16)
+
+
+def matmul_instruction(device: str) -> MatmulInstruction | None:
+    """How a device multiplies codes, or None if it has no quicker way than floats."""
     if device != "cuda":
-        return "int16"
+        return INT16_PAIRS
     from .cuda.device import get_device
 
-    return "uint16" if get_device().capability >= (8, 0) else None
+    return TENSOR_CORES if get_device().capability >= (8, 0) else None
 
 
-def executable(graph: Concrete, device: str, lazy: Stopwatch | None) -> Executable:
+def split_k(graph: StaticGraph) -> StaticGraph:
+    """Cut the long sums of small products into parts, so that they fill the GPU."""
+    from .cuda.device import get_device
+    from .cuda.split_k import split_long_product
+
+    get_device().activate()
+    return graph.rewritten(functools.partial(split_long_product, get_device().multiprocessors))
+
+
+def executable(graph: StaticGraph, device: str, lazy: Stopwatch | None) -> Executable:
     if device == "cuda":
         from .cuda.executable import CudaExecutable
 

@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 
 from .accumulation import *
+from .axes import *
 from .base import *
 from .branching import *
 from .codes import *

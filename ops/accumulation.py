@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from symfx.ir.index import Index, Position, Reader, ravel, recurrence
 from symfx.ir.scalar import Scalar, const, select
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule
 from .base import Primitive
 from .products import Contraction, Dot, Terms
 from .random import dither
@@ -72,6 +74,12 @@ class OrderedDot(Primitive):
     def terms(self, node: Apply) -> int:
         return math.prod(self.order.shape)
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        """The order of terms forbids dividing a sum, and noise depends on an element's position."""
+        if len(node.inputs) > 2:
+            return ()
+        return [rule for rule in Dot().axis_rules(node) if rule.output is not None]
+
     def _add(self, total: Scalar, term: Scalar, number: Scalar, *keys: Scalar) -> Scalar:
         if isinstance(self.accumulator, Accumulator):
             return self.accumulator.confine(total + term)
@@ -80,13 +88,13 @@ class OrderedDot(Primitive):
 
     def compute(self, node: Apply, a: Array, b: Array, *keys: Array) -> Any:
         (y,), words = node.outputs, [const(word, "uint32") for key in keys for word in key]
-        total = const(np.zeros(y.extents), y.dtype)
-        first = np.arange(math.prod(y.extents)).reshape(y.extents) * self.terms(node)
+        total = const(np.zeros(y.static_shape), y.dtype)
+        first = np.arange(math.prod(y.static_shape)).reshape(y.static_shape) * self.terms(node)
         for digits in np.ndindex(*self.order.loops):
             k = self.order.index(list(map(Index, digits))).offset
             term = const(a[..., :, k, None] * b[..., None, k, :], y.dtype)
             total = self._add(total, term, const(first + k if keys else 0, "int64"), *words)
-        return total.attr
+        return total.evaluated()
 
     def element(self, node: Apply, at: Position, a: Reader, b: Reader, *keys: Reader) -> Scalar:
         (*stack, row, column), (y,) = at, node.outputs
@@ -94,7 +102,7 @@ class OrderedDot(Primitive):
 
         def step(total: Scalar, digits: Position) -> Scalar:
             k = self.order.index(digits)
-            number = ravel([*at, k], [*y.extents, self.terms(node)]).scalar()
+            number = ravel([*at, k], [*y.static_shape, self.terms(node)]).scalar()
             return self._add(total, a([*stack, row, k]) * b([*stack, k, column]), number, *words)
 
         return recurrence(y.dtype, self.order.loops, step)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from symfx.graph import Apply, Op, Shape, TensorType, Variable, as_variable, show_shape
 from symfx.ir import scalar
-from symfx.ir.extent import Varying
+from symfx.ir.extent import DynamicDim
 from symfx.ir.index import Position, Reader, broadcast
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
+
+from .axes import NEW_AXIS, AxisRule, broadcast_axes
 
 __all__ = ["Pointwise", "Primitive", "normal_axes"]
 
@@ -21,7 +23,7 @@ class Primitive(Op):
     """An op that is compiled. Subclasses are frozen dataclasses.
 
     Each has `make_node`, `compute` and `pullback`, and describes its kernel by one of `element`,
-    `expand`, `scatter` and `tally`. Those four see nodes whose shapes are all known.
+    `expand`, `scatter` and `side_reduction`. Those four see nodes whose shapes are all known.
     """
 
     @property
@@ -68,11 +70,11 @@ class Primitive(Op):
         raise NotImplementedError
 
     @property
-    def tallies(self) -> bool:
-        """Whether `tally` describes this op."""
+    def is_side_reduction(self) -> bool:
+        """Whether `side_reduction` describes this op."""
         return False
 
-    def tally(self, node: Apply, at: Position, /, *inputs: Any) -> Sequence[Scalar]:
+    def side_reduction(self, node: Apply, at: Position, /, *inputs: Any) -> Sequence[Scalar]:
         """For each scalar output, what one element of the first input contributes.
 
         Booleans are counted. Of int32 values, which must not be negative, the largest is kept.
@@ -86,6 +88,13 @@ class Primitive(Op):
         The format analysis follows grids through them.
         """
         return (0,) if self.is_view else ()
+
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        """The ways in which a batch axis may pass through the node.
+
+        Without a rule, each MPI rank computes the whole node, and a loop computes it in each step.
+        """
+        return ()
 
     def terms(self, node: Apply) -> int:
         """How many terms are reduced into each element."""
@@ -144,9 +153,16 @@ class Pointwise(Primitive):
     def compute(self, node: Apply, *arrays: Array) -> Any:
         return scalar.evaluate(self.formula, *arrays)
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        inputs = dict(enumerate(node.inputs))
+        ndim = node.outputs[0].ndim
+        for axis in range(ndim):
+            yield AxisRule(broadcast_axes(inputs, ndim, axis), axis)
+        yield AxisRule(broadcast_axes(inputs, ndim, NEW_AXIS), NEW_AXIS, op=self)
+
     def element(self, node: Apply, at: Position, *inputs: Reader) -> Any:
         pairs = zip(inputs, node.inputs, strict=True)
-        return self.formula(*(read(broadcast(at, x.extents)) for read, x in pairs))
+        return self.formula(*(read(broadcast(at, x.static_shape)) for read, x in pairs))
 
 
 def common_extent(extents: Sequence[int | None]) -> int | None:
@@ -156,7 +172,7 @@ def common_extent(extents: Sequence[int | None]) -> int | None:
         raise ValueError(
             f"the extents {' and '.join(map(str, dict.fromkeys(known)))} must be equal"
         )
-    return max(known, key=lambda n: isinstance(n, Varying), default=None)
+    return max(known, key=lambda n: isinstance(n, DynamicDim), default=None)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

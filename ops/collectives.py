@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule, kept_axes
 from .base import Primitive
 from .views import View
 
@@ -29,6 +30,9 @@ class Divide(View):
     def compute(self, node: Apply, x: Array) -> Any:
         return x
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, range(node.outputs[0].ndim))
+
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
         return x(at)
 
@@ -45,7 +49,9 @@ class Exchange(Primitive):
 
     def make_node(self, x: Any) -> Apply:
         gathers = self.kind == "gather"
-        return self.node([x], x.dtype, [self.rows, *x.extents[1:]] if gathers else x.extents)
+        return self.node(
+            [x], x.dtype, [self.rows, *x.static_shape[1:]] if gathers else x.static_shape
+        )
 
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,) if self.kind == "gather" else ()

@@ -8,7 +8,7 @@ a row of a window is one run in memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ from symfx.graph import Apply, Shape, Variable, as_variable, show_shape
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule
 from .base import common_extent
 from .products import Contraction, Dot, Multiply, Terms
-from .shapes import as_shape, static_shape
+from .shapes import as_shape, known_extents
 from .views import Contiguous, reshape
 from .windows import Pad, Patches, Slide, flipped, taps
 
@@ -71,7 +72,7 @@ def _channels_last(x: Variable) -> Variable:
 
 def _split(x: Any, axis: int, groups: int) -> Any:
     """An array or a variable with one axis divided into groups."""
-    shape = x.extents if isinstance(x, Variable) else x.shape
+    shape = x.static_shape if isinstance(x, Variable) else x.shape
     return x.reshape((*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
 
 
@@ -109,13 +110,16 @@ class Convolving(Contraction):
         """
         x, space = _channels_last(x), range(1, x.ndim - 1)
         padded, last = pad(x), x.ndim - 1
-        batch_last = padded.extents != x.extents and x.extents[-1] >= 16 * self.geometry.groups
+        batch_last = (
+            padded.static_shape != x.static_shape
+            and x.static_shape[-1] >= 16 * self.geometry.groups
+        )
         order = [*space, 0] if batch_last else [0, *space]
         stored = Contiguous()(padded.transpose(*order, last))
         stored = stored.transpose(np.argsort([*order, last]))
         patches = Patches(tuple(s._replace(pad=0) for s in slides))(stored)
         patches = patches.transpose(*order, *range(last, patches.ndim))
-        shape = patches.extents
+        shape = patches.static_shape
         rows, cells = math.prod(shape[:last]), math.prod(shape[last:-1])
         groups, depth = self.geometry.groups, shape[-1] // self.geometry.groups
         grouped = reshape(patches, [rows, cells, groups, depth]).transpose(2, 0, 1, 3)
@@ -123,7 +127,9 @@ class Convolving(Contraction):
 
     def _image_patches(self, x: Variable, filters: Sequence[int]) -> tuple[Variable, list[int]]:
         slides = self.geometry.slides(filters)
-        pads = zip([0, *(slide.pad for slide in slides), 0], _channels_last(x).extents, strict=True)
+        pads = zip(
+            [0, *(slide.pad for slide in slides), 0], _channels_last(x).static_shape, strict=True
+        )
         return self._patches(x, Pad(tuple((pad, 1, n + 2 * pad) for pad, n in pads)), slides)
 
     @staticmethod
@@ -138,11 +144,11 @@ class Convolving(Contraction):
         """Images of `shape`, from filters that are `(groups, outputs, inputs, *window)` and have
         been flipped if `flip`."""
         matrices = Contiguous()(filters.transpose(0, *range(3, filters.ndim), 2, 1))
-        (groups, _, terms), cells = patches.extents, tuple(range(filters.ndim - 3))
+        (groups, _, terms), cells = patches.static_shape, tuple(range(filters.ndim - 3))
         product = multiply(
             patches,
-            reshape(matrices, [groups, terms, filters.extents[1]]),
-            Terms(matrices.extents[1:-1], (len(cells), *cells), cells if flip else ()),
+            reshape(matrices, [groups, terms, filters.static_shape[1]]),
+            Terms(matrices.static_shape[1:-1], (len(cells), *cells), cells if flip else ()),
         )
         pixels = reshape(product.transpose(1, 0, 2), [shape[axis] for axis in (*order, 1)])
         return pixels.transpose(np.argsort([*order, 1]))
@@ -167,6 +173,9 @@ class Conv(Convolving):
             ConvFilterGrad(self.geometry)(x, g, w.shape),
         ]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return [AxisRule({0: 0}, 0)]
+
     def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
         return tuple(range(1, ndim))
 
@@ -176,8 +185,8 @@ class Conv(Convolving):
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         (x, w), (y,) = node.inputs, node.outputs
         filters = _split(flipped(w) if self.geometry.flip else w, 0, self.geometry.groups)
-        patches = self._image_patches(x, w.extents)
-        return self._apply(multiply, *patches, filters, self.geometry.flip, y.extents)
+        patches = self._image_patches(x, w.static_shape)
+        return self._apply(multiply, *patches, filters, self.geometry.flip, y.static_shape)
 
 
 @dataclass(frozen=True)
@@ -194,7 +203,7 @@ class ConvAdjoint(Convolving):
 
     def make_node(self, a: Any, b: Any, shape: Any) -> Apply:
         a, b, shape = as_variable(a), as_variable(b), as_shape(shape)
-        images, filters, result = self.roles(a.type.shape, b.type.shape, static_shape(shape))
+        images, filters, result = self.roles(a.type.shape, b.type.shape, known_extents(shape))
         expected = self.geometry.output(images, filters)
         try:
             for pair in zip(expected, result, strict=True):
@@ -202,7 +211,7 @@ class ConvAdjoint(Convolving):
         except ValueError:
             shapes = map(show_shape, (images, filters, expected, result))
             raise ValueError("images {} and filters {} give {}, not {}".format(*shapes)) from None
-        return self.node([a, b, shape], dtypes.promote([a.dtype, b.dtype]), static_shape(shape))
+        return self.node([a, b, shape], dtypes.promote([a.dtype, b.dtype]), known_extents(shape))
 
 
 @dataclass(frozen=True)
@@ -222,6 +231,9 @@ class ConvInputGrad(ConvAdjoint):
         g, w, _ = inputs
         return [Conv(self.geometry)(h, w), ConvFilterGrad(self.geometry)(h, g, w.shape)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return [AxisRule({0: 0}, 0, shape=2)]
+
     def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
         return 1 - operand, *range(2, ndim)
 
@@ -229,13 +241,13 @@ class ConvInputGrad(ConvAdjoint):
         return self.geometry.groups
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
-        (g, w, _), shape = node.inputs, node.outputs[0].extents
-        slides = self.geometry.slides(w.extents)
+        (g, w, _), shape = node.inputs, node.outputs[0].static_shape
+        slides = self.geometry.slides(w.static_shape)
         places = [
             (s.reach - 1 - s.pad, s.stride, n + s.reach - 1)
             for s, n in zip(slides, shape[2:], strict=True)
         ]
-        spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.extents[0])))
+        spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.static_shape[0])))
         patches = self._patches(g, spread, [s._replace(stride=1) for s in slides])
         filters = _split(w if self.geometry.flip else flipped(w), 0, self.geometry.groups)
         filters = filters.transpose(0, 2, 1, *range(3, filters.ndim))
@@ -260,14 +272,21 @@ class ConvFilterGrad(ConvAdjoint):
         x, g, _ = inputs
         return [ConvInputGrad(self.geometry)(g, h, x.shape), Conv(self.geometry)(x, h)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return [AxisRule({0: 0, 1: 0}, None)]
+
     def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
         return 0, *range(2, ndim)
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
-        (x, g, _), shape = node.inputs, node.outputs[0].extents
+        (x, g, _), shape = node.inputs, node.outputs[0].static_shape
         (patches, order), groups = self._image_patches(x, shape), self.geometry.groups
-        pixels = reshape(g.transpose(*order, 1), [patches.extents[1], groups, shape[0] // groups])
-        terms = Terms(tuple(g.extents[a] for a in order), tuple(map(order.index, sorted(order))))
+        pixels = reshape(
+            g.transpose(*order, 1), [patches.static_shape[1], groups, shape[0] // groups]
+        )
+        terms = Terms(
+            tuple(g.static_shape[a] for a in order), tuple(map(order.index, sorted(order)))
+        )
         product = multiply(patches.transpose(0, 2, 1), pixels.transpose(1, 0, 2), terms)
         cells = reshape(product, [groups, *shape[2:], shape[1], shape[0] // groups])
         w = reshape(cells.transpose(0, -1, -2, *range(1, len(shape) - 1)), shape)

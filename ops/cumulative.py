@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from symfx.graph import Apply, Variable, as_variable
 from symfx.ir.index import COMBINE, Reader, loops
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule, kept_axes
 from .base import Primitive, normal_axes
 from .creation import arange, zeros
 from .elemwise import eq, gate, switch
@@ -17,11 +18,11 @@ from .indexing import Scatter, set_subtensor
 from .reductions import UFUNCS, total_dtype
 from .shapes import lengths
 
-__all__ = ["Running", "cumprod", "cumsum", "flatnonzero", "nonzero"]
+__all__ = ["Cumulative", "cumprod", "cumsum", "flatnonzero", "nonzero"]
 
 
 @dataclass(frozen=True)
-class Running(Primitive):
+class Cumulative(Primitive):
     """Each result is the one before it, combined with one more element, in the input's dtype."""
 
     kind: str
@@ -47,14 +48,17 @@ class Running(Primitive):
         slopes = from_the_end(g * y) / switch(zero, 1, x)
         return [switch(eq(seen, 0), slopes, gate(first, from_the_end(g * products)))]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, set(range(node.outputs[0].ndim)) - {self.axis})
+
     def simplify(self, node: Apply) -> Variable | None:
-        return node.inputs[0] if node.inputs[0].extents[self.axis] < 2 else None
+        return node.inputs[0] if node.inputs[0].static_shape[self.axis] < 2 else None
 
     def scatters(self, node: Apply) -> bool:
         return True
 
     def scatter(self, node: Apply, output: Reader, x: Reader) -> Scatter:
-        shape = list(node.inputs[0].extents)
+        shape = list(node.inputs[0].static_shape)
         shape[self.axis] -= 1
         every, at = loops(shape)
         later = [index + int(axis == self.axis) for axis, index in enumerate(at)]
@@ -68,7 +72,7 @@ class Running(Primitive):
 
 def _running(kind: str, x: Any, axis: int | None) -> Variable:
     x = as_variable(x).flatten() if axis is None else as_variable(x)
-    return Running(kind, *normal_axes(axis or 0, x.ndim))(x.astype(total_dtype(x.dtype)))
+    return Cumulative(kind, *normal_axes(axis or 0, x.ndim))(x.astype(total_dtype(x.dtype)))
 
 
 def cumsum(x: Any, axis: int | None = None) -> Variable:

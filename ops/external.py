@@ -12,7 +12,7 @@ from symfx.graph import Apply, TensorType, Variable, as_variable
 from symfx.util.dtypes import Array
 
 from .base import Primitive
-from .shapes import static_shape
+from .shapes import known_extents
 from .views import Contiguous
 
 __all__ = ["External", "NumbaKernel"]
@@ -56,7 +56,7 @@ class External(Primitive):
 
     def make_node(self, *inputs: Any) -> Apply:
         pairs = zip(self.dtypes, inputs[self.arity :], strict=True)
-        return Apply(self, inputs, [TensorType(dtype, static_shape(n))() for dtype, n in pairs])
+        return Apply(self, inputs, [TensorType(dtype, known_extents(n))() for dtype, n in pairs])
 
     def kernel(self, device: str) -> Any:
         if (kernel := getattr(self.kernels, device)) is None:

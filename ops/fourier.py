@@ -42,14 +42,14 @@ class Fourier(Primitive):
         return [Fourier(-self.sign)(g)]
 
     def expand(self, node: Apply) -> Variable:
-        (x,), n = node.inputs, int(node.inputs[0].extents[-2])
-        if n == 1 or 0 in x.extents:
+        (x,), n = node.inputs, int(node.inputs[0].static_shape[-2])
+        if n == 1 or 0 in x.static_shape:
             return x
         low = max(k for k in range(1, math.isqrt(n) + 1) if n % k == 0)
         if n <= (DIRECT if low > 1 else DIRECT_PRIME):
             w = self._roots(n, n, n)
             matrix = _pairs(np.stack([w, 1j * w], 1), x.dtype).reshape(2 * n, 2 * n)
-            return reshape(dot(reshape(x, [-1, 2 * n]), Constant(matrix)), x.extents)
+            return reshape(dot(reshape(x, [-1, 2 * n]), Constant(matrix)), x.static_shape)
         return self._factored(x, low, n // low) if low > 1 else self._by_convolution(x, n)
 
     def _roots(self, rows: int, columns: int, n: int) -> Array:
@@ -59,18 +59,18 @@ class Fourier(Primitive):
         """Cooley and Tukey's step."""
         columns = self(reshape(x, [-1, low, high, 2]).swapaxes(1, 2))
         turned = _times(columns, self._roots(high, low, low * high))
-        return reshape(self(turned.swapaxes(1, 2)).swapaxes(1, 2), x.extents)
+        return reshape(self(turned.swapaxes(1, 2)).swapaxes(1, 2), x.static_shape)
 
     def _by_convolution(self, x: Variable, n: int) -> Variable:
         """Bluestein's way, through transforms whose length is a power of two."""
-        size, rows = 1 << (2 * n - 2).bit_length(), math.prod(x.extents[:-2])
+        size, rows = 1 << (2 * n - 2).bit_length(), math.prod(x.static_shape[:-2])
         chirp = np.exp(self.sign * 1j * np.pi / n * (np.arange(n) ** 2 % (2 * n)))
         wrapped = np.concatenate([chirp, np.zeros(size - 2 * n + 1), chirp[:0:-1]]).conj()
         padded = Pad(((0, 1, rows), (0, 1, size), (0, 1, 2)))(
             _times(reshape(x, [rows, n, 2]), chirp)
         )
         spread = Fourier(1)(_times(Fourier(-1)(padded), np.fft.fft(wrapped) / size))
-        return reshape(_times(spread[:, :n], chirp), x.extents)
+        return reshape(_times(spread[:, :n], chirp), x.static_shape)
 
 
 def _pairs(z: Array, dtype: Any) -> Array:

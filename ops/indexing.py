@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
-from symfx.ir.extent import marks
+from symfx.ir.extent import which_dynamic
 from symfx.ir.index import Index, Position, Reader, broadcast, loops
 from symfx.ir.scalar import Scalar, clamp, const, select
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
+from .axes import NEW_AXIS, AxisRule, broadcast_axes
 from .base import Primitive, broadcast_shapes
 from .creation import Iota, is_zero, zeros_like
 from .elemwise import operands_of
-from .shapes import as_shape, static_int, static_shape
+from .shapes import as_shape, known_extents, static_int
 from .views import broadcast_to, sum_to
 
 __all__ = ["IncSubtensor", "Scatter", "Subtensor", "inc_subtensor", "set_subtensor"]
@@ -66,7 +67,7 @@ class Key:
         self.block = range(start, start + len(self.block_shape))
         self.entries: list[Entry] = []
         self.shape: list[Any] = []
-        numbers, axis, operand = iter(static_shape(layout)), 0, 0
+        numbers, axis, operand = iter(known_extents(layout)), 0, 0
         for kind in (kind for kind in kinds if kind != "gap"):
             extent = 1 if kind == "new" else x.type.shape[axis]
             step, length = (next(numbers), next(numbers)) if kind == "slice" else (1, extent)
@@ -84,7 +85,7 @@ class Key:
         for entry in self.indices:
             index, n = self.parts[entry.operand], entry.extent
             if isinstance(index, Constant) and n is not None:
-                n = int(n)  # NumPy 2.0 would cast a `Varying` to the index's dtype
+                n = int(n)  # NumPy 2.0 would cast a `DynamicDim` to the index's dtype
                 for bad in index.data[(index.data < -n) | (index.data >= n)][:1]:
                     raise IndexError(
                         f"index {bad} is out of bounds for axis {entry.axis} with size {n}"
@@ -94,17 +95,18 @@ class Key:
         found = []
         for entry in self.indices:
             index, n = self.parts[entry.operand], as_shape([entry.extent])[0]
-            counts_up = isinstance(producer(index), Iota) and index.extents[0] <= entry.extent
+            counts_up = isinstance(producer(index), Iota) and index.static_shape[0] <= entry.extent
             if not isinstance(index, Constant) and not counts_up and 0 not in self.block_shape:
                 found.append((index < -n) | (index >= n))
         return found
 
     def _index(self, entry: Entry, block: Position, parts: Sequence[Reader]) -> Index:
         """An index counted from the start. A bad one is clamped here, and reported by `faults`."""
-        value = parts[entry.operand](broadcast(block, self.parts[entry.operand].extents))
-        if value.op == "affine" and Index.of(value).bounds()[0] == 0:
-            if Index.of(value).bounds()[1] < entry.extent:
-                return Index.of(value)
+        value = parts[entry.operand](broadcast(block, self.parts[entry.operand].static_shape))
+        if (affine := Index.if_affine(value)) is not None:
+            low, high = affine.bounds()
+            if low == 0 and high < entry.extent:
+                return affine
         value = value.to("int64")
         wrapped = select(value < 0, value + entry.extent, value)
         return Index.of(clamp(wrapped, 0, entry.extent - 1), entry.extent)
@@ -127,14 +129,27 @@ class Key:
         """An index that runs 0, 1, 2, ... over the whole block, as in x[arange(n), y]."""
         for entry in self.indices:
             index = self.parts[entry.operand]
-            if isinstance(producer(index), Iota) and index.extents == self.block_shape:
+            if isinstance(producer(index), Iota) and index.static_shape == self.block_shape:
                 return entry
         return None
+
+    def whole_counter(self) -> Entry | None:
+        """The `counter`, if it runs through the whole of its axis."""
+        counter = self.counter()
+        return counter if counter is not None and self.block_shape == (counter.extent,) else None
+
+    def index_inputs(self, first: int) -> dict[int, Variable]:
+        """The indices by their positions among a node's inputs, where the parts start at `first`."""
+        return {first + entry.operand: self.parts[entry.operand] for entry in self.indices}
 
     def _block(self, entry: Entry) -> int | None:
         """If a slice is one of equal parts of its axis: which. Kernels then loop part by part."""
         start = static_int(self.parts[entry.operand])
-        if start is None or entry.step != 1 or any(marks([start, entry.length, entry.extent])):
+        if (
+            start is None
+            or entry.step != 1
+            or any(which_dynamic([start, entry.length, entry.extent]))
+        ):
             return None
         is_part = entry.length > 1 and not start % entry.length and not entry.extent % entry.length
         return start // entry.length if is_part else None
@@ -226,6 +241,27 @@ class Subtensor(Primitive):
     def pullback(self, g: Variable, y: Variable, x: Variable, *key: Variable) -> Sequence[Any]:
         return [IncSubtensor(self, add=True)(zeros_like(x), g, *key)]
 
+    @property
+    def is_lookup(self) -> bool:
+        """Whether it takes whole rows, as `table[i]` does."""
+        return self.kinds[0] == "index" and set(self.kinds[1:]) <= {"all"}
+
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        key = self.key(node.inputs)
+        indices = key.index_inputs(first=2)
+        for entry in key.entries:
+            if entry.kind == "all":
+                yield AxisRule({0: entry.axis}, entry.place)
+        if (counter := key.whole_counter()) is not None:
+            inputs = {0: counter.axis} | broadcast_axes(indices, 1, 0)
+            yield AxisRule(inputs, key.block[0], counter=2 + counter.operand)
+        for axis, place in enumerate(key.block):
+            yield AxisRule(broadcast_axes(indices, len(key.block), axis), place)
+        if not self.gathers:
+            yield AxisRule({0: NEW_AXIS}, NEW_AXIS, op=Subtensor(("all", *self.kinds), False))
+        if self.is_lookup:
+            yield AxisRule({2: NEW_AXIS}, NEW_AXIS, op=Subtensor(self.kinds, gathers=True))
+
     def faults(self, node: Apply) -> list[Variable]:
         return self.key(node.inputs).faults()
 
@@ -236,7 +272,7 @@ class Subtensor(Primitive):
         return (0,)
 
     def element(self, node: Apply, at: Position, x: Reader, _: Reader, *parts: Reader) -> Scalar:
-        if 0 in node.inputs[0].extents:  # then every index is a fault
+        if 0 in node.inputs[0].static_shape:  # then every index is a fault
             return const(0, node.inputs[0].dtype)
         return x(self.key(node.inputs).source(at, parts))
 
@@ -281,6 +317,20 @@ class IncSubtensor(Primitive):
         kept = g if self.add else self(g, Constant(np.zeros((), g.dtype)), *key)
         return [kept, sum_to(self.selection(g, *key), y.shape)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        key = self.key(node.inputs)
+
+        def with_values(axis: int, place: int) -> dict[int, int]:
+            return {0: axis} | broadcast_axes({1: node.inputs[1]}, len(key.shape), place)
+
+        for entry in key.entries:
+            if entry.kind == "all":
+                yield AxisRule(with_values(entry.axis, entry.place), entry.axis)
+        if (counter := key.whole_counter()) is not None:
+            inputs = with_values(counter.axis, key.block[0])
+            inputs |= broadcast_axes(key.index_inputs(first=3), 1, 0)
+            yield AxisRule(inputs, counter.axis, counter=3 + counter.operand)
+
     def faults(self, node: Apply) -> list[Variable]:
         return self.key(node.inputs).faults()
 
@@ -291,7 +341,7 @@ class IncSubtensor(Primitive):
         return x + y if self.add and not is_zero(x) else broadcast_to(y, x.shape)
 
     def expand(self, node: Apply) -> Variable | None:
-        empty = 0 in (*self.key(node.inputs).shape, *node.inputs[0].extents)
+        empty = 0 in (*self.key(node.inputs).shape, *node.inputs[0].static_shape)
         return node.inputs[0] if empty else None
 
     def scatters(self, node: Apply) -> bool:
@@ -301,7 +351,7 @@ class IncSubtensor(Primitive):
         self, node: Apply, at: Position, x: Reader, y: Reader, _: Reader, *parts: Reader
     ) -> Scalar:
         inside, position = self.key(node.inputs).inverse(at, parts)
-        old, new = x(at), y(broadcast(position, node.inputs[1].extents))
+        old, new = x(at), y(broadcast(position, node.inputs[1].static_shape))
         return select(inside, old + new if self.add else new, old)
 
     def scatter(
@@ -310,7 +360,7 @@ class IncSubtensor(Primitive):
         key = self.key(node.inputs)
         every, at = loops(key.shape)
         serial = [loop for axis in key.block for loop in at[axis].terms]
-        value = y(broadcast(at, node.inputs[1].extents))
+        value = y(broadcast(at, node.inputs[1].static_shape))
         parallel = [loop for loop in every if loop not in serial]
         return Scatter(serial, parallel, key.source(at, parts), value, self.add)
 

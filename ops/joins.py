@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from symfx.ir.scalar import Scalar, clamp, select
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule, kept_axes
 from .base import Primitive, common_extent, normal_axes
 from .elemwise import operands_of
 from .shapes import lengths
@@ -57,6 +58,9 @@ class Join(Primitive):
     def picks_from(self, node: Apply) -> Sequence[int]:
         return range(len(node.inputs))
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, set(range(node.outputs[0].ndim)) - {self.axis})
+
     def expand(self, node: Apply) -> Variable | None:
         parts = node.inputs
         if len(parts) <= WIDEST:
@@ -67,7 +71,7 @@ class Join(Primitive):
     def element(self, node: Apply, at: Position, *parts: Reader) -> Scalar:
         result, start = None, 0
         for part, read in zip(node.inputs, parts, strict=True):
-            if n := part.extents[self.axis]:
+            if n := part.static_shape[self.axis]:
                 offset = (at[self.axis] - start).scalar()
                 inner = [
                     *at[: self.axis],

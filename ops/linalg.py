@@ -45,7 +45,7 @@ class Solve(Primitive):
 
     def expand(self, node: Apply) -> Variable:
         a, b = node.inputs
-        if 0 in b.extents:
+        if 0 in b.static_shape:
             return b
         rows = arange(a.shape[0])
 

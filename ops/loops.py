@@ -7,7 +7,7 @@ So passes see through loops, and a value that is the same in every step lies out
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from symfx.ir.index import Index, Position, Reader
 from symfx.ir.scalar import Scalar, clamp
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule
 from .base import Primitive
 from .elemwise import Elemwise
 from .indexing import Subtensor
@@ -84,8 +85,11 @@ class Row(View):
             raise ValueError(f"a sequence has {length} steps, and the loop needs {count}")
         return self.node([sequence, step], sequence.dtype, sequence.type.shape[1:])
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return [AxisRule({0: axis + 1}, axis) for axis in range(node.outputs[0].ndim)]
+
     def element(self, node: Apply, at: Position, sequence: Reader, step: Reader) -> Scalar:
-        n = node.inputs[0].extents[0]
+        n = node.inputs[0].static_shape[0]
         # A GPU's idle threads load too, perhaps after the kernel has advanced the step.
         return sequence([Index.of(clamp(step(()), 0, n - 1), n), *at])
 

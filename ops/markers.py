@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from .views import broadcast_to, specify_shape
 __all__ = [
     "ChangeGradient", "Gradient", "Identity", "Mark", "Request", "StraightThrough", "Unbroadcast",
     "WithGradient", "addbroadcast", "disconnected_grad", "grad_clip", "grad_scale", "mark",
-    "patternbroadcast", "straight_through", "unbroadcast", "zero_grad",
+    "patternbroadcast", "requests_in", "straight_through", "unbroadcast", "zero_grad",
 ]  # fmt: skip
 
 ROLES = (
@@ -143,10 +143,9 @@ class Gradient(Primitive):
     has_cost: bool
     known: int
 
-    @property
-    def _shown(self) -> int | None:
-        """The results, and not the request that led to them."""
-        return self.results or None
+    def shown_inputs(self, node: Apply) -> Sequence[Variable]:
+        """Listings show the results if there are any, and not the request that led to them."""
+        return node.inputs[: self.results or None]
 
     def request(self, inputs: Sequence[Variable]) -> Request:
         rest = iter(inputs[self.results :])
@@ -173,6 +172,11 @@ class Gradient(Primitive):
         self, inputs: list[Variable], outputs: list[Variable], output_grads: list[Variable]
     ) -> Sequence[Any]:
         return [*output_grads, *[None] * (len(inputs) - self.results)]
+
+
+def requests_in(nodes: Iterable[Apply]) -> list[Request]:
+    """What was asked of `grad`, for each `Gradient` among some nodes."""
+    return [node.op.request(node.inputs) for node in nodes if isinstance(node.op, Gradient)]
 
 
 def mark(x: Any, name: str, role: str = "activation") -> Variable:

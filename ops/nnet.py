@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from symfx.util import dtypes
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule, kept_axes
 from .base import Primitive, normal_axes
 from .creation import arange
 from .elemwise import Elemwise, clip, exp, expm1, log, minimum, rectify, round, switch
@@ -42,9 +43,12 @@ class Normalising(Primitive):
             raise TypeError(f"{self} needs floats, not {x.dtype}")
         return self.node([x], x.dtype, x.type.shape)
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, set(range(node.outputs[0].ndim)) - {self.axis})
+
     def shifted(self, x: Any) -> Any:
         """`x` less its maximum, for an array or a variable."""
-        shape = x.extents if isinstance(x, Variable) else x.shape
+        shape = x.static_shape if isinstance(x, Variable) else x.shape
         return x - x.max(self.axis, keepdims=True) if shape[self.axis] else x
 
 
@@ -62,12 +66,12 @@ class Softmax(Normalising):
 
     def expand(self, node: Apply) -> Variable:
         (x,) = node.inputs
-        if x.dtype == "float64" or not x.extents[self.axis]:
+        if x.dtype == "float64" or not x.static_shape[self.axis]:
             e = exp(self.shifted(x))
             return e * (1 / e.sum(self.axis, keepdims=True))
         top, unit = (
             x.max(self.axis, keepdims=True),
-            2.0 ** (40 if x.extents[self.axis] < 2**22 else 28),
+            2.0 ** (40 if x.static_shape[self.axis] < 2**22 else 28),
         )
         e = _precise_exp(x - top)
         total = round(e * unit).astype("int64").sum(self.axis, keepdims=True)

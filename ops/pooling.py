@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +18,12 @@ from symfx.ir.scalar import Scalar, const, select
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import FLOATS, Array
 
+from .axes import AxisRule, kept_axes
 from .base import Primitive
 from .creation import arange
 from .elemwise import maximum, minimum
 from .reductions import UFUNCS
-from .shapes import as_shape, lengths, product_of, static_shape
+from .shapes import as_shape, known_extents, lengths, product_of
 from .views import broadcast_to, reshape, shape_padright
 from .windows import Slide, per_axis, taps
 
@@ -86,7 +87,7 @@ class Pool(Pooling):
 
     def compute(self, node: Apply, x: Array, *keys: Array) -> Any:
         dtype = self._accumulator(self.kind, x.dtype.name, self.terms(node))
-        y = np.full(self.pooled(x.shape), neutral(self.kind, dtype).attr)
+        y = np.full(self.pooled(x.shape), neutral(self.kind, dtype).evaluated())
         for windows, places, members in self._taps(x.shape, keys):
             UFUNCS[self.kind](y[windows], x[places], out=y[windows], where=members)
         return y
@@ -101,6 +102,9 @@ class Pool(Pooling):
             keys = numbers, replace(self, kind="min", ties="all")(numbers, *keys)
         return [Unpool(self.slides, self.overhang)(g, x.shape, *keys)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, range(node.outputs[0].ndim - len(self.slides)))
+
     def terms(self, node: Apply) -> int:
         return math.prod(slide.size for slide in self.slides)
 
@@ -114,7 +118,7 @@ class Pool(Pooling):
             place, member = list(at), const(True, "bool")
             for axis, slide, k in zip(range(-rank, 0), self.slides, cell, strict=True):
                 index = at[axis] * slide.stride + k - slide.pad
-                place[axis], exists = confine(index, image.extents[axis])
+                place[axis], exists = confine(index, image.static_shape[axis])
                 if self.kind == "sum":  # reading the nearest cell twice changes no extreme
                     member &= exists
             if keys:
@@ -137,7 +141,7 @@ class Unpool(Pooling):
 
     def make_node(self, g: Variable, shape: Any, *keys: Variable) -> Apply:
         shape = as_shape(shape)
-        return self.node([g, shape, *keys], g.dtype, static_shape(shape))
+        return self.node([g, shape, *keys], g.dtype, known_extents(shape))
 
     def compute(self, node: Apply, g: Array, shape: Array, *keys: Array) -> Any:
         x = np.zeros(shape, self._accumulator("sum", g.dtype.name, self.terms(node)))
@@ -148,6 +152,9 @@ class Unpool(Pooling):
     def pullback(self, h: Variable, x: Variable, *inputs: Variable) -> Sequence[Any]:
         return [Pool(self.slides, self.overhang, "sum")(h, *inputs[2:])]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, range(node.outputs[0].ndim - len(self.slides)), shape=1)
+
     def _overlaps(self) -> list[int]:
         return [ceil_div(slide.size, slide.stride) for slide in self.slides]
 
@@ -156,14 +163,16 @@ class Unpool(Pooling):
 
     def element(self, node: Apply, at: Position, g: Reader, _: Reader, *keys: Reader) -> Scalar:
         rank, pooled = len(self.slides), node.inputs[0]
-        if 0 in pooled.extents:
+        if 0 in pooled.static_shape:
             return const(0, pooled.dtype)
 
         def term(steps_back: Position) -> Scalar:
             window, member = list(at), const(True, "bool")
             for axis, slide, back in zip(range(-rank, 0), self.slides, steps_back, strict=True):
                 index = at[axis] + slide.pad
-                window[axis], exists = confine(index // slide.stride - back, pooled.extents[axis])
+                window[axis], exists = confine(
+                    index // slide.stride - back, pooled.static_shape[axis]
+                )
                 member &= (
                     exists & confine(index % slide.stride + back * slide.stride, slide.size)[1]
                 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from symfx.ir.scalar import Scalar
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule
 from .base import Primitive, common_extent
 from .elemwise import mul
 from .shapes import lengths, product_of
@@ -85,17 +86,25 @@ class Dot(Contraction):
     def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
         return (ndim - 1 - operand,)
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        *stack, rows, columns = range(node.outputs[0].ndim)
+        for axis in stack:
+            yield AxisRule({0: axis, 1: axis}, axis)
+        yield AxisRule({0: rows}, rows)
+        yield AxisRule({1: columns}, columns)
+        yield AxisRule({0: columns, 1: rows}, None)
+
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         return multiply(node.inputs[0], node.inputs[1], Terms((self.terms(node),)))
 
     def terms(self, node: Apply) -> int:
-        return node.inputs[0].extents[-1]
+        return node.inputs[0].static_shape[-1]
 
     @staticmethod
     def is_thin(node: Apply) -> bool:
         """Integers, vectors and outer products would waste a tile, and run `as_sum`."""
         (a, _), (y,) = node.inputs, node.outputs
-        return y.dtype not in dtypes.FLOATS or min(*y.extents[-2:], a.extents[-1]) <= 1
+        return y.dtype not in dtypes.FLOATS or min(*y.static_shape[-2:], a.static_shape[-1]) <= 1
 
     @staticmethod
     def as_sum(a: Variable, b: Variable) -> Variable:

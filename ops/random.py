@@ -14,7 +14,7 @@ from symfx.ir.scalar import Scalar, const, select
 from symfx.util.dtypes import Array
 
 from .base import Primitive
-from .shapes import as_shape, static_int, static_shape
+from .shapes import as_shape, known_extents, static_int
 
 __all__ = ["Dither", "RandomBits"]
 
@@ -63,7 +63,7 @@ class RandomBits(Primitive):
     def compute(self, node: Apply, state: Array, count: Array) -> Any:
         blocks = const(np.arange(-(-int(count) // 4))[:, None], "int64")
         words = _word([const(x, "uint64") for x in state], blocks, const(np.arange(4), "int64"))
-        return words.attr.ravel()[:count]
+        return words.evaluated().ravel()[:count]
 
     def element(self, node: Apply, at: Position, state: Reader, count: Reader) -> Scalar:
         return _word(
@@ -100,13 +100,13 @@ class Dither(Primitive):
 
     def make_node(self, keys: Any, shape: Any) -> Apply:
         shape = as_shape(shape)
-        return self.node([keys, shape], "float32", static_shape(shape))
+        return self.node([keys, shape], "float32", known_extents(shape))
 
     def compute(self, node: Apply, keys: Array, shape: Array) -> Any:
         numbers = const(np.arange(shape.prod()).reshape(shape), "int64")
-        return dither(numbers, *(const(key, "uint32") for key in keys)).attr
+        return dither(numbers, *(const(key, "uint32") for key in keys)).evaluated()
 
     def element(self, node: Apply, at: Position, keys: Reader, shape: Reader) -> Scalar:
         return dither(
-            ravel(at, node.outputs[0].extents).scalar(), keys([Index(0)]), keys([Index(1)])
+            ravel(at, node.outputs[0].static_shape).scalar(), keys([Index(0)]), keys([Index(1)])
         )

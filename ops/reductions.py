@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from symfx.ir.scalar import Scalar
 from symfx.util import dtypes
 from symfx.util.dtypes import FLOATS, Array
 
+from .axes import AxisRule, kept_axes, reduced_axes
 from .base import Primitive, normal_axes
 from .creation import arange
 from .elemwise import eq, gate, isnan, sqr, sqrt, switch
@@ -81,11 +82,14 @@ class Reduce(Primitive):
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,) if self.kind in ("max", "min") else ()
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return reduced_axes(node, self.axes)
+
     def terms(self, node: Apply) -> int:
-        return math.prod(node.inputs[0].extents[axis] for axis in self.axes)
+        return math.prod(node.inputs[0].static_shape[axis] for axis in self.axes)
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
-        shape = node.inputs[0].extents
+        shape = node.inputs[0].static_shape
 
         def term(within: Position) -> Scalar:
             outer, inner = iter(at), iter(within)
@@ -109,6 +113,9 @@ class ArgExtreme(Primitive):
 
     def compute(self, node: Apply, x: Array) -> Any:
         return x.argmax(-1) if self.kind == "max" else x.argmin(-1)
+
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, range(node.outputs[0].ndim))
 
     def expand(self, node: Apply) -> Variable:
         (x,) = node.inputs

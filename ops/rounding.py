@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from symfx.formats import MX, RANGE_LIMIT, Format, Scaled
+from symfx.formats import RANGE_LIMIT, Format
 from symfx.graph import Apply, Constant, TensorType, Variable, as_variable
 from symfx.graph.shared import SharedVariable
 from symfx.ir import scalar
@@ -20,29 +20,38 @@ from symfx.ir.scalar import Scalar, clamp, select
 from symfx.util import dtypes
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
+from symfx.util.renamed import current_fields
 
+from .axes import AxisRule, reduced_axes
 from .base import Pointwise, Primitive, normal_axes
 
-__all__ = ["Edge", "Overflow", "Quantize", "RangeUpdate", "Record", "quantize"]
+__all__ = ["Edge", "HistoryOwner", "Overflow", "Quantize", "RangeUpdate", "Record", "quantize"]
 
 
-class Owner(Protocol):
-    """A site of the precision pass."""
+class HistoryOwner(Protocol):
+    """What keeps the recent peaks of a quantizer's delayed scales."""
 
     name: str
-    _histories: dict[Any, SharedVariable]
+    histories: dict[Any, SharedVariable]
+
+
+class QuantizerSite(HistoryOwner, Protocol):
+    """A site of the precision pass, as far as a quantizer knows it."""
 
     def backward(self, g: Variable, counts: bool) -> Variable: ...
 
 
-class Own:
+class QuantizerState:
     """What tells a quantizer placed by hand from its twins, if it draws or remembers."""
 
     name = "quantize"
 
     def __init__(self, seed: int | None) -> None:
         self.seed = seed
-        self._histories: dict[Any, SharedVariable] = {}
+        self.histories: dict[Any, SharedVariable] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(current_fields("QuantizerState", state))
 
 
 class Edge(NamedTuple):
@@ -63,10 +72,10 @@ class Quantize(Pointwise):
     """
 
     format: Format | None
-    site: Owner | None = None
+    site: QuantizerSite | None = None
     counts: bool = True
     edge: Edge | None = None
-    own: Own | None = None
+    own: QuantizerState | None = None
 
     @property
     def cost(self) -> int:
@@ -82,7 +91,7 @@ class Quantize(Pointwise):
             return inputs[0] if self.format is None else self.format.formula(*inputs)
         return self.format.formula(*inputs[:-1], noise=inputs[-1].to(inputs[0].dtype))
 
-    def grid(self, node: Apply) -> list[Variable]:
+    def runtime_params(self, node: Apply) -> list[Variable]:
         return node.inputs[1 : -1 if self.format and self.format.stochastic else None]
 
     def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
@@ -105,15 +114,15 @@ class Overflow(Primitive):
         return 10
 
     @property
-    def tallies(self) -> bool:
+    def is_side_reduction(self) -> bool:
         return True
 
     def make_node(self, *inputs: Any) -> Apply:
         return Apply(self, inputs, [TensorType(t)() for t in ("int64", "int64", "float32")])
 
-    def _terms(self, x: Scalar, *grid: Scalar) -> list[Scalar]:
-        size, limit = abs(x), self.format.limit(x.dtype, *grid)
-        half = size >= limit * 0.5 if self.format.grid else scalar.const(False, "bool")
+    def _terms(self, x: Scalar, *params: Scalar) -> list[Scalar]:
+        size, limit = abs(x), self.format.limit(x.dtype, *params)
+        half = size >= limit * 0.5 if self.format.runtime_params else scalar.const(False, "bool")
         # Magnitudes order as their bits do, with NaN above infinity.
         return [size >= limit, half, abs(x.to("float32")).view("int32")]
 
@@ -121,8 +130,13 @@ class Overflow(Primitive):
         over, half, bits = scalar.evaluate(self._terms, *arrays)
         return [over.sum(), half.sum(), bits.max(initial=0).view("float32")]
 
-    def tally(self, node: Apply, at: Position, x: Reader, *grid: Reader) -> Sequence[Scalar]:
-        return self._terms(x(at), *(read(()) for read in grid))
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return reduced_axes(node, range(node.inputs[0].ndim))
+
+    def side_reduction(
+        self, node: Apply, at: Position, x: Reader, *params: Reader
+    ) -> Sequence[Scalar]:
+        return self._terms(x(at), *(read(()) for read in params))
 
     def __str__(self) -> str:
         return f"Overflow{{{self.name}}}"
@@ -206,8 +220,8 @@ def quantize(x: Any, fmt: Format, seed: int | None = None) -> Variable:
     if seed is not None:
         check_integer("the seed", seed, 0, 2**64 - 1)
     x = as_variable(x)
-    if isinstance(fmt, MX):
-        normal_axes(fmt.axis, max(x.ndim, 1))
-    own = Own(seed) if fmt.stochastic or (isinstance(fmt, Scaled) and fmt.history) else None
-    result: Variable = Quantize(fmt, own=own)(x, *(Constant(np.int32(n)) for n in fmt.grid))
-    return result
+    for scale in fmt.scales:
+        normal_axes(scale.axis, max(x.ndim, 1))
+    has_state = fmt.stochastic or any(scale.history for scale in fmt.scales)
+    params = [Constant(np.int32(n)) for n in fmt.runtime_params]
+    return Quantize(fmt, own=QuantizerState(seed) if has_state else None)(x, *params)

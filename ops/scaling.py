@@ -1,29 +1,28 @@
-"""The scales of `MX` and `Scaled`. Only the compiler makes these ops, after differentiating."""
+"""The ops that compute a format's scales. Only the compiler makes these ops, after differentiating."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from symfx.formats import MX, Scaled
+from symfx.formats import ScaleRule
 from symfx.graph import Apply, Variable
-from symfx.ir.elementary import exponent_of, times_power_of_two
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import Position, Reader
-from symfx.ir.scalar import Scalar, clamp, const, select
+from symfx.ir.scalar import Scalar, select
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule, reduced_axes
 from .base import Pointwise, Primitive
 from .creation import zeros
-from .elemwise import clip
 from .views import broadcast_to, reshape, shape_padaxis
 from .windows import Pad
 
-__all__ = ["BlockScales", "Peak", "PowerScale", "Recall", "scale_of"]
+__all__ = ["BlockScales", "Peak", "Recall", "ScaleOfPeak", "scale_of"]
 
 
 def _magnitude(x: Scalar, finite: bool) -> Scalar:
@@ -67,10 +66,13 @@ class Peak(Primitive):
     def compute(self, node: Apply, x: Array) -> Any:
         return np.abs(x).max(self.axes, initial=0, where=np.isfinite(x) | (not self.finite))
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return reduced_axes(node, self.axes)
+
     def expand(self, node: Apply) -> Variable | None:
         (x,), (y,) = node.inputs, node.outputs
-        if 0 in x.extents:
-            return zeros(y.extents, y.dtype)
+        if 0 in x.static_shape:
+            return zeros(y.static_shape, y.dtype)
         if not y.ndim and x.dtype == "float32":
             return WholePeak(self.axes, self.finite)(x)
         return FloatOfBits()(Magnitude(self.finite)(x).max(self.axes))
@@ -81,41 +83,39 @@ class WholePeak(Peak):
     """Over all axes of a float32 tensor, by the kernel that computes that."""
 
     @property
-    def tallies(self) -> bool:
+    def is_side_reduction(self) -> bool:
         return True
 
     def expand(self, node: Apply) -> None:
         return None
 
-    def tally(self, node: Apply, at: Position, x: Reader) -> Sequence[Scalar]:
+    def side_reduction(self, node: Apply, at: Position, x: Reader) -> Sequence[Scalar]:
         return [_magnitude(x(at), self.finite)]
 
 
 @dataclass(frozen=True)
-class PowerScale(Pointwise):
-    """`2**(floor(log2(peak)) - emax)`, within what E8M0 holds. Zeros take 1, which is quicker than
-    a subnormal number."""
+class ScaleOfPeak(Pointwise):
+    """A scale, from the peak of the elements that share it. They are of `dtype`."""
 
-    emax: int
+    scale: ScaleRule
+    dtype: str
 
     @property
     def cost(self) -> int:
-        return 12
+        return self.scale.cost
 
     def formula(self, peak: Scalar) -> Scalar:
-        tiny = peak < 2.0**-60
-        exponent = exponent_of(select(tiny, peak * 2.0**60, peak))
-        exponent = select(tiny, exponent - 60, exponent) - self.emax
-        exponent = select(peak.eq(math.inf), 127, clamp(exponent, -127, 127))
-        scale = times_power_of_two(const(1, peak.dtype), exponent)
-        return select(peak.eq(0), 1, select(peak.eq(peak), scale, peak))
+        return self.scale.of_peak(peak, self.dtype)
+
+    def __str__(self) -> str:
+        return type(self.scale).__name__
 
 
 @dataclass(frozen=True)
 class BlockScales(Primitive):
     """For each element, the scale of its block. Blocks start again in each of `groups`."""
 
-    format: MX
+    scale: ScaleRule
     axis: int
     groups: int = 1
 
@@ -124,12 +124,12 @@ class BlockScales(Primitive):
 
     def simplify(self, node: Apply) -> Variable:
         (x,) = node.inputs
-        if 0 in x.extents:
+        if 0 in x.static_shape:
             return x
-        shape = x.extents or (1,)
+        shape = x.static_shape or (1,)
         before, after = [*shape[: self.axis], self.groups], shape[self.axis + 1 :]
         n, inner = shape[self.axis] // self.groups, len(before) + 1
-        block = min(self.format.block, max(n, 32))
+        block = min(self.scale.block, max(n, 32))
         count = ceil_div(n, block)
 
         def resized(y: Variable, old: int, new: int) -> Variable:
@@ -137,10 +137,9 @@ class BlockScales(Primitive):
             return y if old == new else Pad(tuple((0, 1, k) for k in (*before, new, *after)))(y)
 
         blocks = reshape(resized(x, n, count * block), [*before, count, block, *after])
-        emax = math.frexp(self.format.element.largest)[1] - 1
-        scales = PowerScale(emax)(Peak((inner,), finite=False)(blocks))
-        spread = broadcast_to(shape_padaxis(scales, inner), blocks.extents)
-        return reshape(resized(spread, count * block, n), x.extents)
+        scales = scale_of(self.scale, Peak((inner,), self.scale.finite)(blocks))
+        spread = broadcast_to(shape_padaxis(scales, inner), blocks.static_shape)
+        return reshape(resized(spread, count * block, n), x.static_shape)
 
 
 @dataclass(frozen=True)
@@ -152,11 +151,9 @@ class Recall(Primitive):
 
     def simplify(self, node: Apply) -> Variable:
         history, y = node.inputs[0], node.outputs[0]
-        return history if history.extents == y.extents else zeros(y.extents, y.dtype)
+        return history if history.static_shape == y.static_shape else zeros(y.static_shape, y.dtype)
 
 
-def scale_of(format: Scaled, peak: Variable) -> Variable:
-    limits = np.finfo(peak.dtype)
-    scale = peak / format.element.largest * 2.0**format.margin
-    result: Variable = clip(scale, float(limits.tiny), float(limits.max))
-    return result
+def scale_of(scale: ScaleRule, peak: Variable) -> Variable:
+    """The scale of elements whose largest magnitude is `peak`."""
+    return ScaleOfPeak(scale, peak.dtype)(peak)

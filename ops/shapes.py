@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
-from symfx.ir.extent import Varying, derived
+from symfx.ir.extent import DynamicDim, derived
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, select
 from symfx.util import dtypes
@@ -26,7 +26,7 @@ __all__ = [
 
 
 def extent_constant(n: int) -> Constant:
-    return Constant(np.int64(n), varying=isinstance(n, Varying))
+    return Constant(np.int64(n), varying=isinstance(n, DynamicDim))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ShapeOf(Primitive):
         return ()
 
     def simplify(self, node: Apply) -> Variable:
-        extents = [extent_constant(n) for n in node.inputs[0].extents]
+        extents = [extent_constant(n) for n in node.inputs[0].static_shape]
         return as_shape(extents) if self.axis is None else extents[self.axis]
 
     def __str__(self) -> str:
@@ -85,13 +85,13 @@ class RunTime(Primitive):
         return n
 
     def simplify(self, node: Apply) -> Variable:
-        return extent_constant(Varying(static_int(node.inputs[0]) or 0))
+        return extent_constant(DynamicDim(static_int(node.inputs[0]) or 0))
 
 
 def integer_scalar(n: Any) -> Variable:
     """An integer, or a symbolic one, as an int64 scalar."""
     if isinstance(n, (int, np.integer)):
-        return extent_constant(n if isinstance(n, Varying) else int(n))
+        return extent_constant(n if isinstance(n, DynamicDim) else int(n))
     x = as_variable(n)
     if x.ndim or x.dtype in dtypes.FLOATS:
         raise TypeError(f"expected an integer scalar, not {x} of type {x.type}")
@@ -117,13 +117,13 @@ def static_int(n: Variable) -> int | None:
     """The value of an integer scalar, if it is known yet."""
     op = producer(n)
     if isinstance(n, Constant):
-        return derived(int(n.data), Varying(0) if n.varying else 0)
+        return derived(int(n.data), DynamicDim(0) if n.varying else 0)
     if isinstance(op, ShapeOf) and op.axis is not None:
         return operands(n)[0].type.shape[op.axis]
     return None
 
 
-def static_shape(shape: Variable) -> tuple[int | None, ...]:
+def known_extents(shape: Variable) -> tuple[int | None, ...]:
     """What is known of the values in a shape vector."""
     op = producer(shape)
     if isinstance(op, ShapeOf):
@@ -132,7 +132,7 @@ def static_shape(shape: Variable) -> tuple[int | None, ...]:
         return tuple(map(static_int, operands(shape)))
     if isinstance(shape, Constant):
         return tuple(shape.data.tolist())
-    return (None,) * shape.extents[0]
+    return (None,) * shape.static_shape[0]
 
 
 def shape_items(shape: Variable) -> list[Variable] | None:

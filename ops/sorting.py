@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from symfx.graph import Apply, Constant, Variable, as_variable
-from symfx.ir.extent import Varying
+from symfx.ir.extent import DynamicDim
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import Array
 
+from .axes import AxisRule, kept_axes
 from .base import Primitive, normal_axes
 from .creation import arange, zeros_like
 from .elemwise import eq, isnan, log2, minimum, switch
@@ -37,15 +39,18 @@ class ArgSort(Primitive):
     def compute(self, node: Apply, x: Array) -> Any:
         return x.argsort(kind="stable")
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        return kept_axes(node, range(node.outputs[0].ndim - 1))
+
     def expand(self, node: Apply) -> Variable:
         (x,) = node.inputs
-        n, levels = lengths(x)[-1], (x.extents[-1] - 1).bit_length()
+        n, levels = lengths(x)[-1], (x.static_shape[-1] - 1).bit_length()
         start = broadcast_to(own := arange(n), x.shape)
-        if 0 in x.extents or not levels:
+        if 0 in x.static_shape or not levels:
             return start
         # Every exchange puts the smaller element first, so missing ones count as infinite.
         masks = [m for k in range(levels) for m in (2 ** (k + 1) - 1, *2 ** np.arange(k)[::-1])]
-        step = Step()(Varying(len(masks)))
+        step = Step()(DynamicDim(len(masks)))
         keys, order = Carry(0)(step, x), Carry(1)(step, start)
         partner = own ^ Row()(Constant(np.array(masks, "int64")), step)
         partner = switch(partner < n, partner, own)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from symfx.ir.index import Index, Position, Reader, broadcast, regroup
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
 
+from .axes import NEW_AXIS, AxisRule, broadcast_axes
 from .base import Pointwise, Primitive, normal_axes
-from .shapes import as_shape, lengths, product_of, static_shape
+from .shapes import as_shape, known_extents, lengths, product_of
 
 __all__ = [
     "Broadcast", "Contiguous", "DimShuffle", "Reshape", "SpecifyShape", "SumTo", "View",
@@ -56,6 +57,13 @@ class DimShuffle(View):
         back = tuple(self.order.index(a) if a in self.order else "x" for a in range(x.ndim))
         return [DimShuffle(back)(g)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        for new, old in enumerate(self.order):
+            if isinstance(old, int):
+                yield AxisRule({0: old}, new)
+        shifted = [axis if axis == "x" else int(axis) + 1 for axis in self.order]
+        yield AxisRule({0: NEW_AXIS}, NEW_AXIS, op=DimShuffle((0, *shifted)))
+
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
         source = dict(zip(self.order, at, strict=True))
         return x([source.get(axis, Index()) for axis in range(node.inputs[0].ndim)])
@@ -87,7 +95,7 @@ class Shaping(Primitive):
 
     def make_node(self, x: Any, shape: Any) -> Apply:
         x, shape = as_variable(x), as_shape(shape)
-        return self.node([x, shape], x.dtype, self.fit(x.type.shape, static_shape(shape)))
+        return self.node([x, shape], x.dtype, self.fit(x.type.shape, known_extents(shape)))
 
     def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
         """Check that the shapes suit each other, and return the output's."""
@@ -95,7 +103,7 @@ class Shaping(Primitive):
 
     def simplify(self, node: Apply) -> Variable | None:
         x = node.inputs[0]
-        return x if x.extents == node.outputs[0].extents else None
+        return x if x.static_shape == node.outputs[0].static_shape else None
 
 
 @dataclass(frozen=True)
@@ -119,8 +127,12 @@ class Reshape(Shaping, View):
     def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
         return [self(g, x.shape)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        """An old axis may be split or merged, which `passes/sharding.py` follows by its stride."""
+        return [AxisRule({0: NEW_AXIS}, NEW_AXIS, shape=1, op=self)]
+
     def element(self, node: Apply, at: Position, x: Reader, shape: Reader) -> Scalar:
-        return x(regroup(at, node.outputs[0].extents, node.inputs[0].extents))
+        return x(regroup(at, node.outputs[0].static_shape, node.inputs[0].static_shape))
 
 
 @dataclass(frozen=True)
@@ -158,8 +170,13 @@ class Broadcast(Shaping, View):
     def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
         return [sum_to(g, x.shape)]
 
+    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
+        ndim = node.outputs[0].ndim
+        for axis in range(ndim):
+            yield AxisRule(broadcast_axes({0: node.inputs[0]}, ndim, axis), axis, shape=1)
+
     def element(self, node: Apply, at: Position, x: Reader, shape: Reader) -> Scalar:
-        return x(broadcast(at, node.inputs[0].extents))
+        return x(broadcast(at, node.inputs[0].static_shape))
 
 
 @dataclass(frozen=True)
@@ -184,7 +201,9 @@ class SumTo(Shaping):
 
     def expand(self, node: Apply) -> Variable:
         x, shape = node.inputs
-        return reshape(x.sum(self._axes(x.extents, node.outputs[0].extents), x.dtype), shape)
+        return reshape(
+            x.sum(self._axes(x.static_shape, node.outputs[0].static_shape), x.dtype), shape
+        )
 
 
 def dimshuffle(x: Any, pattern: Sequence[Any]) -> Variable:

@@ -78,7 +78,7 @@ class Pad(Primitive):
         return self.node([x], x.dtype, [length for _, _, length in self.places])
 
     def compute(self, node: Apply, x: Array) -> Any:
-        result = np.zeros(node.outputs[0].extents, x.dtype)
+        result = np.zeros(node.outputs[0].static_shape, x.dtype)
         slides = [Slide(1, step, -before) for before, step, _ in self.places]
         for _, kept, places in taps(slides, result.shape, x.shape):
             result[places] = x[kept]
@@ -89,9 +89,9 @@ class Pad(Primitive):
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
         (source,), inside, position = node.inputs, const(True, "bool"), []
-        if 0 in source.extents:
+        if 0 in source.static_shape:
             return const(0, source.dtype)
-        for index, n, (before, step, _) in zip(at, source.extents, self.places, strict=True):
+        for index, n, (before, step, _) in zip(at, source.static_shape, self.places, strict=True):
             offset, exists = confine(index - before, (n - 1) * step + 1)
             position.append(offset // step)
             inside &= exists & (offset % step).scalar().eq(0)
@@ -106,7 +106,7 @@ class Patches(View):
 
     def make_node(self, x: Any) -> Apply:
         x = as_variable(x)
-        batch, *image, channels = x.extents
+        batch, *image, channels = x.static_shape
         counts, sizes = map(Slide.whole, self.slides, image), (s.size for s in self.slides)
         return self.node([x], x.dtype, [batch, *counts, *sizes, channels])
 
@@ -114,7 +114,9 @@ class Patches(View):
         first, *image, last = x.strides
         pairs = list(zip(image, self.slides, strict=True))
         steps = [n * s.stride for n, s in pairs] + [n * s.dilation for n, s in pairs]
-        return np.lib.stride_tricks.as_strided(x, node.outputs[0].extents, [first, *steps, last])
+        return np.lib.stride_tricks.as_strided(
+            x, node.outputs[0].static_shape, [first, *steps, last]
+        )
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
         windows, cells = at[1 : len(at) // 2], at[len(at) // 2 : -1]
@@ -134,7 +136,7 @@ class Flip(View):
         return flipped(x)
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
-        window = zip(at[2:], node.inputs[0].extents[2:], strict=True)
+        window = zip(at[2:], node.inputs[0].static_shape[2:], strict=True)
         return x([*at[:2], *(index * -1 + (n - 1) for index, n in window)])
 
 

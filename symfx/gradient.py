@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from symfx import ops
-from symfx.autodiff.backprop import NullTypeGradError, Undefined, differentiate, disconnected
+from symfx.autodiff.backprop import NullTypeGradError, Undefined, backward_graph, disconnected
 from symfx.graph import Op, Variable, as_variable
 from symfx.ops import disconnected_grad, grad_clip, grad_scale, zero_grad
 from symfx.util.checks import check_choice, listed
@@ -55,7 +55,7 @@ def grad(
             raise DisconnectedInputError(message)
         if disconnected_inputs == "warn":
             warnings.warn(message, stacklevel=2)
-    results = request.wrap(differentiate(request))
+    results = request.wrap(backward_graph(request))
     return (tuple(results) if isinstance(wrt, tuple) else results) if many else results[0]
 
 

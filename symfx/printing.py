@@ -177,6 +177,6 @@ def show(function: Function, path: str | os.PathLike[str] = "symfx.html") -> Pag
     """
     if not isinstance(function, Function):
         raise TypeError(f"show needs a compiled function, not {function!r}")
-    page = Page(Path(path), function._page())
+    page = Page(Path(path), function.to_html())
     files.write_text(page.path, page.html)
     return page

@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+import symfx as sx
+
+sx.config.verify_kernels = True
+
 CHOSEN = os.environ.get("SYMFX_TEST_DEVICE")
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from symfx.ir.extent import ceil_div, marks
+from symfx.ir.extent import ceil_div, which_dynamic
 from symfx.ir.index import extent
 from symfx.ir.scalar import Scalar
 
@@ -47,7 +47,7 @@ class CpuWriter(Writer):
             return
         length = self.number(run)
         whole = extent(axis) % run == 0 and (block % run == 0 or block >= extent(axis))
-        whole &= not any(marks([extent(axis), run]))
+        whole &= not any(which_dynamic([extent(axis), run]))
         self.line("offset = 0" if whole else f"offset = remainder({first}, {length})")
         with self.block(f"for run in range(quotient(offset + {count} + {length} - 1, {length})):"):
             self.line(f"low = run * {length} - offset")

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.graph.shared import address_of
 from symfx.ir import scalar
 from symfx.ir.elementary import power_of_two
 from symfx.ir.index import extent, neutral
 from symfx.ir.scalar import Scalar, const
 from symfx.util.dtypes import Array
+from symfx.util.memory import address_of
 
 from ..emitter import Parameter, Routine
 from ..kernel import Kernel

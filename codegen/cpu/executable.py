@@ -13,15 +13,16 @@ from typing import ClassVar
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.graph.shared import SharedVariable, address_of, aligned_copy, aligned_empty
+from symfx.graph.shared import SharedVariable
 from symfx.ir.extent import ceil_div
 from symfx.util.dtypes import Array
+from symfx.util.memory import address_of, aligned_copy, aligned_empty
 
 from ..errors import GuardFailed
 from ..kernel import Call, Kernel
 from ..memory import Layout, constants_of, nbytes
 from ..schedule import Block, Schedule, kernels_of
-from ..static_graph import Concrete
+from ..static_graph import StaticGraph
 from ..threads import thread_count
 from ..work import work_of
 from .loader import HEADER, load_kernels
@@ -55,11 +56,11 @@ class Arena:
 
 def _array_at(address: int, x: Variable) -> Array:
     memory = (ctypes.c_char * nbytes(x)).from_address(address)
-    return np.frombuffer(memoryview(memory), x.dtype).reshape(x.extents)
+    return np.frombuffer(memoryview(memory), x.dtype).reshape(x.static_shape)
 
 
 class CpuExecutable:
-    def __init__(self, graph: Concrete, plan: Schedule | None = None) -> None:
+    def __init__(self, graph: StaticGraph, plan: Schedule | None = None) -> None:
         self.graph = graph
         self.schedule = plan = plan or Schedule(graph, OPERAND_COST)
         works = {kernel: work_of(kernel).operations for kernel in plan.kernels}
@@ -75,7 +76,7 @@ class CpuExecutable:
         self.totals = np.zeros(len(own), "int64")
         self.zeroed, self.zeros = self.totals.data.cast("B"), bytes(8 * len(own))
         self.flag = self.zeroed.cast("i")
-        self.output_types = [(x.extents, np.dtype(x.dtype)) for x in plan.outputs]
+        self.output_types = [(x.static_shape, np.dtype(x.dtype)) for x in plan.outputs]
 
         addresses: dict[Variable | int, int] = dict.fromkeys([*outside, *layout.offsets], 0)
         addresses.update((x, x.data.ctypes.data) for x in self.constants)

@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.graph.shared import uninterrupted
 from symfx.util.dtypes import Array
+from symfx.util.locking import uninterrupted
 
 from ..errors import GuardFailed
 from ..inlining import size
 from ..kernel import Kernel
 from ..memory import constants_of
 from ..schedule import Block, Schedule
-from ..static_graph import Concrete
+from ..static_graph import StaticGraph
 from ..work import Stopwatch, work_of
 from .emulator import Emulator
 from .executable import OPERAND_COST, CpuExecutable
@@ -32,7 +32,7 @@ class LazyExecutable:
     """Whether a plan is small depends on its shapes alone. If it is, both ways of running it add
     float terms in order, so the moment of the change has no effect on any result."""
 
-    def __init__(self, graph: Concrete, spent: Stopwatch) -> None:
+    def __init__(self, graph: StaticGraph, spent: Stopwatch) -> None:
         self.spent, self.graph = spent, replace(graph, ordered=True)
         self.schedule = Schedule(self.graph, OPERAND_COST)
         self.emulators = {kernel: Emulator(kernel) for kernel in self.schedule.kernels}
@@ -55,7 +55,7 @@ class LazyExecutable:
         if self.spent.seconds > self.patience:
             return self.compiled.run(arguments)
         start, graph, plan = time.perf_counter(), self.graph, self.schedule
-        outputs = [np.empty(x.extents, x.dtype) for x in plan.outputs]
+        outputs = [np.empty(x.static_shape, x.dtype) for x in plan.outputs]
         arrays = dict(zip([*graph.arguments, *plan.outputs], arguments + outputs, strict=True))
         arrays |= {x: x.data for x in constants_of(plan.kernels)}
         for x, source in graph.state.items():  # so that an interrupted call changes nothing

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from symfx.ir.extent import Varying, ceil_div
+from symfx.ir.extent import DynamicDim, ceil_div
 from symfx.ir.index import extent, variable
 from symfx.ir.scalar import Scalar
 
@@ -43,11 +43,13 @@ class Product:
         self.anchor, (*self.stack, self.row, self.column) = anchor, w.kernel.axes
         (self.a, self.b), (self.how, (self.term,)) = anchor.args, anchor.attr
         m, n, k = extent(self.row), extent(self.column), extent(self.term)
-        self.tile = tile = tile_for(self.a.dtype, None if isinstance(n, Varying) else n)
+        self.tile = tile = tile_for(self.a.dtype, None if isinstance(n, DynamicDim) else n)
         self.word = "int32" if tile.group == 2 else self.a.dtype
         self.by_rows = self._along_terms(self.a, self.row)
 
-        most = min(STEPS * tile.group, max(tile.group, self.how.span + (k <= self.how.span)))
+        most = min(
+            STEPS * tile.group, max(tile.group, self.how.flush_every + (k <= self.how.flush_every))
+        )
         run = runs_of(self.term, [self.a])[0] if self.by_rows else 1
         unit = math.lcm(run if run <= most // 2 else 1, tile.group)  # short runs are not cut
         self.depth = padded(ceil_div(k, ceil_div(k, most // unit * unit)), unit)

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from symfx.graph.shared import aligned_empty, uninterrupted
 from symfx.util.dtypes import Array
+from symfx.util.locking import uninterrupted
+from symfx.util.memory import aligned_empty
 
 from .host import target_machine
 from .loader import load

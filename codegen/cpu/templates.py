@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from symfx.ir.extent import marks
+from symfx.ir.extent import which_dynamic
 from symfx.ir.index import extent, neutral
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import in_memory
@@ -51,7 +51,7 @@ def _transposed_axis(kernel: Kernel) -> Scalar | None:
     fitting = (axis for axis in outer if far and all(stride(x, axis) == 1 for x in far))
     return (
         next(fitting, None)
-        if extent(last) % STRIP == 0 and not any(marks([extent(last)]))
+        if extent(last) % STRIP == 0 and not any(which_dynamic([extent(last)]))
         else None
     )
 

@@ -26,7 +26,7 @@ class Arguments:
         self.packed = np.zeros(len(layout.append(small, alignment=16)), "uint8")
         layout.append(x for x in variables if x not in small)
         self.views = [
-            (i, np.ndarray(x.extents, x.dtype, self.packed.data, layout.offsets[x]))
+            (i, np.ndarray(x.static_shape, x.dtype, self.packed.data, layout.offsets[x]))
             for i, x in enumerate(variables)
             if x in small
         ]

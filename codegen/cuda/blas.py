@@ -56,9 +56,13 @@ def _library() -> Library | None:
 def suits(node: Apply) -> bool:
     """Whether to keep a product's kernel free of other effects, so that `gemm_of` may take it."""
     op, y = node.op, node.outputs[0]
-    if not isinstance(op, ops.Dot) or y.ndim != 2 or math.prod(y.extents) * op.terms(node) < LARGE:
+    if (
+        not isinstance(op, ops.Dot)
+        or y.ndim != 2
+        or math.prod(y.static_shape) * op.terms(node) < LARGE
+    ):
         return False
-    if isinstance(op, ops.CodeDot) and op.how.span < op.terms(node):
+    if isinstance(op, ops.CodeDot) and op.how.flush_every < op.terms(node):
         return False
     sources = (
         operands(x)[0] if isinstance(producer(x), ops.DimShuffle) else x for x in node.inputs

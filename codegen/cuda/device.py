@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from symfx.graph.shared import address_of
 from symfx.util import mpi_env
 from symfx.util.dtypes import Array
+from symfx.util.memory import address_of
 
 from ..errors import DeviceError
 

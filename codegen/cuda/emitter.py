@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symfx.ir.extent import Varying
+from symfx.ir.extent import DynamicDim
 from symfx.ir.index import Index, extent
 from symfx.ir.scalar import Scalar
 
@@ -23,7 +23,7 @@ TYPICAL = 256  # stands for a varying extent wherever a choice would change the 
 
 
 def typical(axes: Sequence[Scalar]) -> int:
-    return math.prod(TYPICAL if isinstance(n, Varying) else n for n in map(extent, axes))
+    return math.prod(TYPICAL if isinstance(n, DynamicDim) else n for n in map(extent, axes))
 
 
 def is_adjacent(address: Scalar, loop: Scalar, count: int) -> bool:
@@ -64,7 +64,7 @@ class CudaWriter(Writer):
             return False
         n = extent(kernel.axes[-1])
         stores = all(is_adjacent(s.address, kernel.axes[-1], LANES) for s in kernel.stores)
-        return stores and n % LANES == 0 and not isinstance(n, Varying)
+        return stores and n % LANES == 0 and not isinstance(n, DynamicDim)
 
     def vector_effects(self, first: str) -> None:
         """The effects for `LANES` values of the last axis from `first`, with wide loads and stores.

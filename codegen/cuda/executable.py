@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from ..errors import GuardFailed
 from ..kernel import Kernel
 from ..memory import Layout, constants_of
 from ..schedule import Block, Schedule
-from ..static_graph import Concrete, Guard
+from ..static_graph import Guard, StaticGraph
 from . import blas
 from .arguments import Arguments
 from .device import DeviceArray, api, get_device
@@ -27,7 +26,6 @@ from .external import UserLaunch
 from .launch import HEADER, Launch
 from .launch_fusion import Chain, waves_of
 from .loader import load_kernels
-from .split_k import split_long_product
 from .templates import routine_for
 
 OPERAND_COST = 0  # every tile of a product loads its operands again, so they are stored first
@@ -65,11 +63,9 @@ class CudaExecutable:
     update nothing, until the host next reads from the device and reports it.
     """
 
-    def __init__(self, graph: Concrete) -> None:
+    def __init__(self, graph: StaticGraph) -> None:
         self.device = device = get_device()
         device.activate()
-        if not graph.ordered:
-            graph = graph.rewritten(functools.partial(split_long_product, device.multiprocessors))
         self.graph = graph
         self.schedule = plan = Schedule(graph, OPERAND_COST, blas.suits)
         waves = waves_of(plan.block)
@@ -179,7 +175,8 @@ class CudaExecutable:
         elif self.graph.guards and (guard := self._failed_guard()):
             raise GuardFailed(guard)
         return [
-            device.download(self.addresses[x], x.extents, x.dtype) for x in self.schedule.outputs
+            device.download(self.addresses[x], x.static_shape, x.dtype)
+            for x in self.schedule.outputs
         ]
 
     def timed(self, arguments: list[Array]) -> list[float]:

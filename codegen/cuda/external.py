@@ -26,7 +26,7 @@ class UserLaunch(NamedTuple):
         op, tensors, buffers = self.kernel.call
         arrays = []
         for x, buffer in zip(tensors, buffers, strict=True):
-            layout = dict(shape=tuple(map(int, x.extents)), typestr=np.dtype(x.dtype).str)
+            layout = dict(shape=tuple(map(int, x.static_shape)), typestr=np.dtype(x.dtype).str)
             interface = dict(layout, data=(addresses[buffer], False), version=3)
             arrays.append(cuda.from_cuda_array_interface(interface, sync=False))
         shapes = [array.shape for array in arrays]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from symfx.graph import Variable
-from symfx.ir.extent import marks
+from symfx.ir.extent import which_dynamic
 from symfx.ir.index import Index, extent, ravel, variable
 from symfx.ir.scalar import Scalar, from_half
 from symfx.util.dtypes import HALF
@@ -77,7 +77,7 @@ def _reduce_if_thin(kernel: Kernel) -> None:
     if (anchor := kernel.anchor) is None or not kernel.is_product:
         return
     how, over = anchor.attr
-    thin = min(typical(kernel.axes[-1:]), typical(over)) < 16 and how.span >= extent(over[0])
+    thin = min(typical(kernel.axes[-1:]), typical(over)) < 16 and how.flush_every >= extent(over[0])
     if thin and typical([*kernel.axes, *over]) <= THIN_WORK:
         a, b = (from_half(x) if x.dtype == HALF else x for x in anchor.args)
         total = kernel.anchor = variable("fold", anchor.dtype, a * b, attr=("sum", over))
@@ -121,7 +121,7 @@ def _share(kernels: list[Kernel]) -> Share | None:
 
 
 def _varying(axes: list[Scalar]) -> int:
-    return sum(marks(map(extent, axes)))
+    return sum(which_dynamic(map(extent, axes)))
 
 
 def _candidates(kernels: list[Kernel]) -> Iterator[tuple[list[Scalar], bool]]:

@@ -32,7 +32,7 @@ class Product:
             for value, axis, _ in self.operands
         )
         m, n, k = (typical([axis]) for axis in (self.row, self.column, self.term))
-        span = how.span if how.span < extent(self.term) else None
+        span = how.flush_every if how.flush_every < extent(self.term) else None
         room = multiprocessors / typical(self.stack)
         shape = choose_shape(a.dtype, m, n, k, room, small=span is not None)
         self.tile = tile = choose_tile(a.dtype, shape, k, (left, right), span)

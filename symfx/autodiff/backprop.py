@@ -42,7 +42,7 @@ def _sources(node: Apply, outputs: Iterable[Variable]) -> Sequence[Variable]:
     return [node.inputs[i] for y in outputs for i in node.op.sources(node, y.index)]
 
 
-def differentiate(request: ops.Request) -> list[Variable]:
+def backward_graph(request: ops.Request) -> list[Variable]:
     """The backward graph of a request."""
     blocked = set(request.constants)
 

@@ -30,6 +30,6 @@ def install(precision: Precision | None = None, round_away: bool = False) -> Non
         config.read(os.environ.get("THEANO_FLAGS", ""))
         contents = modules()
         promotion.apply_to_operators(contents["theano.tensor"])
-        Operators._compiled = functions.for_eval  # type: ignore[method-assign, assignment]
+        Operators.evaluator = functions.for_eval  # type: ignore[method-assign, assignment]
         sys.meta_path.insert(0, Finder(contents))
     config.precision, config.round_away = precision, round_away

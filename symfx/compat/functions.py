@@ -44,7 +44,7 @@ class Function:
     def __init__(self, compiled: sx.Function, inputs: list[In]) -> None:
         self.compiled, self.inputs = compiled, inputs
         moving = compiled.precision and isinstance(compiled.precision.compute, sx.DynamicFixed)
-        self.uncalibrated = bool(moving and compiled._trains)
+        self.uncalibrated = bool(moving and compiled.trains)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         given = list(args)

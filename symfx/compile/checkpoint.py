@@ -22,10 +22,12 @@ import numpy as np
 from symfx import ops
 from symfx.compile.functions import Function
 from symfx.graph.rewrite import leaves
-from symfx.graph.shared import LOCK, History, SharedVariable, Transient, set_values, unique_names
+from symfx.graph.shared import History, SharedVariable, Transient, set_values
 from symfx.precision.site import site_of
 from symfx.util import files, untrusted
 from symfx.util.dtypes import Array
+from symfx.util.files import unique_names
+from symfx.util.locking import LOCK
 
 VERSION = 1
 MANIFEST = "@manifest"
@@ -54,9 +56,8 @@ class _State:
         self.formats: dict[str, dict[str, Any]] = {}
         for f in functions:
             found += leaves([*f.graph.roots, *f.graph.updates])
-            for node in f.passes["input"].toposort():
-                if isinstance(node.op, ops.Gradient):
-                    trained.update(node.op.request(node.inputs).wrt)
+            for request in ops.requests_in(f.input_graph.toposort()):
+                trained.update(request.wrt)
             for site in filter(None, map(site_of, f.graph.toposort())):
                 fields = _fields(site.format)
                 self.formats[site.name] = {"format": type(site.format).__name__, **fields}

@@ -12,35 +12,36 @@ from symfx.compile.signature import Binder, build_graph, check_complete
 from symfx.formats import Accumulator
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph
-from symfx.graph.shared import LOCK
 from symfx.inspection.check import compare
 from symfx.inspection.profile import Profile, launches, profile
 from symfx.parallel import Ranks, divided, world
-from symfx.passes.pipeline import run_passes
+from symfx.passes.log import PassLog, with_released_names
+from symfx.passes.options import Options
+from symfx.passes.pipeline import add_rounding_state, run_graph_passes
 from symfx.precision import Precision
 from symfx.precision.diagnostics import Sample, quantizers, rounded_from, sample
-from symfx.precision.equipment import Equipment
-from symfx.precision.placement import Placement
 from symfx.precision.site import site_of
-from symfx.runtime.data_parallel import DividedPlan
-from symfx.runtime.plan import Options
-from symfx.runtime.program import Program
+from symfx.runtime.program import Program, compiler_for
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import Array
+from symfx.util.locking import LOCK
 from symfx.util.settings import config
+
+OutputLayout = str | list[Any]
+"""How outputs are returned: "one" alone, "many" in a list, or in a dict with these keys."""
 
 
 class Function:
-    """A compiled function. Kernels are generated at the first call, when shapes are known.
+    """A compiled function, as `function` returns it.
 
-    `graph` is the graph before fusion, `passes` the graph after each pass, and `device` the one
-    that was chosen.
+    Kernels are generated at the first call, when shapes are known. `input_graph` is the graph as it
+    was given, `graph` the one before fusion, and `device` the device that was chosen.
     """
 
     def __init__(
         self,
         graph: Graph,
-        layout: Any,
+        layout: OutputLayout,
         precision: Precision | None,
         device: str,
         name: str | None,
@@ -49,82 +50,119 @@ class Function:
         lazy: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
-        self.name, self.device, self.precision, self._ranks = name, device, precision, ranks
-        self._layout, self._bind = layout, Binder(graph.inputs, downcast)
-        exact = precision is not None and precision.accumulator is not None
-        finite = set(graph.updates) if check_finite else None
-        spent = codegen.Stopwatch() if lazy else None
-        analysis, fusion = bool(config.format_analysis), bool(config.fusion)
-        self._options = Options(device, finite, exact, analysis, fusion, spent)
-        finish = functools.partial(DividedPlan.of, ranks) if ranks else None
-        self._divided = self._options._replace(finish=finish)
-        self._placement = None if precision is None else Placement(precision)
-        self._equipment = Equipment(self._placement)
-        self._passes = run_passes(graph, self._placement, self._equipment)
-        self.graph = self._passes["count"]
+        self.name = name
+        self.device = device
+        self.precision = precision
+        self.input_graph = graph
+        self._layout = layout
+        self._binder = Binder(graph.inputs, downcast)
+        self._options = Options(
+            device,
+            finite=set(graph.updates) if check_finite else None,
+            exact=precision is not None and precision.accumulator is not None,
+            integer_matmul=bool(config.format_analysis),
+            fusion=bool(config.fusion),
+            lazy=codegen.Stopwatch() if lazy else None,
+            ranks=ranks,
+        )
+
+        self._log = PassLog()
+        self._differentiated, self._rounding = run_graph_passes(graph, precision, self._log)
+        self.graph = add_rounding_state(self._differentiated, self._rounding, self._log)
         check_complete(self.graph)
-        self._program = self._latest = Program(self.graph, self._divided)
+        self._program = Program(self.graph, self._options)
+
+        # Nothing outside this object has changed so far, so a failure above has left no trace.
+        self._rounding.commit(self._differentiated)
+        if precision is not None:
+            precision.state.compile = compiler_for(device)
+            if self.trains:
+                precision.state.trainer = self._program
+
+        self._latest = self._program
+        """The program that ran last, which may be a calibration's."""
+        self._arguments: list[Array] | None = None
+        """The arguments of the latest call, for `sx.show`."""
         self._calibrations: dict[str | None, Program] = {}
         self._observers: dict[tuple[Variable, ...], Program] = {}
-        self._arguments: list[Array] | None = None  # of the latest call, for `sx.show`
-        self._trains = self._placement is not None and self._placement.trains
-        if self._placement is not None:
-            self._placement.commit(self._passes["operands"], device)
-            if self._trains:
-                self._placement.precision._trainer = self._program
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        arguments = self._bind(args, named)
+        arguments = self._binder(args, named)
         with LOCK:
-            self._latest, precision = self._current(), self.precision
-            if precision and precision.diagnostics and self._trains and not precision._calibration:
-                outputs = self._watched(precision, arguments)
-            else:
+            precision = self.precision
+            if precision is not None and precision.state.calibration is not None:
+                self._latest = self._calibrating(precision)
                 outputs = self._latest(arguments)
+            elif precision is not None and precision.diagnostics and self.trains:
+                self._latest = self._program
+                outputs = self._run_and_sample(precision, arguments)
+            else:
+                self._latest = self._program
+                outputs = self._program(arguments)
             self._arguments = arguments
         if isinstance(self._layout, list):
             return dict(zip(self._layout, outputs, strict=True))
         return outputs[0] if self._layout == "one" else outputs
 
-    def _watched(self, precision: Precision, arguments: list[Array]) -> list[Array]:
-        samples = {} if precision._steps % precision.diagnostics else self.diagnose(*arguments)
+    def _run_and_sample(self, precision: Precision, arguments: list[Array]) -> list[Array]:
+        """Run a training step. If diagnostics are due, each site gains a sample once it succeeds."""
+        is_due = precision.state.steps % precision.diagnostics == 0
+        samples = self.diagnose(*arguments) if is_due else {}
         outputs = self._program(arguments)
-        precision._steps += 1
+        precision.state.steps += 1
         for name, taken in samples.items():
             precision.sites[name].samples.append(taken)
         return outputs
 
-    def _current(self) -> Program:
-        """The ordinary program, or that of the calibration under way, which has no narrow sums."""
-        if self.precision is None or (calibration := self.precision._calibration) is None:
+    def _calibrating(self, precision: Precision) -> Program:
+        """The program for the calibration under way. It has no narrow accumulators."""
+        assert precision.state.calibration is not None
+        rule = precision.state.calibration.enter(self.graph.updates, self.trains)
+        if rule is None and precision.narrow_accumulator is None:
             return self._program
-        mode = calibration.enter(self.graph.updates, self._trains)
-        if mode is None and self.precision._narrow_accumulator is None:
-            return self._program
-        if mode not in self._calibrations:
-            assert self._placement is not None
-            graph = self._equipment(self._passes["operands"], accumulates=False)
-            exact = isinstance(self.precision.accumulator, Accumulator) and mode != "peak"
-            options = self._divided._replace(exact=exact)
-            self._calibrations[mode] = Program(self._placement.count(graph, mode), options)
-        return self._calibrations[mode]
+        if rule not in self._calibrations:
+            graph = add_rounding_state(
+                self._differentiated, self._rounding, PassLog(), accumulates=False, rule=rule
+            )
+            exact = isinstance(precision.accumulator, Accumulator) and rule != "peak"
+            self._calibrations[rule] = Program(graph, self._options._replace(exact=exact))
+        return self._calibrations[rule]
 
     @functools.cached_property
     def _alone(self) -> Program:
-        """For looking into the function, which one rank may do without the others."""
-        return Program(self.graph, self._options) if self._ranks else self._program
+        """The program with which one rank looks into the function, without the others."""
+        if self._options.ranks is None:
+            return self._program
+        return Program(self.graph, self._options._replace(ranks=None))
+
+    @property
+    def trains(self) -> bool:
+        """Whether the function has a precision, and differentiates or updates a parameter."""
+        return self._rounding.sites.trains
 
     @property
     def passes(self) -> dict[str, Graph]:
-        """The graph after each pass. Those that need shapes are of the latest call."""
-        stages = self._latest.latest[-1].stages if self._latest.latest else {}
-        return self._passes | {name: graph.as_graph() for name, graph in stages.items()}
+        """The graph after each pass, by name. The passes that need shapes are of the latest call.
+
+        A pass that release 0.1.0 called otherwise appears under that name too.
+        """
+        return with_released_names(self._logged())
+
+    def _logged(self) -> dict[str, Graph]:
+        graphs = self._log.graphs() | self._latest.log.graphs()
+        if self._latest.latest:
+            graphs |= self._latest.latest[-1].log.graphs()
+        return graphs
+
+    def bind(self, /, *args: Any, **named: Any) -> list[Array]:
+        """The arguments of a call, checked and converted to arrays of the inputs' types."""
+        return self._binder(args, named)
 
     def source(self, /, *args: Any, **named: Any) -> str:
         """The generated kernels: for these arguments, or else for those of the latest call."""
         with LOCK:
             if args or named or not self.graph.inputs:
-                self._latest.prepare(self._bind(args, named))
+                self._latest.prepare(self.bind(*args, **named))
             if not self._latest.latest:
                 raise ValueError(
                     "kernels depend on shapes: call the function first, or give source() arguments"
@@ -132,67 +170,88 @@ class Function:
             return "\n".join(plan.source() for plan in self._latest.latest)
 
     def profile(self, /, *args: Any, **named: Any) -> Profile:
-        """Each kernel's time, bytes and operations for these arguments, against the ceilings that
-        this machine is measured to have. Nothing is updated."""
+        """Measure each kernel's time, bytes and operations for these arguments.
+
+        They are set against the ceilings that this machine is measured to have. Nothing is updated.
+        """
         if self.device == "numpy":
             raise ValueError("a function on the device 'numpy' has no kernels to profile")
         with LOCK:
-            return profile(self._alone, self._bind(args, named), self.device)
+            return profile(self._alone, self.bind(*args, **named), self.device)
 
     def check(self, /, *args: Any, **named: Any) -> None:
-        """Compare the kernels with NumPy for these arguments, and raise MismatchError at the first
-        node that differs. Nothing is updated."""
+        """Compare the kernels with NumPy for these arguments. Nothing is updated.
+
+        It raises MismatchError at the first node that differs.
+        """
         with LOCK:
-            compare(self._alone, self._options, self._bind(args, named))
+            compare(self._alone, self._options._replace(ranks=None), self.bind(*args, **named))
+
+    def observe(self, variables: Sequence[Variable], /, *args: Any, **named: Any) -> list[Array]:
+        """The values of some variables of `graph`, in a call with these arguments.
+
+        A value within a loop gets a leading axis for the steps. Nothing is updated.
+        """
+        if (key := tuple(variables)) not in self._observers:
+            stacks = ops.over_time(self.graph.roots, variables)
+            graph = Graph(self.graph.inputs, [stacks[x] for x in variables])
+            self._observers[key] = Program(graph, self._options._replace(finite=None, ranks=None))
+        return self._observers[key](self.bind(*args, **named))
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""
         nodes = quantizers(self.graph, last=True)
-        values = self._observe([node.outputs[0] for node in nodes.values()], args, named)
+        values = self.observe([node.outputs[0] for node in nodes.values()], *args, **named)
         return dict(zip(nodes, values, strict=True))
 
     def diagnose(self, /, *args: Any, **named: Any) -> dict[str, Sample]:
         """What rounding would do at every site, in a call with these arguments. Nothing is updated."""
         nodes = quantizers(self.graph)
-        wanted = {name: [*n.outputs, *rounded_from(n)] for name, n in nodes.items()}
-        values = iter(self._observe([x for own in wanted.values() for x in own], args, named))
+        wanted = {name: [*node.outputs, *rounded_from(node)] for name, node in nodes.items()}
+        values = iter(self.observe([x for own in wanted.values() for x in own], *args, **named))
         samples = {}
         for name, own in wanted.items():
-            site, (y, x, *grid) = site_of(nodes[name]), itertools.islice(values, len(own))
+            rounded, unrounded, *params = itertools.islice(values, len(own))
+            site = site_of(nodes[name])
             assert site is not None and site.format is not None
-            samples[name] = sample(site.steps, site.format, x, y, grid)
+            samples[name] = sample(site.steps, site.format, unrounded, rounded, params)
         return samples
 
-    def _observe(self, variables: list[Variable], args: Any, named: Any) -> list[Array]:
-        """The values of some variables of `graph`."""
-        if (key := tuple(variables)) not in self._observers:
-            whole = ops.over_time(self.graph.roots, variables)
-            graph = Graph(self.graph.inputs, [whole[x] for x in variables])
-            self._observers[key] = Program(graph, self._options._replace(finite=None))
-        return self._observers[key](self._bind(args, named))
-
-    def _page(self) -> str:
+    def to_html(self) -> str:
+        """The page that `sx.show` writes, for the arguments of the latest call."""
         with LOCK:
-            arguments, sites = self._arguments, map(site_of, quantizers(self.graph).values())
-            timed = [] if arguments is None else launches(self._alone, arguments)
-            now = self.diagnose(*arguments) if arguments is not None and self.precision else {}
+            timed, samples = [], {}
+            if self._arguments is not None:
+                timed = launches(self._alone, self._arguments)
+                samples = self.diagnose(*self._arguments) if self.precision else {}
             self._latest = self._alone
-            title = f"{self.name or 'function'}({', '.join(map(repr, self.graph.inputs))})"
-            title += f" on {self.device}"
-            return viewer.render(title, self.passes, timed, list(filter(None, sites)), now)
+            sites = [site for node in quantizers(self.graph).values() if (site := site_of(node))]
+            title = f"{self.name or 'function'}({self._input_names()}) on {self.device}"
+            return viewer.render(title, self._logged(), self.graph, timed, sites, samples)
 
     def _repr_html_(self) -> str:
-        return viewer.framed(self._page())
+        return viewer.framed(self.to_html())
+
+    def _input_names(self) -> str:
+        return ", ".join(map(repr, self.graph.inputs))
+
+    def __repr__(self) -> str:
+        return f"<symfx function {self.name or ''}({self._input_names()}) on {self.device}>"
 
     def __reduce__(self) -> Any:
         """A copy has its own state, and compiles again."""
-        options, checks = self._options, self._options.finite is not None
-        head = self._passes["input"], self._layout, self.precision, self.device, self.name
-        return Function, (*head, self._bind.downcast, checks, options.lazy is not None, self._ranks)
-
-    def __repr__(self) -> str:
-        inputs = ", ".join(map(repr, self.graph.inputs))
-        return f"<symfx function {self.name or ''}({inputs}) on {self.device}>"
+        arguments = (
+            self.input_graph,
+            self._layout,
+            self.precision,
+            self.device,
+            self.name,
+            self._binder.downcast,
+            self._options.finite is not None,
+            self._options.lazy is not None,
+            self._options.ranks,
+        )
+        return Function, arguments
 
 
 def function(
@@ -225,7 +284,6 @@ def function(
     a call whose outputs or updates hold NaN or infinity fails and names the op at fault. A small `lazy`
     function on the CPU is compiled only once it has run for a while, which changes no result.
 
-
     `parallel` lists the inputs, or keys of `givens`, whose first axis is the batch; a dict gives
     other axes. Under MPI, the ranks of `comm` (by default, all) then divide the batch among them.
     Each is called with all of it, and gets the whole results.
@@ -240,17 +298,28 @@ def function(
     check_choice("device", device, ("auto", "cpu", "cuda", "numpy"))
     if precision is not None and not isinstance(precision, Precision):
         raise TypeError(f"precision must be an sx.Precision(...), not {precision!r}")
-    layout: Any = "many"
-    if isinstance(outputs, dict):
-        layout, outputs = list(outputs), list(outputs.values())
-    elif not isinstance(outputs, (list, tuple)):
-        layout, outputs = ("many", []) if outputs is None else ("one", [outputs])
+    layout, outputs = _layout_of(outputs)
     unused = on_unused_input or "raise"
     graph = build_graph(inputs, outputs, updates, givens, no_default_updates, unused)
-    device, downcast = codegen.choose_device(device), bool(allow_input_downcast)
-    if parallel is None and comm is not None:
+    device = codegen.choose_device(device)
+    ranks = None
+    if parallel is not None:
+        marked = divided(graph, parallel)  # A process that works alone checks the keyword too.
+        if ranks := world(comm):
+            graph = marked
+    elif comm is not None:
         raise TypeError("comm needs parallel, which says what the ranks divide")
-    marked, ranks = (graph, None) if parallel is None else (divided(graph, parallel), world(comm))
-    settings = precision, device, name, downcast, check_finite, bool(lazy)
+    downcast = bool(allow_input_downcast)
     with LOCK:
-        return Function(marked if ranks else graph, layout, *settings, ranks)
+        return Function(
+            graph, layout, precision, device, name, downcast, check_finite, bool(lazy), ranks
+        )
+
+
+def _layout_of(outputs: Any) -> tuple[OutputLayout, Sequence[Any]]:
+    """How the outputs were given, and the outputs as a sequence."""
+    if isinstance(outputs, dict):
+        return list(outputs), list(outputs.values())
+    if outputs is None:
+        return "many", []
+    return ("many", outputs) if isinstance(outputs, (list, tuple)) else ("one", [outputs])

@@ -18,7 +18,7 @@ HEAD_ROWS, HEAD_CELLS = 1000, 40_000  # how much of a file decides its layout
 LABEL_NAMES = ("label", "labels", "class", "target", "y", "species", "outcome", "category")
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     rows: Iterator[Row]  # those below the header
     names: list[str] | None
     width: int
@@ -180,7 +180,7 @@ def _decimal(body: list[Row], separator: str, notes: list[str]) -> str:
     return "."
 
 
-def lay_out(data: bytes) -> Layout:
+def lay_out(data: bytes) -> TableLayout:
     encoding = _encoding(data)
     separator = _separator(data, encoding)
     marks = ("sep=", "```")  # Excel's hint, and a fence left from Markdown
@@ -216,4 +216,4 @@ def lay_out(data: bytes) -> Layout:
             )
         names = (names + [""] * width)[:width]
     decimal = _decimal(body, separator, notes)
-    return Layout(itertools.chain(body, rows), names, width, decimal, notes)
+    return TableLayout(itertools.chain(body, rows), names, width, decimal, notes)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from symfx.data.layout import Layout, Row, filled, is_comment, lay_out
+from symfx.data.layout import Row, TableLayout, filled, is_comment, lay_out
 from symfx.data.numerals import SWAP, number, numeric, tidy
 from symfx.data.streams import File, read_all
 from symfx.util.dtypes import Array
@@ -48,7 +48,7 @@ class Sheet(NamedTuple):
         return [column for column in range(self.values.shape[1]) if column not in empty]
 
 
-def _examples(layout: Layout) -> Iterator[Row]:
+def _examples(layout: TableLayout) -> Iterator[Row]:
     """Rows of the table's width, without comments, repeated headers and what follows the table."""
     width, names = layout.width, filled(layout.names or [])
     footer: list[Row] = []

@@ -14,10 +14,10 @@ from symfx import ops
 from symfx.compile.functions import Function
 from symfx.formats import Format
 from symfx.graph.rewrite import leaves
-from symfx.graph.shared import SharedVariable, unique_names
+from symfx.graph.shared import SharedVariable
 from symfx.precision.site import site_of
 from symfx.util.dtypes import Array
-from symfx.util.files import write_arrays
+from symfx.util.files import unique_names, write_arrays
 
 VERSION = 1
 
@@ -42,21 +42,23 @@ def export_codes(path: str | os.PathLike[str], function: Function, /, *args: Any
     if not nodes:
         raise ValueError("this function rounds nothing, so it has no codes: give it a precision")
     quantizers: list[Any] = [node.op for node in nodes]
-    grids = [op.grid(node) for op, node in zip(quantizers, nodes, strict=True)]
-    wanted = [x for node, grid in zip(nodes, grids, strict=True) for x in (*node.outputs, *grid)]
-    values = iter(function._observe([*graph.outputs, *wanted], args, {}))
+    all_params = [op.runtime_params(node) for op, node in zip(quantizers, nodes, strict=True)]
+    wanted = [
+        x for node, params in zip(nodes, all_params, strict=True) for x in (*node.outputs, *params)
+    ]
+    values = iter(function.observe([*graph.outputs, *wanted], *args))
 
-    arrays: dict[str, Array] = {f"input/{i}": x for i, x in enumerate(function._bind(args, {}))}
+    arrays: dict[str, Array] = {f"input/{i}": x for i, x in enumerate(function.bind(*args))}
     arrays |= {f"output/{i}": next(values) for i in range(len(graph.outputs))}
     state = [x for x in leaves(graph.roots) if isinstance(x, SharedVariable)]
     state_names = unique_names([x.name or "unnamed" for x in state])
     arrays |= {f"state/{n}": x.get_value() for n, x in zip(state_names, state, strict=True)}
     described = []
     names = unique_names([op.site.name if op.site else "quantize" for op in quantizers])
-    for name, node, op, grid in zip(names, nodes, quantizers, grids, strict=True):
+    for name, node, op, params in zip(names, nodes, quantizers, all_params, strict=True):
         format: Format = op.format
         try:
-            codes, scale = format.encode(next(values), *(next(values) for _ in grid))
+            codes, scale = format.encode(next(values), *(next(values) for _ in params))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         arrays[f"{name}/codes"], arrays[f"{name}/scale"] = codes, np.asarray(scale, "float64")

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from symfx import ops
-from symfx.codegen import Concrete
+from symfx.codegen import StaticGraph
 from symfx.compile.functions import Function
 from symfx.graph import Apply, Constant, Variable, describe, toposort
 from symfx.graph.origin import locate
-from symfx.graph.shared import LOCK, Transient, unique_names
+from symfx.graph.shared import Transient
 from symfx.passes.interpreter import perform
-from symfx.runtime.plan import Options
+from symfx.passes.options import Options
 from symfx.runtime.program import Program
-from symfx.util.files import atomic
+from symfx.util.files import atomic, unique_names
+from symfx.util.locking import LOCK
 
 VERSION = 1  # of what symfx writes, in the model's metadata
 
@@ -30,7 +31,7 @@ def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any)
         raise ImportError("exporting to ONNX needs an extra: pip install 'symfx[onnx]'")
     if updated := [x for x in function.graph.updates if not isinstance(x, Transient)]:
         raise ValueError(f"only inference can be exported, and this function updates {updated[0]}")
-    if function.precision is not None and function.precision._narrow_accumulator is not None:
+    if function.precision is not None and function.precision.narrow_accumulator is not None:
         raise NotImplementedError("ONNX has no narrow accumulators; sx.export_codes takes them")
     if ops.scans(function.graph.roots):
         raise NotImplementedError("scan cannot be exported to ONNX")
@@ -40,7 +41,7 @@ def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any)
             "a user's op, or a shape that depends on a value, cannot be exported to ONNX"
         )
     with LOCK:
-        arguments = function._bind(args, {})
+        arguments = function.bind(*args)
         program.prepare(arguments)
         shapes = {x: a.shape for x, a in zip(function.graph.inputs, arguments, strict=True)}
         model = _model(function, program.latest[0].graph, shapes)
@@ -48,7 +49,7 @@ def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any)
         file.write(model.SerializeToString())
 
 
-def _model(function: Function, graph: Concrete, shapes: Mapping[Variable, Sequence[int]]) -> Any:
+def _model(function: Function, graph: StaticGraph, shapes: Mapping[Variable, Sequence[int]]) -> Any:
     import onnx
     from onnx import helper
 
@@ -78,11 +79,11 @@ def _model(function: Function, graph: Concrete, shapes: Mapping[Variable, Sequen
         if not isinstance(op := node.op, ops.Quantize):
             return translate(op, b, node, *map(name_of, node.inputs))
         assert op.format is not None
-        grid = [
+        params = [
             name_of(x) if x.dtype != "int32" else x.data if isinstance(x, Constant) else values[x]
-            for x in op.grid(node)
+            for x in op.runtime_params(node)
         ]
-        return quantizer(b, name_of(node.inputs[0]), node.inputs[0].dtype, op.format, grid)
+        return quantizer(b, name_of(node.inputs[0]), node.inputs[0].dtype, op.format, params)
 
     for node in toposort(graph.outputs):
         y = node.outputs[0]
@@ -104,7 +105,7 @@ def _model(function: Function, graph: Concrete, shapes: Mapping[Variable, Sequen
         b.nodes,
         function.name or "symfx",
         [info(inputs[x], x.dtype, shape) for x, shape in shapes.items()],
-        [info(label, y.dtype, y.extents) for label, y in outputs],
+        [info(label, y.dtype, y.static_shape) for label, y in outputs],
         [tensor for tensor in b.initializers if tensor.name in read],
     )
     opsets = [("", OPSET), *[(QONNX, 1)] * bool(b.functions)]

@@ -11,6 +11,7 @@ import numpy as np
 from symfx import ops
 from symfx.export.builder import Builder
 from symfx.export.quantizers import binade, power_of_two
+from symfx.formats import FloatScale, PowerOfTwoScale
 from symfx.graph import Apply, Constant
 
 ELEMENTWISE = {
@@ -71,7 +72,7 @@ def _(op: ops.Dot, b: Builder, node: Apply, *inputs: str) -> str:
 @translate.register
 def _(op: ops.Conv, b: Builder, node: Apply, *inputs: str) -> str:
     (x, w), geometry = _promoted(b, node, inputs), op.geometry
-    slides = geometry.slides(node.inputs[1].extents)
+    slides = geometry.slides(node.inputs[1].static_shape)
     if geometry.flip:
         n = len(slides)
         w = b("Slice", w, *map(b.constant, ([-1] * n, [-(2**62)] * n, range(2, 2 + n), [-1] * n)))
@@ -84,7 +85,7 @@ def _(op: ops.Pool, b: Builder, node: Apply, x: str, *keys: str) -> str:
     if keys or op.kind == "min":
         return translate.dispatch(object)(op, b, node)
     (source,), (y,), rank = node.inputs, node.outputs, len(op.slides)
-    image, counts = source.extents[-rank:], y.extents[-rank:]
+    image, counts = source.static_shape[-rank:], y.static_shape[-rank:]
     sides = zip(op.slides, image, counts, strict=True)
     after = [max(0, (count - 1) * s.stride + s.size - n - s.pad) for s, n, count in sides]
     options: dict[str, Any] = dict(
@@ -94,11 +95,11 @@ def _(op: ops.Pool, b: Builder, node: Apply, x: str, *keys: str) -> str:
     )
     if op.kind == "max" and source.ndim == rank + 2:
         return b("MaxPool", x, **options)
-    planes = b.reshape(x, [math.prod(source.extents[:-rank]), 1, *image])
+    planes = b.reshape(x, [math.prod(source.static_shape[:-rank]), 1, *image])
     if op.kind == "max":
-        return b.reshape(b("MaxPool", planes, **options), y.extents)
+        return b.reshape(b("MaxPool", planes, **options), y.static_shape)
     ones = b.constant(np.ones([1, 1, *options["kernel_shape"]]), y.dtype)
-    return b.reshape(b("Conv", planes, ones, **options), y.extents)
+    return b.reshape(b("Conv", planes, ones, **options), y.static_shape)
 
 
 @translate.register
@@ -124,7 +125,7 @@ def _(op: ops.Softmax | ops.LogSoftmax, b: Builder, node: Apply, x: str) -> str:
 
 @translate.register
 def _(op: ops.Reshape, b: Builder, node: Apply, x: str, shape: str) -> str:
-    return b.reshape(x, node.outputs[0].extents)
+    return b.reshape(x, node.outputs[0].static_shape)
 
 
 @translate.register
@@ -133,12 +134,12 @@ def _(op: ops.DimShuffle, b: Builder, node: Apply, x: str) -> str:
     if kept != sorted(kept):
         x = b("Transpose", x, perm=kept + [a for a in range(node.inputs[0].ndim) if a not in kept])
     same_rank = len(kept) == len(op.order) == node.inputs[0].ndim
-    return x if same_rank else b.reshape(x, node.outputs[0].extents)
+    return x if same_rank else b.reshape(x, node.outputs[0].static_shape)
 
 
 @translate.register
 def _(op: ops.Broadcast, b: Builder, node: Apply, x: str, shape: str) -> str:
-    return b("Expand", x, b.constant(node.outputs[0].extents))
+    return b("Expand", x, b.constant(node.outputs[0].static_shape))
 
 
 @translate.register
@@ -162,13 +163,13 @@ def _(op: ops.Subtensor, b: Builder, node: Apply, x: str, layout: str, *parts: s
         x = b("Slice", x, *(b.constant([n]) for n in numbers))
     for entry in key.indices:
         x = b("Gather", x, b.cast(parts[entry.operand], "int64"), axis=entry.axis)
-    return b.reshape(x, y.extents)
+    return b.reshape(x, y.static_shape)
 
 
 @translate.register
 def _(op: ops.Pad, b: Builder, node: Apply, x: str) -> str:
     """As `BlockScales` makes it: at the ends only."""
-    grown = np.subtract(node.outputs[0].extents, node.inputs[0].extents)
+    grown = np.subtract(node.outputs[0].static_shape, node.inputs[0].static_shape)
     return b("Pad", x, b.constant([0] * len(grown) + list(grown)))
 
 
@@ -178,9 +179,24 @@ def _(op: ops.Peak, b: Builder, node: Apply, x: str) -> str:
 
 
 @translate.register
-def _(op: ops.PowerScale, b: Builder, node: Apply, peak: str) -> str:
-    emax, low, high = (b.constant(n, "float64") for n in (op.emax, -127, 127))
+def _(op: ops.ScaleOfPeak, b: Builder, node: Apply, peak: str) -> str:
+    if type(op.scale) is FloatScale:
+        return _float_scale(op.scale, b, node.outputs[0].dtype, op.dtype, peak)
+    if type(op.scale) is PowerOfTwoScale:
+        return _power_of_two_scale(op.scale, b, node.outputs[0].dtype, peak)
+    raise NotImplementedError(f"the scale {op} cannot be exported to ONNX")
+
+
+def _float_scale(rule: FloatScale, b: Builder, dtype: str, stored: str, peak: str) -> str:
+    limits = np.finfo(stored)
+    scale = b("Div", peak, b.constant(rule.largest, dtype))
+    scale = b("Mul", scale, b.constant(2.0**rule.margin, dtype))
+    scale = b("Max", scale, b.constant(limits.tiny, dtype))
+    return b("Min", scale, b.constant(limits.max, dtype))
+
+
+def _power_of_two_scale(rule: PowerOfTwoScale, b: Builder, dtype: str, peak: str) -> str:
+    emax, low, high = (b.constant(n, "float64") for n in (rule.emax, -127, 127))
     exponent = b("Clip", b("Sub", binade(b, b.cast(peak, "float64")), emax), low, high)
-    dtype = node.outputs[0].dtype
     scale = b.cast(power_of_two(b, exponent), dtype)
     return b("Where", b("Equal", peak, b.constant(0, dtype)), b.constant(1, dtype), scale)

@@ -95,16 +95,16 @@ def _check(format: Format) -> None:
         raise NotImplementedError(f"{format} cannot be exported to ONNX; sx.export_codes takes it")
 
 
-def quantizer(b: Builder, x: str, dtype: str, format: Format, grid: Sequence[Any]) -> str:
-    """`grid` is the name of a shared scale, or else numbers."""
-    shared = grid[0] if isinstance(format, SharedScale) else None
+def quantizer(b: Builder, x: str, dtype: str, format: Format, params: Sequence[Any]) -> str:
+    """`params` is the name of a shared scale, or else numbers."""
+    shared = params[0] if isinstance(format, SharedScale) else None
     if isinstance(format, SharedScale):
         format = format.saturating
-        grid = format.grid
+        params = format.runtime_params
     _check(format)
     bits, unit = format.bits, format.largest if isinstance(format, Binary) else 1.0
     if isinstance(format, FixedPoint):
-        bits, unit = int(grid[0]), 2.0 ** -format.frac_bits_at(*map(int, grid))
+        bits, unit = int(params[0]), 2.0 ** -format.frac_bits_at(*map(int, params))
     scale = b.constant(unit, dtype)
     scale = scale if shared is None else b("Mul", shared, scale)
     if dtype != "float32" or (found := _qonnx(format, bits)) is None:

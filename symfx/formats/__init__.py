@@ -9,10 +9,11 @@ from symfx.formats.base import ROUNDINGS, Format
 from symfx.formats.fixed import RANGE_LIMIT, Binary, DynamicFixed, Fixed, FixedPoint, Ternary
 from symfx.formats.floats import Float, float_format
 from symfx.formats.names import NAMES, number_format
+from symfx.formats.scale_rules import FloatScale, PowerOfTwoScale, ScaleRule
 from symfx.formats.scaled import MX, Scaled, SharedScale
 
 __all__ = [
     "MX", "NAMES", "RANGE_LIMIT", "ROUNDINGS", "Accumulator", "Binary", "DynamicFixed", "Fixed",
-    "FixedPoint", "Float", "Format", "Scaled", "SharedScale", "Ternary", "float_format",
-    "number_format",
+    "FixedPoint", "Float", "FloatScale", "Format", "PowerOfTwoScale", "ScaleRule", "Scaled",
+    "SharedScale", "Ternary", "float_format", "number_format",
 ]  # fmt: skip

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from symfx.formats.scale_rules import ScaleRule
 from symfx.graph import Constant, TensorType, Variable, toposort
 from symfx.ir.elementary import round_away
 from symfx.ir.scalar import Scalar, apply, const, select
@@ -54,11 +55,16 @@ class Format:
         return self.rounding == "stochastic"
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def runtime_params(self) -> tuple[int, ...]:
         """Integers that may change while a model trains. `formula` gets their current values."""
         return ()
 
-    def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
+    @property
+    def scales(self) -> tuple[ScaleRule, ...]:
+        """The scales that rounding needs. `formula` gets them after the `runtime_params`."""
+        return ()
+
+    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
         """`round` in the scalar IR, where the built-in formats are written."""
         values = {TensorType(v.dtype, [None])(): v for v in (x, noise) if v is not None}
         result = self.round(*values)
@@ -78,11 +84,15 @@ class Format:
             values[node.outputs[0]] = node.op.formula(*map(value, node.inputs))
         return value(result).to(x.dtype)
 
-    def limit(self, dtype: str, *grid: Scalar) -> Scalar:
+    def limit(self, dtype: str, *params: Scalar) -> Scalar:
         """`largest`, at run time."""
         return const(min(self.largest, float(np.finfo(dtype).max)), dtype)
 
-    def encode(self, rounded: Array, *grid: Array) -> tuple[Array, Any]:
+    def largest_for(self, *params: Array) -> Array:
+        """`largest`, for these values of the run-time parameters and the scales."""
+        return np.array(self.largest)
+
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
         """The integers that hardware would hold for values of this format, and their scale."""
         raise TypeError(f"{self} has no integer codes")
 

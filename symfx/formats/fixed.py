@@ -29,7 +29,7 @@ class FixedPoint(Format):
     def frac_bits_at(self, bits: Any, range: Any) -> Any:
         return bits - int(self.signed) - range
 
-    def check_grid(self, bits: int, range: int) -> None:
+    def check_params(self, bits: int, range: int) -> None:
         check_integer("bits", bits, 1 + self.signed, 64)
         check_integer("the range", range, -126, 127)
         check_integer("the number of fraction bits", self.frac_bits_at(bits, range), -126, 126)
@@ -54,22 +54,28 @@ class FixedPoint(Format):
         rest = select(rest < low, rest + period, select(rest >= count, rest - period, rest))
         return select(abs(x).eq(math.inf), saturated, select(abs(code).eq(math.inf), 0, rest))
 
-    def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
-        bits, range = grid
-        return self.code(x, bits, range, noise) * power_of_two(-self.frac_bits_at(*grid), x.dtype)
+    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
+        bits, range = params
+        return self.code(x, bits, range, noise) * power_of_two(-self.frac_bits_at(*params), x.dtype)
 
     @property
     def largest(self) -> float:  # type: ignore[override]
-        return math.ldexp(2 ** (self.bits - self.signed) - 1, -self.frac_bits_at(*self.grid))
+        return math.ldexp(
+            2 ** (self.bits - self.signed) - 1, -self.frac_bits_at(*self.runtime_params)
+        )
 
-    def encode(self, rounded: Array, *grid: Array) -> tuple[Array, Any]:
-        bits, range = map(int, grid)
+    def largest_for(self, *params: Array) -> Array:
+        bits, range = map(int, params)
+        return np.array(math.ldexp(2 ** (bits - self.signed) - 1, -self.frac_bits_at(bits, range)))
+
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
+        bits, range = map(int, params)
         scale = math.ldexp(1, -self.frac_bits_at(bits, range))
         return _codes(rounded, scale, container(bits, self.signed)), scale
 
-    def limit(self, dtype: str, *grid: Scalar) -> Scalar:
-        top = power_of_two(grid[0] - int(self.signed), dtype) - 1
-        return top * power_of_two(-self.frac_bits_at(*grid), dtype)
+    def limit(self, dtype: str, *params: Scalar) -> Scalar:
+        top = power_of_two(params[0] - int(self.signed), dtype) - 1
+        return top * power_of_two(-self.frac_bits_at(*params), dtype)
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class Fixed(FixedPoint):
             raise ValueError("a symmetric format must be signed and saturate")
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def runtime_params(self) -> tuple[int, ...]:
         return self.bits, self.bits - self.signed - self.frac_bits
 
     def __str__(self) -> str:
@@ -123,7 +129,7 @@ class DynamicFixed(FixedPoint):
     symmetric: ClassVar[bool] = True  # type: ignore[misc]
 
     def __post_init__(self) -> None:
-        self.check_grid(self.bits, self.initial_range)
+        self.check_params(self.bits, self.initial_range)
         check_choice("rounding", self.rounding, ROUNDINGS)
         if self.interval is not None:
             check_integer("interval", self.interval, 1, 2**62)
@@ -133,12 +139,12 @@ class DynamicFixed(FixedPoint):
         ):
             raise ValueError(f"max_overflow must be between 0 and 1, not {self.max_overflow!r}")
 
-    def check_grid(self, bits: int, range: int) -> None:
+    def check_params(self, bits: int, range: int) -> None:
         check_integer("bits", bits, 2, 32)
         check_integer("the range", range, -RANGE_LIMIT, RANGE_LIMIT)
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def runtime_params(self) -> tuple[int, ...]:
         return self.bits, self.initial_range
 
     def __str__(self) -> str:
@@ -162,7 +168,7 @@ class Ternary(FixedPoint):
         check_choice("rounding", self.rounding, ROUNDINGS)
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def runtime_params(self) -> tuple[int, ...]:
         return 2, 1 - self.frac_bits
 
     def __str__(self) -> str:
@@ -186,7 +192,7 @@ class Binary(Format):
     def largest(self) -> float:  # type: ignore[override]
         return math.ldexp(1, -self.frac_bits)
 
-    def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
+    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
         one = const(self.largest, x.dtype)
         if noise is not None:
             positive = (x > (noise * 2 - 1) * one) | (x >= one)
@@ -194,11 +200,11 @@ class Binary(Format):
             positive = {"up": x > -one, "down": x >= one}.get(self.rounding, x >= 0)
         return select(positive, one, select(x.eq(x), -one, x))
 
-    def limit(self, dtype: str, *grid: Scalar) -> Scalar:
+    def limit(self, dtype: str, *params: Scalar) -> Scalar:
         """Every value is at the limit, and that is no overflow."""
         return const(math.inf, dtype)
 
-    def encode(self, rounded: Array, *grid: Array) -> tuple[Array, Any]:
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
         return _codes(rounded, self.largest, "int8"), self.largest
 
     def __str__(self) -> str:

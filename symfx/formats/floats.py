@@ -84,7 +84,7 @@ class Float(Format):
     def saturates(self) -> bool:
         return self.saturate or self.specials == "none"
 
-    def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
+    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
         low, high = self.exponents
         single = x.dtype == "float32"
         if single and self == NAMED["float32"]:
@@ -141,7 +141,7 @@ class Float(Format):
         result = apply("copysign", size, x)
         return result + 0 if self.specials == "fnuz" else result  # -0 becomes 0
 
-    def encode(self, rounded: Array, *grid: Array) -> tuple[Array, Any]:
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
         """Bit patterns: the sign, the biased exponent and the fraction."""
         if not np.isfinite(rounded).all():
             raise ValueError(f"only finite values of {self} are given codes")

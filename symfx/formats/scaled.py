@@ -1,4 +1,4 @@
-"""Formats in which many elements share a scale. `ops.Scale` computes it."""
+"""Formats in which many elements share a scale."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ import numpy as np
 from symfx.formats.base import Format, described
 from symfx.formats.fixed import DynamicFixed, Fixed
 from symfx.formats.floats import Float
+from symfx.formats.scale_rules import FloatScale, PowerOfTwoScale, ScaleRule
 from symfx.ir.scalar import Scalar, clamp, const, evaluate, select
 from symfx.util.checks import check_choice, check_integer
 from symfx.util.dtypes import Array
 
 
 class SharedScale(Format):
-    """A value is an `element`, which saturates, times a scale. The grid is that scale."""
+    """A value is an `element`, which saturates, times a scale. A subclass says which, in `scales`."""
 
     element: Format
 
@@ -55,23 +56,27 @@ class SharedScale(Format):
         element = self.saturating
         if not isinstance(element, (Float, Fixed)):
             x = clamp(x, -element.largest, element.largest)
-        return element.formula(x, *(const(n, "int32") for n in element.grid), noise=noise)
+        return element.formula(x, *(const(n, "int32") for n in element.runtime_params), noise=noise)
 
-    def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
-        return self.unscaled(x / grid[0], noise) * grid[0]
+    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
+        return self.unscaled(x / params[0], noise) * params[0]
 
-    def limit(self, dtype: str, *grid: Scalar) -> Scalar:
+    def limit(self, dtype: str, *params: Scalar) -> Scalar:
         """The scale puts the largest value at the element's limit, which is no overflow."""
         return const(math.inf, dtype)
 
-    def encode(self, rounded: Array, *grid: Array) -> tuple[Array, Any]:
+    def largest_for(self, *params: Array) -> Array:
+        slack = 1 + 2.0**-22  # The scale is rounded, too.
+        return params[0].astype("float64") * self.element.largest * slack
+
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
         """The elements' codes. The scale broadcasts against them."""
         nearest: Any = self.element
         if dataclasses.is_dataclass(nearest) and "rounding" in vars(nearest):
             nearest = dataclasses.replace(nearest, rounding="even")  # type: ignore[type-var]
-        (elements,) = evaluate(Scaled(nearest).unscaled, np.asarray(rounded / grid[0]))
-        codes, unit = self.element.encode(elements, *map(np.array, self.element.grid))
-        return codes, grid[0].astype("float64") * unit
+        (elements,) = evaluate(Scaled(nearest).unscaled, np.asarray(rounded / params[0]))
+        codes, unit = self.element.encode(elements, *map(np.array, self.element.runtime_params))
+        return codes, params[0].astype("float64") * unit
 
     def __str__(self) -> str:
         return described(self, "element")
@@ -93,6 +98,11 @@ class MX(SharedScale):
         check_integer("block", self.block, 1, 2**31)
         check_integer("axis", self.axis, -32, 31)
 
+    @property
+    def scales(self) -> tuple[ScaleRule, ...]:
+        emax = math.frexp(self.element.largest)[1] - 1
+        return (PowerOfTwoScale(emax, per="block", block=self.block, axis=self.axis),)
+
 
 @dataclass(frozen=True)
 class Scaled(SharedScale):
@@ -113,5 +123,9 @@ class Scaled(SharedScale):
         check_integer("history", self.history, 0, 2**16)
         check_integer("margin", self.margin, -30, 30)
 
-    def formula(self, x: Scalar, *grid: Scalar, noise: Scalar | None = None) -> Scalar:
-        return select(abs(x) < math.inf, super().formula(x, *grid, noise=noise), x)
+    @property
+    def scales(self) -> tuple[ScaleRule, ...]:
+        return (FloatScale(self.element.largest, self.margin, per=self.per, history=self.history),)
+
+    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
+        return select(abs(x) < math.inf, super().formula(x, *params, noise=noise), x)

@@ -5,6 +5,7 @@ from symfx.graph.basic import (
     Constant,
     Op,
     Shape,
+    TensorLike,
     TensorType,
     Variable,
     as_variable,
@@ -16,6 +17,6 @@ from symfx.graph.basic import (
 )
 
 __all__ = [
-    "Apply", "Constant", "Op", "Shape", "TensorType", "Variable", "as_variable", "describe",
+    "Apply", "Constant", "Op", "Shape", "TensorLike", "TensorType", "Variable", "as_variable", "describe",
     "operands", "producer", "show_shape", "toposort",
 ]  # fmt: skip

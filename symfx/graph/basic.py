@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 
@@ -16,13 +16,15 @@ from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
 Shape = tuple[int | None, ...]
+"""The extent of each axis. None is one that is not known until the function is called."""
 
 
 @dataclass(frozen=True, init=False)
 class TensorType:
-    """A dtype and a shape in which None is an unknown extent.
+    """The type of a tensor: a dtype, and a shape in which None is an unknown extent.
 
-    Theano's broadcast patterns are shapes too: True stands for 1 and False for None.
+    Calling a type makes an input variable. Theano's broadcast patterns are shapes too: True stands
+    for 1 and False for None.
     """
 
     dtype: str
@@ -33,7 +35,7 @@ class TensorType:
         dtype: Any,
         shape: Iterable[int | None] = (),
         broadcastable: Iterable[bool] | None = None,
-        name: str | None = None,  # Theano's, which had no effect
+        name: str | None = None,  # Theano took this, and it had no effect.
     ) -> None:
         extents = shape if broadcastable is None else map(bool, broadcastable)
         object.__setattr__(self, "dtype", dtypes.checked(dtype))
@@ -41,10 +43,12 @@ class TensorType:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def broadcastable(self) -> tuple[bool, ...]:
+        """For each axis, whether it is known to have length 1."""
         return tuple(extent == 1 for extent in self.shape)
 
     def admits(self, shape: Shape) -> bool:
@@ -61,6 +65,7 @@ class TensorType:
 
 
 def _extent(value: Any) -> int | None:
+    """Check one entry of a shape or of a broadcast pattern, and return it as an extent."""
     if isinstance(value, bool):
         return 1 if value else None
     if value is None or (isinstance(value, int) and value >= 0):
@@ -71,6 +76,7 @@ def _extent(value: Any) -> int | None:
 
 
 def show_shape(shape: Shape) -> str:
+    """A shape as messages show it, with a question mark for an unknown extent."""
     return str(tuple(shape)).replace("None", "?")
 
 
@@ -93,19 +99,22 @@ class Variable(Operators):
 
     @property
     def dtype(self) -> str:
+        """The name of the elements' type, such as "float32"."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.type.ndim
 
     @property
     def broadcastable(self) -> tuple[bool, ...]:
+        """For each axis, whether it is known to have length 1."""
         return self.type.broadcastable
 
     @property
-    def extents(self) -> tuple[int, ...]:
-        """The shape, in a graph that has been specialised to its arguments."""
+    def static_shape(self) -> tuple[int, ...]:
+        """The shape as integers, in a graph that has been specialised to its arguments."""
         if None in self.type.shape:
             raise ValueError(f"the shape of {self} is not known yet: {self.type}")
         return self.type.shape  # type: ignore[return-value]
@@ -120,7 +129,7 @@ class Variable(Operators):
         return {key: value for key, value in vars(self).items() if key not in derived}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The nodes go first, in order, so that pickling one finds the earlier ones done."""
+        """Pickle the nodes first and in order, so that a deep graph needs no deep recursion."""
         if self.owner is None:
             return super().__reduce_ex__(protocol)
         nodes = toposort([self])
@@ -153,17 +162,19 @@ class Constant(Variable):
         super().__init__(TensorType(self.data.dtype, self.data.shape), name)
 
     def __repr__(self) -> str:
-        if self.name is None:
-            return (
-                str(self.data.tolist() if self.ndim else self.data)
-                if self.data.size <= 6
-                else "<constant>"
-            )
-        return self.name
+        if self.name is not None:
+            return self.name
+        if self.data.size > 6:
+            return "<constant>"
+        return str(self.data.tolist() if self.ndim else self.data)
 
 
-def as_variable(value: Any, name: str | None = None) -> Variable:
-    """`value` itself if it is a variable, else a constant."""
+TensorLike: TypeAlias = "Variable | Array | np.generic | float | Sequence[Any]"
+"""What an op takes for a tensor: a variable, an array, a number, or a nested list of them."""
+
+
+def as_variable(value: TensorLike, name: str | None = None) -> Variable:
+    """Return a variable as it is, and turn any other tensor into a constant."""
     if isinstance(value, Variable):
         return value
     if dtypes.is_weak(value):
@@ -171,17 +182,25 @@ def as_variable(value: Any, name: str | None = None) -> Variable:
     if isinstance(value, (list, tuple)):
         if any(isinstance(item, Variable) for item in value):
             return Operators.from_items(value)
-        if np.asarray(value).dtype == "float64" and all(
-            map(dtypes.is_weak, np.array(value, object).flat)
-        ):
+        if _holds_python_floats(value):
             return Constant(np.array(value, dtypes.checked(None)), name)
     if np.asarray(value).dtype.kind not in "biuf":
         raise TypeError(f"cannot use {value!r} as a tensor")
     return Constant(value, name)
 
 
+def _holds_python_floats(items: Sequence[Any]) -> bool:
+    """Whether a nested list is of floats that have no dtype of their own, and so take floatX."""
+    if np.asarray(items).dtype != "float64":
+        return False
+    return all(map(dtypes.is_weak, np.array(items, object).flat))
+
+
 class Apply:
-    """One use of an op. It takes ownership of `outputs`, and never changes afterwards."""
+    """A node of the graph: one use of an op, on some inputs.
+
+    It takes ownership of `outputs`, and never changes afterwards.
+    """
 
     def __init__(self, op: Op, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
         for variable in (*inputs, *outputs):
@@ -201,13 +220,15 @@ class Apply:
 
     def __reduce__(self) -> Any:
         inputs = [x if x.owner is None else (x.owner, x.index) for x in self.inputs]
-        return _restored, (self.op, inputs, [(y.type, y.name) for y in self.outputs], self.origin)
+        outputs = [(y.type, y.name) for y in self.outputs]
+        return _restored, (self.op, inputs, outputs, self.origin)
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.inputs))})"
 
 
 def _restored(op: Op, inputs: list[Any], outputs: list[Any], origin: Origin) -> Apply:
+    """Rebuild a pickled node. An input is a leaf, or a node and the number of one of its outputs."""
     variables = [x if isinstance(x, Variable) else x[0].outputs[x[1]] for x in inputs]
     with inheriting(origin):
         return Apply(op, variables, [type(name) for type, name in outputs])
@@ -217,19 +238,14 @@ class Op:
     """An operation on tensors, with Theano's signatures.
 
     A subclass with `perform`, and `make_node` or else `itypes` and `otypes`, runs on every device,
-    by way of the host.
-    With `grad` it is differentiable. Ops whose `__props__` are equal are merged.
+    by way of the host. With `grad` it is differentiable. Ops whose `__props__` are equal are
+    merged.
     """
 
     __props__: tuple[str, ...] | None = None
     itypes: Sequence[TensorType] | None = None
     otypes: Sequence[TensorType] | None = None
     default_output: int | None = None
-
-    @property
-    def _shown(self) -> int | None:
-        """How many of its inputs listings show; None for all."""
-        return None
 
     def make_node(self, *inputs: Any) -> Apply:
         """Check the inputs and return the node that computes the outputs from them."""
@@ -251,7 +267,7 @@ class Op:
     def L_op(
         self, inputs: list[Variable], outputs: list[Variable], output_grads: list[Variable]
     ) -> Sequence[Any]:
-        """`grad`, for ops that reuse their outputs."""
+        """The same as `grad`, for an op whose gradient reads its outputs."""
         return self.grad(inputs, output_grads)
 
     def sources(self, node: Apply, output: int) -> Sequence[int]:
@@ -263,15 +279,35 @@ class Op:
         """For each input, whether each output depends on its values. None says that all do."""
         return None
 
+    def shown_inputs(self, node: Apply) -> Sequence[Variable]:
+        """The inputs that listings and the viewer show."""
+        return node.inputs
+
     def loops(self, node: Apply) -> frozenset[Variable]:
-        """The `loops` of the outputs."""
+        """The steps of the loops within which the node's outputs change."""
         return frozenset().union(*(x.loops for x in node.inputs))
 
     def remake(self, node: Apply, inputs: list[Variable]) -> Apply:
-        """`node` on other inputs."""
+        """Make a node like `node`, on other inputs."""
         return Apply(self, inputs, [output.type() for output in node.outputs])
 
-    def __call__(self, *inputs: Any, return_list: bool = False, **options: Any) -> Any:
+    @overload
+    def __call__(
+        self, *inputs: TensorLike, return_list: Literal[False] = False, **options: Any
+    ) -> Variable: ...
+
+    @overload
+    def __call__(
+        self, *inputs: TensorLike, return_list: Literal[True], **options: Any
+    ) -> list[Variable]: ...
+
+    def __call__(
+        self, *inputs: TensorLike, return_list: bool = False, **options: Any
+    ) -> Variable | list[Variable]:
+        """Apply the op, and return its output. An op with several outputs returns a list of them.
+
+        Typed code asks for that list with `return_list=True`, which gives one for any op.
+        """
         try:
             outputs = self.make_node(*inputs, **options).outputs
         except (TypeError, ValueError, IndexError) as error:
@@ -279,9 +315,10 @@ class Op:
             raise
         if self.default_output is not None:
             outputs = [outputs[self.default_output]]
-        return outputs[0] if len(outputs) == 1 and not return_list else outputs
+        return outputs if return_list or len(outputs) != 1 else outputs[0]
 
     def _identity(self) -> object:
+        """What two ops must have in common to be equal."""
         if self.__props__ is None:
             return id(self)
         return type(self), *(getattr(self, name) for name in self.__props__)
@@ -297,19 +334,23 @@ class Op:
 
 
 def describe(op: Op, inputs: Iterable[Any]) -> str:
-    """An op with the dtypes and shapes of its inputs, for error messages."""
-    shown = (
-        f"{x.name}: " * (x.name is not None) + str(x.type) if isinstance(x, Variable) else repr(x)
-        for x in inputs
-    )
-    return f"{op}({', '.join(shown)})"
+    """Show an op with the dtypes and shapes of its inputs, for error messages."""
+
+    def shown(x: Any) -> str:
+        if not isinstance(x, Variable):
+            return repr(x)
+        return str(x.type) if x.name is None else f"{x.name}: {x.type}"
+
+    return f"{op}({', '.join(map(shown, inputs))})"
 
 
 def producer(variable: Variable) -> Op | None:
+    """The op that computes a variable, or None for a leaf."""
     return None if variable.owner is None else variable.owner.op
 
 
 def operands(variable: Variable) -> list[Variable]:
+    """The inputs of the node that computes a variable. A leaf has none."""
     return [] if variable.owner is None else variable.owner.inputs
 
 
@@ -318,10 +359,14 @@ def toposort(
     stop: Container[Variable] = (),
     follow: Callable[[Apply], Sequence[Variable]] = lambda node: node.inputs,
 ) -> list[Apply]:
-    """The nodes that compute `roots`, depth first, without those behind a variable in `stop`."""
+    """The nodes that compute `roots`, each after those that it reads.
+
+    The walk is depth first. It takes the inputs that `follow` gives, and ends at those in `stop`.
+    """
     order: list[Apply] = []
     seen: set[Apply] = set()
-    stack: list[Variable | Apply] = list(roots)[::-1]  # type: ignore[assignment]
+    stack: list[Variable | Apply] = [*roots]  # A node stands for the moment when it is complete.
+    stack.reverse()
     while stack:
         item = stack.pop()
         if isinstance(item, Apply):

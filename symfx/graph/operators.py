@@ -1,6 +1,7 @@
 """The operators and NumPy-style methods of variables.
 
-They are found in `symfx.ops` and `symfx.tensor` when they are called, because the ops are built on the graph.
+The ops are built on the graph, so this module cannot import them. A method looks its function up in
+`symfx.ops` or `symfx.tensor` when it is called.
 """
 
 from __future__ import annotations
@@ -11,30 +12,44 @@ from typing import TYPE_CHECKING, Any
 import symfx
 
 if TYPE_CHECKING:
-    from symfx.graph.basic import Variable
+    from symfx.graph.basic import TensorLike, Variable
+
+    BinaryOperator = Callable[[Any, TensorLike], Variable]
 
 
 def _forward(name: str) -> Callable[..., Variable]:
+    """The method that calls the function `name`, with the variable as its first argument."""
+
     def method(self: Any, *args: Any, **options: Any) -> Any:
         function = getattr(symfx.ops, name, None) or getattr(symfx.tensor, name)
         return function(self, *args, **options)
 
-    method.__doc__ = f"`T.{name}` of this variable."
+    method.__doc__ = f"The same as `T.{name}` of this variable."
     return method
 
 
-def _pair(name: str) -> tuple[Callable[..., Variable], Callable[..., Variable]]:
-    return _forward(name), lambda self, other: getattr(symfx.ops, name)(other, self)
+def _pair(name: str) -> tuple[BinaryOperator, BinaryOperator]:
+    """The methods for an operator with the variable on its left, and with it on its right."""
+
+    def reflected(self: Any, other: TensorLike) -> Any:
+        return getattr(symfx.ops, name)(other, self)
+
+    return _forward(name), reflected
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def _unpacked(args: tuple[Any, ...]) -> Any:
-    """`f(a, b)` and `f((a, b))` mean the same."""
-    rank = getattr(args[0], "ndim", 0) if len(args) == 1 else None
-    return args[0] if rank or (rank == 0 and isinstance(args[0], (list, tuple))) else args
+    """The items of `f(a, b)`, or of `f((a, b))`, which means the same."""
+    return args[0] if len(args) == 1 and _is_sequence(args[0]) else args
 
 
 class Operators:
-    __array_ufunc__ = None  # makes `array * variable` symbolic
+    """The part of `Variable` that builds new nodes."""
+
+    __array_ufunc__ = None  # This makes `array * variable` symbolic.
 
     __add__, __radd__ = _pair("add")
     __sub__, __rsub__ = _pair("sub")
@@ -47,88 +62,115 @@ class Operators:
     __and__, __rand__ = _pair("and_")
     __or__, __ror__ = _pair("or_")
     __xor__, __rxor__ = _pair("xor")
-    __lt__, __le__, __gt__, __ge__ = _forward("lt"), _forward("le"), _forward("gt"), _forward("ge")
-    __neg__, __abs__, __invert__ = _forward("neg"), _forward("abs_"), _forward("invert")
+    __lt__ = _forward("lt")
+    __le__ = _forward("le")
+    __gt__ = _forward("gt")
+    __ge__ = _forward("ge")
+    __neg__ = _forward("neg")
+    __abs__ = _forward("abs_")
+    __invert__ = _forward("invert")
     __getitem__ = _forward("subtensor")
 
-    sum, prod, mean = _forward("sum"), _forward("prod"), _forward("mean")
-    var, std = _forward("var"), _forward("std")
-    max, min, all, any = _forward("max"), _forward("min"), _forward("all"), _forward("any")
-    argmax, argmin = _forward("argmax"), _forward("argmin")
-    astype, clip, round, dot = (
-        _forward("cast"),
-        _forward("clip"),
-        _forward("round"),
-        _forward("dot"),
-    )
-    flatten, ravel = _forward("flatten"), _forward("flatten")
-    squeeze, swapaxes = _forward("squeeze"), _forward("swapaxes")
-    zeros_like, ones_like = _forward("zeros_like"), _forward("ones_like")
-    cumsum, cumprod, fill = _forward("cumsum"), _forward("cumprod"), _forward("fill")
-    sort, argsort, searchsorted = _forward("sort"), _forward("argsort"), _forward("searchsorted")
-    nonzero, nonzero_values = _forward("nonzero"), _forward("nonzero_values")
-    repeat, take, norm, ptp = (
-        _forward("repeat"),
-        _forward("take"),
-        _forward("norm"),
-        _forward("ptp"),
-    )
-    diagonal, trace = _forward("diagonal"), _forward("trace")
+    all = _forward("all")
+    any = _forward("any")
+    argmax = _forward("argmax")
+    argmin = _forward("argmin")
+    argsort = _forward("argsort")
+    astype = _forward("cast")
+    clip = _forward("clip")
+    cumprod = _forward("cumprod")
+    cumsum = _forward("cumsum")
+    diagonal = _forward("diagonal")
+    dot = _forward("dot")
+    fill = _forward("fill")
+    flatten = _forward("flatten")
+    max = _forward("max")
+    mean = _forward("mean")
+    min = _forward("min")
+    nonzero = _forward("nonzero")
+    nonzero_values = _forward("nonzero_values")
+    norm = _forward("norm")
+    ones_like = _forward("ones_like")
+    prod = _forward("prod")
+    ptp = _forward("ptp")
+    ravel = _forward("flatten")
+    repeat = _forward("repeat")
+    round = _forward("round")
+    searchsorted = _forward("searchsorted")
+    sort = _forward("sort")
+    squeeze = _forward("squeeze")
+    std = _forward("std")
+    sum = _forward("sum")
+    swapaxes = _forward("swapaxes")
+    take = _forward("take")
+    trace = _forward("trace")
+    var = _forward("var")
+    zeros_like = _forward("zeros_like")
 
     def __pos__(self: Any) -> Variable:
         return self
 
-    def __divmod__(self, other: Any) -> tuple[Variable, Variable]:
+    def __divmod__(self, other: TensorLike) -> tuple[Variable, Variable]:
         return self // other, self % other
-
-    def compress(self, condition: Any, axis: int | None = None) -> Variable:
-        return symfx.tensor.compress(condition, self, axis)
-
-    def copy(self, name: str | None = None) -> Variable:
-        """The same value as a variable of its own."""
-        result = symfx.ops.Identity()(self)
-        result.name = name
-        return result
-
-    def eval(self, inputs_to_values: Mapping[Variable, Any] | None = None) -> Any:
-        """The value, given those of its inputs. The function that computes it is kept."""
-        values, kept = dict(inputs_to_values or {}), vars(self).setdefault("_functions", {})
-        if (inputs := tuple(values)) not in kept:
-            kept[inputs] = self._compiled(inputs)
-        return kept[inputs](*values.values())
-
-    def _compiled(self, inputs: Sequence[Variable]) -> Callable[..., Any]:
-        return symfx.function(inputs, self, on_unused_input="ignore", lazy=True)
-
-    @property
-    def shape(self) -> Variable:
-        return symfx.ops.shape(self)
-
-    @property
-    def size(self) -> Variable:
-        return symfx.ops.size(self)
-
-    @property
-    def T(self) -> Variable:
-        return symfx.ops.transpose(self)
-
-    def transpose(self, *axes: Any) -> Variable:
-        given = axes and axes[0] is not None
-        return symfx.ops.transpose(self, _unpacked(axes) if given else None)
-
-    def dimshuffle(self, *pattern: Any) -> Variable:
-        return symfx.ops.dimshuffle(self, _unpacked(pattern))
-
-    def reshape(self, *shape: Any, ndim: int | None = None) -> Variable:
-        if len(shape) == 2 and _unpacked(shape[:1]) is shape[0]:  # Theano's (shape, ndim)
-            return symfx.ops.reshape(self, *shape)
-        return symfx.ops.reshape(self, _unpacked(shape), ndim)
 
     def __iter__(self: Any) -> Iterator[Variable]:
         if not self.ndim or self.type.shape[0] is None:
             raise TypeError(f"cannot iterate over {self}: its length is not known")
         return (self[i] for i in range(self.type.shape[0]))
 
+    def compress(self: Any, condition: TensorLike, axis: int | None = None) -> Variable:
+        """The slices along `axis` where `condition` is true, as in `T.compress`."""
+        return symfx.tensor.compress(condition, self, axis)
+
+    def copy(self: Any, name: str | None = None) -> Variable:
+        """The same value as a variable of its own."""
+        result = symfx.ops.Identity()(self)
+        result.name = name
+        return result
+
+    def eval(self, inputs_to_values: Mapping[Variable, Any] | None = None) -> Any:
+        """Compute the value, given those of its inputs. The function that does so is kept."""
+        values = dict(inputs_to_values or {})
+        functions = vars(self).setdefault("_functions", {})
+        if (inputs := tuple(values)) not in functions:
+            functions[inputs] = self.evaluator(inputs)
+        return functions[inputs](*values.values())
+
+    def evaluator(self, inputs: Sequence[Variable]) -> Callable[..., Any]:
+        """Compile the function that `eval` calls. `symfx.compat` puts Theano's in its place."""
+        return symfx.function(inputs, self, on_unused_input="ignore", lazy=True)
+
+    @property
+    def shape(self: Any) -> Variable:
+        """The shape, as a symbolic vector."""
+        return symfx.ops.shape(self)
+
+    @property
+    def size(self: Any) -> Variable:
+        """The number of elements, as a symbolic scalar."""
+        return symfx.ops.size(self)
+
+    @property
+    def T(self: Any) -> Variable:
+        """The tensor with its axes in reverse order."""
+        return symfx.ops.transpose(self)
+
+    def transpose(self: Any, *axes: Any) -> Variable:
+        """The tensor with its axes in the given order, or by default in reverse order."""
+        is_given = bool(axes) and axes[0] is not None
+        return symfx.ops.transpose(self, _unpacked(axes) if is_given else None)
+
+    def dimshuffle(self: Any, *pattern: Any) -> Variable:
+        """Reorder the axes. An "x" inserts an axis of length 1, and such an axis may be left out."""
+        return symfx.ops.dimshuffle(self, _unpacked(pattern))
+
+    def reshape(self: Any, *shape: Any, ndim: int | None = None) -> Variable:
+        """The elements in C order, in another shape. One extent may be -1."""
+        if len(shape) == 2 and _is_sequence(shape[0]):  # This is Theano's (shape, ndim).
+            return symfx.ops.reshape(self, *shape)
+        return symfx.ops.reshape(self, _unpacked(shape), ndim)
+
     @staticmethod
-    def from_items(items: Sequence[Any]) -> Variable:
+    def from_items(items: Sequence[TensorLike]) -> Variable:
+        """Stack a list that holds variables, for `as_variable`."""
         return symfx.ops.stack(items)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Origin(NamedTuple):
+    """A line of the user's program."""
+
     file: str
     line: int
 
@@ -20,7 +22,7 @@ _inherited: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
 def current_origin() -> Origin:
-    """The innermost line outside symfx; or, within a pass, that of the node being rewritten."""
+    """The innermost line outside symfx. Within a pass, it is that of the node being rewritten."""
     inherited = _inherited.get()
     if inherited is not None:
         return inherited
@@ -31,6 +33,7 @@ def current_origin() -> Origin:
 
 
 def _is_internal(frame: FrameType) -> bool:
+    """Whether a frame only builds nodes for its caller. The paper's models count as programs."""
     module = f"{frame.f_globals.get('__name__')}."
     is_library = module.startswith("symfx.") and not module.startswith("symfx.paper.")
     return is_library or frame.f_code.co_name == "make_node"

@@ -16,7 +16,10 @@ class MissingInputError(ValueError):
 
 
 def checked_pairs(pairs: Any, what: str) -> list[tuple[Any, Any]]:
-    items = list(pairs.items() if isinstance(pairs, Mapping) else () if pairs is None else pairs)
+    """The items of a dict or of a list of pairs, whose keys must be distinct variables."""
+    if pairs is None:
+        return []
+    items = list(pairs.items() if isinstance(pairs, Mapping) else pairs)
     for item in items:
         if not isinstance(item, (tuple, list)) or len(item) != 2:
             raise TypeError(f"{what} must be a dict or a list of pairs, but holds {item!r}")
@@ -31,6 +34,10 @@ def checked_pairs(pairs: Any, what: str) -> list[tuple[Any, Any]]:
 
 
 def replacement(old: Variable, new: Any, what: str, cast: bool) -> Variable:
+    """Check that `new` may stand for `old`, and return it as a variable.
+
+    With `cast`, a symbolic value is converted to a float, or from one integer dtype to another.
+    """
     if not isinstance(new, Variable):
         new = Constant(dtypes.cast_value(new, old.dtype, f"{what} {old}"))
     elif cast and (old.dtype in FLOATS or (new.dtype not in FLOATS and old.dtype != "bool")):
@@ -41,9 +48,10 @@ def replacement(old: Variable, new: Any, what: str, cast: bool) -> Variable:
 
 
 def checked_updates(updates: Any) -> dict[SharedVariable, Variable]:
+    """The new value of each shared variable, from a dict or a list of pairs."""
     new: dict[SharedVariable, Variable] = {}
     for target, value in checked_pairs(updates, "updates"):
         if not isinstance(target, SharedVariable):
             raise TypeError(f"only shared variables can be updated, and {target} is not one")
-        new[target] = replacement(target, value, "the update of", True)
+        new[target] = replacement(target, value, "the update of", cast=True)
     return new

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, Self, TypeVar
 
 from symfx.graph.basic import Apply, Constant, Variable, describe, toposort
 from symfx.graph.origin import inheriting, locate
 from symfx.graph.shared import SharedVariable
 
 Substitution = dict[Variable, Variable]
+"""For each old variable, the new one that stands for it."""
+
 Visitor = Callable[[Apply, list[Variable]], Sequence[Variable]]
 """Given a node and its rebuilt inputs, returns what stands for its outputs."""
 
@@ -25,10 +28,12 @@ class Graph:
 
     @property
     def results(self) -> list[Variable]:
+        """The outputs, and then the new values of the updates."""
         return [*self.outputs, *self.updates.values()]
 
     @property
     def roots(self) -> list[Variable]:
+        """The variables from which all of the graph can be reached."""
         return self.results + [variable for pair in self.givens for variable in pair]
 
     def toposort(self) -> list[Apply]:
@@ -37,10 +42,11 @@ class Graph:
 
     @property
     def apply_nodes(self) -> list[Apply]:
+        """The nodes, under Theano's name."""
         return self.toposort()
 
     def mapped(self, new: Mapping[Variable, Variable]) -> Graph:
-        """The same graph with other roots."""
+        """Replace the roots by what stands for them in `new`."""
         return Graph(
             self.inputs,
             [new.get(output, output) for output in self.outputs],
@@ -49,7 +55,17 @@ class Graph:
         )
 
     def rewritten(self, visit: Visitor) -> Graph:
+        """Rebuild the graph through a visitor."""
         return self.mapped(rebuild(self.roots, visit))
+
+
+class Rewritable(Protocol):
+    """A graph, before or after its shapes are known."""
+
+    def rewritten(self, visit: Visitor) -> Self: ...
+
+
+AnyGraph = TypeVar("AnyGraph", bound=Rewritable)
 
 
 def leaves(roots: Sequence[Variable], stop: Container[Variable] = ()) -> list[Variable]:
@@ -65,7 +81,8 @@ def value_inputs(node: Apply) -> list[Variable]:
 
 
 def shown_inputs(node: Apply) -> Sequence[Variable]:
-    return node.inputs[: node.op._shown]
+    """The inputs that listings and the viewer show."""
+    return node.op.shown_inputs(node)
 
 
 def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
@@ -76,6 +93,7 @@ def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
 
 
 def copy_node(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """The outputs of a new node like `node`, even if the inputs are the same. They keep their names."""
     outputs = node.op.remake(node, inputs).outputs
     for new, old in zip(outputs, node.outputs, strict=True):
         new.name = old.name
@@ -115,7 +133,7 @@ def merging(keep: Collection[Variable] = ()) -> Visitor:
     def canonical(x: Variable) -> Variable:
         if not isinstance(x, Constant) or x in keep:
             return x
-        # By bytes, because 0.0 == -0.0 and NaN != NaN.
+        # Constants are compared by their bytes, because 0.0 == -0.0 and NaN != NaN.
         content = x.data.tobytes() if x.data.size <= 1024 else id(x)
         return constants.setdefault((x.type, x.varying, content), x)
 

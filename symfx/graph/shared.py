@@ -2,52 +2,21 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import math
-import os
-import signal
-import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol
-from urllib.parse import quote
 
 import numpy as np
 
 from symfx.graph.basic import TensorType, Variable
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
-
-LOCK = threading.RLock()
-"""Held by every call and every access to a shared value."""
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
-    )
+from symfx.util.locking import LOCK, uninterrupted
+from symfx.util.memory import aligned_copy
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Put off a Ctrl-C until the end of the block, so that it cannot leave the state half changed."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-    elif not callable(handler := signal.getsignal(signal.SIGINT)):
-        yield
-    else:
-        received: list[Any] = []
-        signal.signal(signal.SIGINT, lambda *details: received.append(details))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
-            for details in received[:1]:
-                handler(*details)
-
-
-class DeviceArray(Protocol):
+class DeviceBuffer(Protocol):
     """A value in a device's memory."""
 
     shape: tuple[int, ...]
@@ -58,32 +27,11 @@ class DeviceArray(Protocol):
     def write(self, value: Array) -> None: ...
 
 
-_WORD_AT, _HEAD = ctypes.c_int64.from_address, object.__basicsize__
-
-
-def address_of(array: Array) -> int:
-    """`array.ctypes.data`, five times as fast. In NumPy's C API it follows the object's header."""
-    return _WORD_AT(id(array) + _HEAD).value
-
-
-def aligned_empty(shape: Sequence[int], dtype: Any) -> Array:
-    """An array that starts on a cache line, so that vector accesses never straddle two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def aligned_copy(value: Array) -> Array:
-    result = aligned_empty(value.shape, value.dtype)
-    result[...] = value
-    return result
-
-
 class SharedVariable(Variable):
-    """A variable with a value. There is one current copy, on the device that used it last.
+    """A variable with a value, which functions read and update. `shared` makes one.
 
-    Functions that read the variable also apply its `default_update`, if it has one.
+    There is one current copy, on the device that used it last. Functions that read the variable also
+    apply its `default_update`, if it has one.
     """
 
     moves: ClassVar[int] = 0
@@ -94,8 +42,10 @@ class SharedVariable(Variable):
         super().__init__(type, name)
         self.default_update: Any = None
         self.serial = next(self._serials)
-        self.buffer: Array | DeviceArray
-        self.borrowed = False  # whether the user may hold a reference to the buffer
+        """Numbers the variables in the order in which they were made."""
+        self.buffer: Array | DeviceBuffer
+        self.borrowed = False
+        """Whether the user may hold a reference to the buffer."""
         self._adopt(value, borrow)
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Array:
@@ -123,14 +73,16 @@ class SharedVariable(Variable):
                 self.buffer[...] = value
 
     def on_host(self) -> Array:
-        """The current copy, moved to the host if it was elsewhere."""
+        """Return the current copy, after moving it to the host if it was elsewhere."""
         if not isinstance(self.buffer, np.ndarray):
             self.move(aligned_copy(self.buffer.read()))
         assert isinstance(self.buffer, np.ndarray)
         return self.buffer
 
-    def move(self, buffer: Array | DeviceArray, borrowed: bool = False) -> None:
-        self.buffer, self.borrowed = buffer, borrowed
+    def move(self, buffer: Array | DeviceBuffer, borrowed: bool = False) -> None:
+        """Make `buffer` the current copy."""
+        self.buffer = buffer
+        self.borrowed = borrowed
         SharedVariable.moves += 1
 
     def __getstate__(self) -> dict[str, Any]:
@@ -163,7 +115,7 @@ class Alias(SharedVariable):
 
 
 class Width(SharedVariable):
-    """A format's number of bits. Kernels read it at run time, but plans choose containers by it."""
+    """A format's number of bits. Kernels read it at run time, but plans choose instructions by it."""
 
     def __init__(self, bits: int, name: str) -> None:
         super().__init__(TensorType("int32"), np.array(bits, "int32"), name, borrow=False)
@@ -172,7 +124,8 @@ class Width(SharedVariable):
     def set_value(self, new_value: Any, borrow: bool = False) -> None:
         with LOCK:
             super().set_value(new_value)
-            SharedVariable.moves += self.bits != int(new_value)
+            if self.bits != int(new_value):
+                SharedVariable.moves += 1
             self.bits = int(new_value)
 
 
@@ -185,7 +138,7 @@ class Transient(SharedVariable):
 
 
 def set_values(values: Mapping[SharedVariable, Array]) -> None:
-    """All together: no other thread, and no Ctrl-C, comes in between."""
+    """Set several values together: no other thread, and no Ctrl-C, comes in between."""
     with LOCK, uninterrupted():
         for x, value in values.items():
             x.set_value(value)
@@ -201,23 +154,13 @@ def restoring(variables: Iterable[SharedVariable]) -> Iterator[None]:
         set_values(saved)
 
 
-def unique_names(names: Sequence[str]) -> list[str]:
-    """Keys for a file: with odd characters percent-encoded, and twins numbered in their order."""
-    names, seen = [quote(name, safe="") for name in names], Counter[str]()
-    totals, keys = Counter(names), []
-    for name in names:
-        seen[name] += 1
-        keys.append(f"{name}#{seen[name]}of{totals[name]}" if totals[name] > 1 else name)
-    return keys
-
-
 def shared(
     value: Any,
     name: str | None = None,
     borrow: bool = False,
     broadcastable: Sequence[bool] | None = None,
 ) -> SharedVariable:
-    """A shared variable with the dtype and rank of `value`. Its extents may change later.
+    """Make a shared variable with the dtype and rank of `value`. Its extents may change later.
 
     The value is copied, unless `borrow` allows the variable to use (and update) the array itself.
 

@@ -11,7 +11,7 @@ from symfx.graph import Apply, Constant, Variable, describe, toposort
 from symfx.graph.origin import locate
 from symfx.graph.rewrite import Graph, rebuild
 from symfx.graph.shared import restoring
-from symfx.runtime.plan import Options
+from symfx.passes.options import Options
 from symfx.runtime.program import Program
 from symfx.util.dtypes import Array
 

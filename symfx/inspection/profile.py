@@ -17,7 +17,8 @@ from symfx.formats import Fixed
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph
 from symfx.graph.shared import SharedVariable, restoring, shared
-from symfx.runtime.plan import CompiledPlan, Options
+from symfx.passes.options import Options
+from symfx.runtime.plan import CompiledPlan
 from symfx.runtime.program import Program
 from symfx.util.dtypes import Array
 
@@ -65,7 +66,7 @@ class Profile:
         return "\n".join([*lines, f"Ceilings, in billions a second: {rates}"])
 
 
-class Launch(NamedTuple):
+class TimedLaunch(NamedTuple):
     kernels: list[codegen.Kernel]
     source: str
     seconds: float  # the median
@@ -73,24 +74,26 @@ class Launch(NamedTuple):
 
 def launches(
     program: Program, arguments: Sequence[Array], seconds: float = SECONDS
-) -> list[Launch]:
+) -> list[TimedLaunch]:
     """From calls for about so long, after which the state is put back."""
     results = []
     with restoring(program.graph.updates):
         program(arguments)
         known = program.prepare(arguments)
         for plan in (plan for plan in program.latest if isinstance(plan, CompiledPlan)):
-            own = [known[source] for source in plan.graph.arguments.values()]
+            own = plan.arguments_from(known)
             executable, runs = plan.variant.executable, list[list[float]]()
             end = time.perf_counter() + seconds
             while len(runs) < 3 or (time.perf_counter() < end and len(runs) < 200):
                 runs.append(executable.timed(own))
             times = map(statistics.median, zip(*runs, strict=True))
-            results += [Launch(*x, t) for x, t in zip(executable.listing(), times, strict=True)]
+            results += [
+                TimedLaunch(*x, t) for x, t in zip(executable.listing(), times, strict=True)
+            ]
     return results
 
 
-def _works(timed: list[Launch]) -> list[tuple[list[codegen.Work], float]]:
+def _works(timed: list[TimedLaunch]) -> list[tuple[list[codegen.Work], float]]:
     return [(list(map(codegen.work_of, launch.kernels)), launch.seconds) for launch in timed]
 
 

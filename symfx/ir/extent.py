@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 
-class Varying(int):
+class DynamicDim(int):
     """An integer that kernels receive as an argument, so that a new value compiles nothing.
 
     Arithmetic passes the mark on. Every decision is made on the value itself, so losing the mark
@@ -16,8 +16,8 @@ class Varying(int):
 
 def derived(value: int, *sources: object) -> int:
     """`value`, marked if a source is. 0, 1 and -1 stay literal: unit strides must be visible."""
-    marked = abs(value) > 1 and any(isinstance(source, Varying) for source in sources)
-    return Varying(value) if marked else int(value)
+    marked = abs(value) > 1 and any(isinstance(source, DynamicDim) for source in sources)
+    return DynamicDim(value) if marked else int(value)
 
 
 def _marking(name: str) -> Callable[..., Any]:
@@ -31,12 +31,12 @@ def _marking(name: str) -> Callable[..., Any]:
 
 
 for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod neg abs".split():
-    setattr(Varying, f"__{_name}__", _marking(f"__{_name}__"))
+    setattr(DynamicDim, f"__{_name}__", _marking(f"__{_name}__"))
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def marks(values: Iterable[object]) -> tuple[bool, ...]:
-    return tuple(isinstance(value, Varying) for value in values)
+def which_dynamic(values: Iterable[object]) -> tuple[bool, ...]:
+    return tuple(isinstance(value, DynamicDim) for value in values)

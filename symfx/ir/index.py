@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.ir.extent import Varying, derived, marks
+from symfx.ir.extent import DynamicDim, derived, which_dynamic
 from symfx.ir.scalar import Scalar, apply, const, maximum, minimum, node, walk
 
 SHORT = 32
@@ -90,7 +90,12 @@ class Index:
             return const(self.offset, "int64")
         atoms = sorted(self.terms, key=lambda atom: -abs(self.terms[atom]))
         numbers = (self.offset, *(self.terms[atom] for atom in atoms))
-        return node("affine", "int64", *atoms, attr=numbers, key=(numbers, marks(numbers)))
+        return node("affine", "int64", *atoms, attr=numbers, key=(numbers, which_dynamic(numbers)))
+
+    @staticmethod
+    def if_affine(value: Scalar) -> Index | None:
+        """The index that an expression is, if it is a sum of multiples of loops."""
+        return Index.of(value) if value.op == "affine" else None
 
     @staticmethod
     def of(value: Scalar, bound: int | None = None) -> Index:
@@ -173,7 +178,7 @@ def broadcast(position: Position, shape: Sequence[int]) -> list[Index]:
 
 def is_long(terms: int) -> bool:
     """Whether a reduction needs a kernel built around it."""
-    return terms > SHORT or isinstance(terms, Varying)
+    return terms > SHORT or isinstance(terms, DynamicDim)
 
 
 def neutral(kind: str, dtype: str) -> Scalar:
@@ -224,7 +229,7 @@ def _looped(kind: str, body: Scalar, over: list[Scalar]) -> Scalar:
 
 
 class Summing(NamedTuple):
-    span: int  # the most terms of codes that the target's own accumulator may add up
+    flush_every: int  # the most terms of codes that the target's own accumulator may add up
     sparse: bool = False  # whether the left operand has blocks of zeros that are worth skipping
 
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from symfx.ir.extent import Varying
+from symfx.ir.extent import DynamicDim
 from symfx.util.dtypes import FLOATS, Array
 
 
@@ -92,6 +92,13 @@ class Scalar:
     def is_float(self) -> bool:
         return self.dtype in FLOATS
 
+    def evaluated(self) -> Array:
+        """The value of an expression that was built from constants alone."""
+        if self.op != "const":
+            raise ValueError("the expression is not a constant")
+        value: Array = self.attr
+        return value
+
     def to(self, dtype: str) -> Scalar:
         """The value converted as NumPy's `astype` does."""
         if dtype == self.dtype:
@@ -127,7 +134,7 @@ def node(op: str, dtype: str, *args: Scalar, attr: Any = None, key: object = Non
 
 
 def const(value: Any, dtype: str) -> Scalar:
-    if isinstance(value, Varying):
+    if isinstance(value, DynamicDim):
         return node("argument", "int64", attr=value).to(dtype)
     data: Array = np.asarray(value, dtype)
     if data.ndim:

@@ -72,7 +72,7 @@ class Maxout(Layer):
 
 
 @dataclass(frozen=True)
-class Softmax(Layer):
+class SoftmaxLayer(Layer):
     """Probabilities of `classes` classes. Its weights start at zero."""
 
     classes: int
@@ -129,7 +129,10 @@ class ConvMaxout(Layer):
 
     def output_shape(self, shape: Shape) -> Shape:
         x, W, b = (TensorType(None, s)() for s in ((1, *shape), self._filters(shape), (1,)))
-        return self.maps, *self.linear(x, W, b).extents[2:]
+        return self.maps, *self.linear(x, W, b).static_shape[2:]
+
+
+Softmax = SoftmaxLayer  # Within symfx, `Softmax` is the op.
 
 
 class Sequential:

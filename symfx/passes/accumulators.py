@@ -1,4 +1,8 @@
-"""Narrow accumulators: the pass that gives each `Accumulated` product its loop, on every device."""
+"""Narrow accumulators, which overflow or round after every addition.
+
+`set_accumulators` marks the products. Once shapes and widths are known, `lower_accumulators` gives
+each its loop, which is the same on every device.
+"""
 
 from __future__ import annotations
 
@@ -6,46 +10,67 @@ import math
 from collections.abc import Sequence
 
 from symfx import ops
-from symfx.codegen import Concrete
-from symfx.formats import Accumulator
+from symfx.codegen import StaticGraph
+from symfx.formats import Accumulator, Float
 from symfx.graph import Apply, Variable
-from symfx.graph.rewrite import remake
-from symfx.passes.fixed_point_analysis import Grid, Grids
+from symfx.graph.rewrite import Graph, remake
+from symfx.passes.fixed_point_analysis import FixedPointAnalysis, FixedPointType
+from symfx.util.dtypes import FLOATS
 
 
 class AccumulatorError(ValueError):
     """A product cannot have the integer accumulator that was asked for."""
 
 
-def accumulate(graph: Concrete, grids: Grids) -> tuple[Concrete, set[Variable]]:
-    """The graph, and the arguments that it takes for masks of zeros and ones."""
+def set_accumulators(graph: Graph, accumulator: Accumulator | Float | None) -> Graph:
+    """Wrap each product of floats in an `Accumulated` node."""
+    if accumulator is None:
+        return graph
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if isinstance(node.op, ops.Contraction) and node.outputs[0].dtype in FLOATS:
+            return [ops.Accumulated(node.op, accumulator)(*inputs)]
+        return remake(node, inputs)
+
+    return graph.rewritten(visit)
+
+
+def lower_accumulators(
+    graph: StaticGraph, types: FixedPointAnalysis
+) -> tuple[StaticGraph, set[Variable]]:
+    """Replace each `Accumulated` node by a product that adds its terms in order.
+
+    Beside the graph, it returns the arguments that it has taken for masks of zeros and ones.
+    """
     masks: set[Variable] = set()
 
-    def grid_of(x: Variable, side: str) -> Grid:
-        if (grid := grids[x]) is None:
+    def type_of(x: Variable, side: str) -> FixedPointType:
+        if (type := types[x]) is None:
             raise AccumulatorError(
                 f"an integer accumulator adds codes, and the {side} operand is not fixed point of "
                 "at most 32 bits. Raw data needs Precision(inputs=...), dropout may rescale only "
                 "by a power of two, and other formats need a Float accumulator"
             )
-        masks.update(grid.masks)
-        return grid
+        masks.update(type.masks)
+        return type
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if not isinstance(op := node.op, ops.Accumulated):
             outputs = remake(node, inputs)
             assert outputs[0].owner is not None
-            grids.visit(outputs[0].owner)
+            types.visit(outputs[0].owner)
             return outputs
-        (a, b, *rest), (y,) = inputs, op.plain(*inputs).outputs
+        a, b, *rest = inputs
         if isinstance(op.accumulator, Accumulator):
-            return [_of_codes(op, inputs, grid_of(a, "left"), grid_of(b, "right"))]
-        return [_in_order(op, a.astype("float64"), b.astype("float64"), *rest).astype(y.dtype)]
+            return [_sum_of_codes(op, inputs, type_of(a, "left"), type_of(b, "right"))]
+        total = _in_order(op, a.astype("float64"), b.astype("float64"), *rest)
+        return [total.astype(node.outputs[0].dtype)]
 
     return graph.rewritten(visit), masks
 
 
 def _in_order(op: ops.Accumulated, *inputs: Variable) -> Variable:
+    """The product or convolution, by way of an `OrderedDot`."""
     plain = op.plain(*inputs)
     keys = inputs[len(plain.inputs) :]
 
@@ -55,20 +80,27 @@ def _in_order(op: ops.Accumulated, *inputs: Variable) -> Variable:
     return op.product.as_matrices(plain, multiply)
 
 
-def _of_codes(op: ops.Accumulated, inputs: list[Variable], left: Grid, right: Grid) -> Variable:
-    (a, b, *rest), (y,), bits = inputs, op.plain(*inputs).outputs, op.accumulator.bits
+def _sum_of_codes(
+    op: ops.Accumulated, inputs: list[Variable], left: FixedPointType, right: FixedPointType
+) -> Variable:
+    """The product in an integer accumulator. The codes are whole numbers in a float."""
+    a, b, *rest = inputs
+    (plain,) = op.plain(*inputs).outputs
+    bits = op.accumulator.bits
     assert bits is not None
-    term = left.bound * right.bound
-    if term * math.prod(b.extents[axis] for axis in op.product.summed(1, b.ndim)) < 2 ** (bits - 1):
-        return y  # no sum can overflow, so the exact product is the same, and much faster
-    if 2**bits + term > 2**53:
+    largest_term = left.bound * right.bound
+    terms = math.prod(b.static_shape[axis] for axis in op.product.summed(1, b.ndim))
+    if largest_term * terms < 2 ** (bits - 1):
+        return plain  # No sum can overflow, so the exact product is the same, and much faster.
+    if 2**bits + largest_term > 2**53:
         raise AccumulatorError(
             f"an accumulator of {bits} bits that may overflow is too wide to simulate: it and each "
             "product of two codes must fit in 52 bits"
         )
-    dtype = "float32" if 2**bits + term <= 2**24 else "float64"
-    a, b = (
-        ops.Encode("float64")(x.astype("float64"), grid.frac_bits).astype(dtype)
-        for x, grid in ((a, left), (b, right))
-    )
-    return ops.Decode(y.dtype)(_in_order(op, a, b, *rest), (left * right).frac_bits)
+    dtype = "float32" if 2**bits + largest_term <= 2**24 else "float64"
+
+    def codes(x: Variable, type: FixedPointType) -> Variable:
+        return ops.Encode("float64")(x.astype("float64"), type.frac_bits).astype(dtype)
+
+    sums = _in_order(op, codes(a, left), codes(b, right), *rest)
+    return ops.Decode(plain.dtype)(sums, (left * right).frac_bits)

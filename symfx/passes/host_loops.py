@@ -1,7 +1,7 @@
-"""Loops that the host steps through, with a function for the body.
+"""Loops that the host steps through, with a compiled function for the body.
 
-NumPy runs every loop so. Other devices do if shapes change between steps, if the body has a user's
-op, or if a condition ends the loop.
+NumPy runs every loop so. The other devices do if shapes change between steps, if the body has a
+user's op, or if a condition ends the loop.
 """
 
 from __future__ import annotations
@@ -18,48 +18,79 @@ from symfx.graph.shared import SharedVariable
 from symfx.util.dtypes import Array
 
 Compiler = Callable[[Graph], Callable[[list[Array]], list[Array]]]
+"""Turns the graph of a body into a function from its arguments to its outputs."""
+
+
+def with_host_loops(graph: Graph, compile: Compiler) -> Graph:
+    """Replace each loop that kernels cannot run by a `HostLoop`."""
+
+    if not any(_needs_host(ops.Loop.of(node)) for node in ops.scans(graph.roots)):
+        return graph
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if isinstance(node.op, ops.Scan) and _needs_host(loop := node.op.loop(inputs)):
+            return HostLoop(loop, compile).standing_for(node).outputs
+        return remake(node, inputs)
+
+    return graph.rewritten(visit)
+
+
+def _needs_host(loop: ops.Loop) -> bool:
+    return loop.until is not None or ops.is_irregular(loop)
 
 
 class HostLoop(Op):
-    """Its inputs are the number of steps, the initial state, the sequences, and the rest."""
+    """A loop as one op, whose `perform` calls the body once for each step.
+
+    Its inputs are the number of steps, the initial state, the sequences, and what else the body
+    takes from outside.
+    """
 
     def __init__(self, loop: ops.Loop, compile: Compiler) -> None:
         rows = loop.rows()
-        read = [x for n in loop.body(ops.needs) if n.outputs[0] not in rows for x in ops.needs(n)]
-        outside = [x for x in dict.fromkeys([*read, *loop.results]) if loop.step not in x.loops]
-        rest = [x for x in outside if not _is_known(x)]
-        inputs = {x: x.type(x.name) for x in (loop.step, *loop.carries, *rows, *rest)}
-        new = rebuild(loop.results, replaced=dict(inputs))
-        self.body = compile(Graph(list(inputs.values()), [new.get(x, x) for x in loop.results]))
-        self.loop, self.sequences = loop, len(rows)
-        self.inputs = [loop.length, *loop.initial, *rows.values(), *rest]
+        members = [node for node in loop.body(ops.needs) if node.outputs[0] not in rows]
+        read = dict.fromkeys([*(x for node in members for x in ops.needs(node)), *loop.results])
+        captured = [x for x in read if loop.step not in x.loops and not _is_known(x)]
+        parameters = {x: x.type(x.name) for x in (loop.step, *loop.carries, *rows, *captured)}
+        new = rebuild(loop.results, replaced=dict(parameters))
+        self.body = compile(Graph(list(parameters.values()), [new.get(x, x) for x in loop.results]))
+        self.loop = loop
+        self.sequence_count = len(rows)
+        self.inputs = [loop.length, *loop.initial, *rows.values(), *captured]
 
     def standing_for(self, node: Apply) -> Apply:
+        """A node of this op, with the outputs' types and the origin of a `Scan` node."""
         result = Apply(self, self.inputs, [y.type(y.name) for y in node.outputs])
         result.origin = node.origin
         return result
 
     def perform(self, node: Apply, inputs: list[Array], output_storage: list[list[Any]]) -> None:
-        loop, carried, count = self.loop, len(self.loop.carries), int(inputs[0])
-        state, rest = inputs[1 : 1 + carried], inputs[1 + carried :]
-        sequences, rest = rest[: self.sequences], rest[self.sequences :]
-        if count < 0:
-            raise ValueError(f"a loop cannot have {count} steps")
-        for length in (len(sequence) for sequence in sequences if len(sequence) < count):
-            raise ValueError(f"a sequence has {length} steps, and the loop needs {count}")
-        order, rows = -1 if loop.reverse else 1, []
-        for step in range(count)[::order]:
-            now = [sequence[step, ...] for sequence in sequences]
-            results = self.body([np.array(step, "int64"), *state, *now, *rest])
+        loop = self.loop
+        carry_count = len(loop.carries)
+        count, *rest = inputs
+        state, rest = rest[:carry_count], rest[carry_count:]
+        sequences, captured = rest[: self.sequence_count], rest[self.sequence_count :]
+        steps = _checked_steps(int(count), sequences)
+        direction = -1 if loop.reverse else 1
+
+        rows: list[list[Array]] = []  # What each step has collected.
+        for step in steps[::direction]:
+            current = [sequence[step, ...] for sequence in sequences]
+            results = self.body([np.array(step, "int64"), *state, *current, *captured])
             _check_shapes("a state", state, results)
-            state = results[:carried]
-            rows.append(results[carried : carried + len(loop.collected)])
+            state = results[:carry_count]
+            rows.append(results[carry_count : carry_count + len(loop.collected)])
             _check_shapes("an output", rows[0], rows[-1])
             if loop.until is not None and results[-1]:
                 break
-        stacks = [np.stack(column) for column in zip(*rows[::order], strict=True)]
-        empty = [np.empty([0, *(n or 0 for n in x.type.shape)], x.dtype) for x in loop.collected]
-        for cell, value in zip(output_storage, [*state, *(stacks or empty)], strict=True):
+
+        if rows:
+            stacks = [np.stack(column) for column in zip(*rows[::direction], strict=True)]
+        else:
+            stacks = [
+                np.empty([0, *(n or 0 for n in x.type.shape)], x.dtype) for x in loop.collected
+            ]
+        for cell, value in zip(output_storage, [*state, *stacks], strict=True):
             cell[0] = value
 
     def __str__(self) -> str:
@@ -73,17 +104,16 @@ def _is_known(x: Variable) -> bool:
     return isinstance(x, (Constant, SharedVariable))
 
 
+def _checked_steps(count: int, sequences: Sequence[Array]) -> range:
+    if count < 0:
+        raise ValueError(f"a loop cannot have {count} steps")
+    for sequence in sequences:
+        if len(sequence) < count:
+            raise ValueError(f"a sequence has {len(sequence)} steps, and the loop needs {count}")
+    return range(count)
+
+
 def _check_shapes(what: str, before: Sequence[Array], after: Sequence[Array]) -> None:
     for old, new in zip(before, after, strict=False):
         if old.shape != new.shape:
             raise ValueError(f"{what} of shape {old.shape} cannot become {new.shape} in a step")
-
-
-def with_host_loops(graph: Graph, compile: Compiler) -> Graph:
-    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        if isinstance(node.op, ops.Scan):
-            if ops.is_irregular(loop := node.op.loop(inputs)) or node.op.stops:
-                return HostLoop(loop, compile).standing_for(node).outputs
-        return remake(node, inputs)
-
-    return graph.rewritten(visit) if ops.scans(graph.roots) else graph

@@ -1,4 +1,8 @@
-"""Products and sums of values that lie on grids become products and sums of their codes."""
+"""Computing the products and sums of fixed-point tensors on their integer codes.
+
+Widths and ranges stay run-time values. Two assumptions let more operands qualify, and a guard tests
+each: an argument that was a mask stays one, and an int16 code meets no NaN.
+"""
 
 from __future__ import annotations
 
@@ -6,147 +10,195 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from symfx import ops
-from symfx.codegen import Concrete, Guard
-from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
-from symfx.graph.rewrite import merging, remake
+from symfx.codegen import Guard, MatmulInstruction, StaticGraph
+from symfx.graph import Apply, Constant, Variable, operands, toposort
+from symfx.graph.rewrite import remake
 from symfx.ir.index import Summing, is_long
-from symfx.passes.fixed_point_analysis import Grid, Grids
+from symfx.passes.cse import cse
+from symfx.passes.fixed_point_analysis import FixedPointAnalysis, FixedPointType
 from symfx.util.dtypes import FLOATS, HALF, NO_CODE, POISON
 
 
-class Container(NamedTuple):
-    """How a target multiplies codes."""
+def lower_to_integers(
+    graph: StaticGraph,
+    types: FixedPointAnalysis,
+    instruction: MatmulInstruction | None,
+    exact: bool,
+) -> StaticGraph:
+    """Return the graph with codes, and with guards for all that they assume.
 
-    largest: int  # code
-    exact_sums: int  # the largest sum that its accumulator holds exactly
-    least_span: int  # the fewest terms that it is worth, or possible, to add between two flushes
+    Without an `instruction`, only an `exact` graph changes: there no product rounds before its end.
+    """
+    lowering = IntegerLowering(types, instruction, exact)
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        outputs = remake(node, inputs)
+        made = outputs[0].owner
+        assert made is not None
+        types.visit(made)
+        return [lowering.product(made)] if isinstance(node.op, ops.Dot) else outputs
+
+    graph = graph.rewritten(visit)
+
+    # Sums come second, since they may use the codes of any product, earlier or later.
+    sums = {}
+    for node in toposort(graph.roots):
+        if isinstance(node.op, ops.Reduce) and node.op.kind == "sum":
+            if (total := lowering.sum(node)) is not None:
+                sums[node.outputs[0]] = total
+
+    masks = [x for x in graph.arguments if x in lowering.masks]
+    mask_guards = [Guard(ops.neq(x, 0) & ops.neq(x, 1), None, "masks") for x in masks]
+    graph = replace(graph, guards=[*graph.guards, *lowering.guards, *mask_guards])
+    return cse(graph.substituted(sums).rewritten(_thin_products))
 
 
-CONTAINERS = {
-    "int16": Container(2**15 - 1, 2**31 - 1, 32),
-    HALF: Container(2**11, 2**24 - 2**11, 16),
-}
+class IntegerLowering:
+    """Rewrites products and sums one by one, and remembers the codes and the assumptions."""
 
-
-class Narrowing:
-    """`container` is a key of CONTAINERS, or None. If `exact`, no product rounds before its end."""
-
-    def __init__(self, grids: Grids, container: str | None, exact: bool) -> None:
-        self.grids, self.container, self.exact = grids, container, exact
+    def __init__(
+        self, types: FixedPointAnalysis, instruction: MatmulInstruction | None, exact: bool
+    ) -> None:
+        self.types = types
+        self.instruction = instruction
+        self.exact = exact
         self.codes: dict[tuple[Variable, str], Variable] = {}
         self.guards: list[Guard] = []
         self.masks: set[Variable] = set()
 
-    def _grid(self, x: Variable) -> Grid:
-        """Of a value that is about to be encoded."""
-        grid = self.grids[x]
-        assert grid is not None
-        self.masks |= grid.masks
-        return grid
+    def product(self, node: Apply) -> Variable:
+        """What stands for the result of a `Dot`."""
+        a, b = node.inputs
+        (y,) = node.outputs
+        terms = a.static_shape[-1]
+        if y.dtype not in FLOATS or not terms or 0 in y.static_shape:
+            return y
+        left, right = self.types[a], self.types[b]
+        if left is None or right is None:
+            return _inexact_product(node) if self.exact else y
+        largest_term = max(1, left.bound * right.bound)
+        op = self._code_dot(node, max(left.bound, right.bound), largest_term)
+        if op is not None and self.instruction is not None:
+            dtype = self.instruction.dtype
+            sums = op(self.encode(a, dtype), self.encode(b, dtype))
+        elif not self.exact:
+            return y
+        elif terms * largest_term <= 2**53:
+            sums = ops.Dot()(self.encode(a, "float64"), self.encode(b, "float64"))
+        elif terms <= 2**20:
+            limbs = [ops.limbs(self.encode(x, "float64")) for x in (a, b)]
+            sums = ops.JoinLimbs(y.dtype)(*ops.limb_products(ops.Dot(), *limbs))
+        else:
+            return _inexact_product(node)
+        return ops.Decode(y.dtype)(sums, (left * right).frac_bits)
 
-    @staticmethod
-    def _copies(x: Variable) -> list[Apply]:
-        """The nodes that only move elements on the way to `x`, last first."""
-        nodes = []
-        while isinstance(op := producer(x), ops.Primitive) and x.owner is not None:
-            whole = op.is_view and math.prod(operands(x)[0].extents) <= math.prod(x.extents)
-            if not (whole or isinstance(op, (ops.Pad, ops.Contiguous))):
-                break
-            nodes.append(x.owner)
-            x = operands(x)[0]
-        return nodes
+    def _code_dot(self, node: Apply, largest_code: int, largest_term: int) -> ops.CodeDot | None:
+        """The op that multiplies by the target's instruction, or None if that does not suit."""
+        instruction = self.instruction
+        if instruction is None or ops.Dot.is_thin(node) or largest_code > instruction.largest_code:
+            return None
+        terms = node.inputs[0].static_shape[-1]
+        is_float32 = node.outputs[0].dtype == "float32"
+        flush_every = instruction.largest_sum // largest_term
+        on_tensor_cores = instruction.dtype == HALF
+        if on_tensor_cores and (terms <= flush_every or (is_float32 and not self.exact)):
+            return ops.CodeDot("float32", Summing(terms))
+        if flush_every < min(terms, instruction.least_flush_every):
+            return None
+        if on_tensor_cores:  # Their second accumulator is a float32 too.
+            fits = is_float32 and terms * largest_term < 2**35
+            return ops.CodeDot("float32", Summing(flush_every)) if fits else None
+        is_padded = any(
+            isinstance(copy.op, ops.Pad)
+            and copy.inputs[0].static_shape != copy.outputs[0].static_shape
+            for copy in _copies(node.inputs[0])
+        )
+        dtype = "int32" if terms * largest_term < 2**31 else "int64"
+        return ops.CodeDot(dtype, Summing(flush_every, is_padded))
 
-    def _source(self, x: Variable) -> Variable:
-        return copies[-1].inputs[0] if (copies := self._copies(x)) else x
+    def sum(self, node: Apply) -> Variable | None:
+        """The result of a sum from codes, or None to leave it.
+
+        Float64 gives the same result. Codes save storing the floats, or a GPU's slow float64.
+        """
+        op = node.op
+        assert isinstance(op, ops.Reduce)
+        (x,), (y,) = node.inputs, node.outputs
+        type, terms = self.types[x], op.terms(node)
+        if type is None or self.instruction is None or not {x.dtype, y.dtype} <= set(FLOATS):
+            return None
+        dtype = self.instruction.dtype
+        has_codes = (_original(x), dtype) in self.codes
+        if dtype == "int16" and has_codes and is_long(terms):
+            sum_dtype = "int32" if terms * type.bound < 2**31 else "int64"
+            sums = self.encode(x, dtype).sum(op.axes, sum_dtype)
+            return ops.Decode(y.dtype)(sums, type.frac_bits)
+        if dtype == HALF and terms < 2**22 and terms * type.bound < POISON // 2:
+            frac_bits = self._rely_on(x).frac_bits
+            if has_codes:
+                codes = ops.Encode("int64")(self.encode(x, HALF), Constant(np.int32(0)))
+            else:
+                codes = ops.Encode("int64")(x, frac_bits)
+            return ops.Decode(y.dtype, poisoned=True)(codes.sum(op.axes), frac_bits)
+        return None
 
     def encode(self, x: Variable, dtype: str) -> Variable:
-        """As early as possible, so that copies move codes, and products share them."""
-        source = self._source(x)
-        if (source, dtype) not in self.codes:
-            value = source if source.dtype in FLOATS else source.astype("float32")
-            self.codes[source, dtype] = ops.Encode(dtype)(value, self._grid(source).frac_bits)
-            if dtype == "int16" and source.dtype in FLOATS:
-                self.guards.append(Guard(ops.eq(self.codes[source, dtype], NO_CODE), None, "codes"))
-        codes = self.codes[source, dtype]
-        for node in reversed(self._copies(x)):
+        """The codes of `x`. They are made before any copy, so that products can share them."""
+        original = _original(x)
+        if (original, dtype) not in self.codes:
+            is_float = original.dtype in FLOATS
+            value = original if is_float else original.astype("float32")
+            codes = ops.Encode(dtype)(value, self._rely_on(original).frac_bits)
+            self.codes[original, dtype] = codes
+            if dtype == "int16" and is_float:
+                self.guards.append(Guard(ops.eq(codes, NO_CODE), None, "codes"))
+        codes = self.codes[original, dtype]
+        for node in reversed(_copies(x)):
             (codes,) = remake(node, [codes, *node.inputs[1:]])
         return codes
 
-    def product(self, node: Apply) -> Variable:
-        (a, b), (y,) = node.inputs, node.outputs
-        left, right, terms = self.grids[a], self.grids[b], a.extents[-1]
-        if y.dtype not in FLOATS or not (terms and math.prod(y.extents)):
-            return y
-        if left is None or right is None:
-            return self._in_float64(node) if self.exact else y
-        largest, frac_bits = max(1, left.bound * right.bound), (left * right).frac_bits
-        if (op := self._code_dot(node, max(left.bound, right.bound), largest)) and self.container:
-            sums = op(self.encode(a, self.container), self.encode(b, self.container))
-        elif not self.exact:
-            return y
-        elif terms * largest <= 2**53:
-            sums = ops.Dot()(self.encode(a, "float64"), self.encode(b, "float64"))
-        elif terms <= 2**20:
-            limbs = (ops.limbs(self.encode(x, "float64")) for x in (a, b))
-            sums = ops.JoinLimbs(y.dtype)(*ops.limb_products(ops.Dot(), *limbs))
+    def _rely_on(self, x: Variable) -> FixedPointType:
+        """The type of a value that is about to be encoded. Its masks will need guards."""
+        type = self.types[x]
+        assert type is not None
+        self.masks |= type.masks
+        return type
+
+
+def _copies(x: Variable) -> list[Apply]:
+    """The nodes that only move elements on the way to `x`, and drop none. The last comes first."""
+    nodes = []
+    while x.owner is not None and isinstance(op := x.owner.op, ops.Primitive):
+        if op.is_view:
+            keeps_all = math.prod(operands(x)[0].static_shape) <= math.prod(x.static_shape)
         else:
-            return self._in_float64(node)
-        return ops.Decode(y.dtype)(sums, frac_bits)
+            keeps_all = isinstance(op, (ops.Pad, ops.Contiguous))
+        if not keeps_all:
+            break
+        nodes.append(x.owner)
+        x = operands(x)[0]
+    return nodes
 
-    def _code_dot(self, node: Apply, bound: int, largest: int) -> ops.CodeDot | None:
-        if self.container is None or ops.Dot.is_thin(node):
-            return None
-        limits, terms = CONTAINERS[self.container], node.inputs[0].extents[-1]
-        single, span = node.outputs[0].dtype == "float32", limits.exact_sums // largest
-        if bound > limits.largest:
-            return None
-        if self.container == HALF and (terms <= span or (single and not self.exact)):
-            return ops.CodeDot("float32", Summing(terms))
-        if span < min(terms, limits.least_span):
-            return None
-        if self.container == HALF:  # the carries are float32 too
-            return (
-                ops.CodeDot("float32", Summing(span))
-                if single and terms * largest < 2**35
-                else None
-            )
-        pads = [n for n in self._copies(node.inputs[0]) if isinstance(n.op, ops.Pad)]
-        sparse = any(n.inputs[0].extents != n.outputs[0].extents for n in pads)
-        return ops.CodeDot("int32" if terms * largest < 2**31 else "int64", Summing(span, sparse))
 
-    def _in_float64(self, node: Apply) -> Variable:
-        warnings.warn(
-            f"the product created at {node.origin} cannot be exact, and runs in float64: an operand "
-            "is not fixed point of at most 32 bits. Raw data needs Precision(inputs=...), and "
-            "dropout may rescale only by a power of two",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return in_float64(node, node.inputs)[0]
+def _original(x: Variable) -> Variable:
+    """The tensor of which `x` is a copy, or else `x`."""
+    copies = _copies(x)
+    return copies[-1].inputs[0] if copies else x
 
-    def sum(self, node: Apply) -> Variable:
-        """Float64 would give the same result. This saves storing floats, or a GPU's slow float64."""
-        op, (x,), (y,) = node.op, node.inputs, node.outputs
-        assert isinstance(op, ops.Reduce)
-        grid, terms = self.grids[x], op.terms(node)
-        if grid is None or self.container is None or not {x.dtype, y.dtype} <= set(FLOATS):
-            return y
-        has_codes = (self._source(x), self.container) in self.codes
-        if self.container == "int16" and has_codes and is_long(terms):
-            dtype = "int32" if terms * grid.bound < 2**31 else "int64"
-            sums = self.encode(x, "int16").sum(op.axes, dtype)
-            return ops.Decode(y.dtype)(sums, grid.frac_bits)
-        if self.container == HALF and terms < 2**22 and terms * grid.bound < POISON // 2:
-            frac_bits = self._grid(x).frac_bits
-            source = (self.encode(x, HALF), Constant(np.int32(0))) if has_codes else (x, frac_bits)
-            sums = ops.Encode("int64")(*source).sum(op.axes)
-            return ops.Decode(y.dtype, poisoned=True)(sums, frac_bits)
-        return y
+
+def _inexact_product(node: Apply) -> Variable:
+    warnings.warn(
+        f"the product created at {node.origin} cannot be exact, and runs in float64: an operand "
+        "is not fixed point of at most 32 bits. Raw data needs Precision(inputs=...), and "
+        "dropout may rescale only by a power of two",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return in_float64(node, node.inputs)[0]
 
 
 def in_float64(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
@@ -157,31 +209,8 @@ def in_float64(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     return [y.astype("float32")]
 
 
-def narrow(graph: Concrete, grids: Grids, container: str | None, exact: bool) -> Concrete:
-    """The graph with codes, and with guards for all that they assume."""
-    narrowing = Narrowing(grids, container, exact)
-
-    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        outputs = remake(node, inputs)
-        made = outputs[0].owner
-        assert made is not None
-        grids.visit(made)
-        return [narrowing.product(made)] if isinstance(node.op, ops.Dot) else outputs
-
-    def sums(node: Apply) -> Variable:
-        is_sum = isinstance(node.op, ops.Reduce) and node.op.kind == "sum"
-        return narrowing.sum(node) if is_sum else node.outputs[0]
-
-    graph = graph.rewritten(visit)
-    # Sums come second, since they use the codes of any product, earlier or later.
-    better = {n.outputs[0]: y for n in toposort(graph.roots) if (y := sums(n)) is not n.outputs[0]}
-    masks = [x for x in graph.arguments if x in narrowing.masks]
-    guards = [Guard(ops.neq(x, 0) & ops.neq(x, 1), None, "masks") for x in masks]
-    graph = replace(graph, guards=[*graph.guards, *narrowing.guards, *guards])
-    return graph.substituted(better).rewritten(_thin_products).rewritten(merging())
-
-
 def _thin_products(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """The visitor that writes a product as a sum if it would waste a tile."""
     if type(node.op) is ops.Dot and ops.Dot.is_thin(node):
         return [ops.Dot.as_sum(*inputs)]
     return remake(node, inputs)

@@ -1,100 +1,156 @@
-"""The passes that run once for each function, before any shape is known."""
+"""The compiler's pipeline: every pass from a user's graph to kernels, in order.
+
+1. `run_graph_passes` runs once for each function, before any shape is known.
+2. `add_rounding_state` finishes that graph. A calibration has a version of its own.
+3. `split_into_stages` cuts it wherever the host has to step in.
+4. `run_shape_passes` runs on each stage, once for each new set of shapes. NumPy runs its result.
+5. `divide_among_ranks` gives each process of an MPI job its share.
+6. `generate_kernels` lowers the graph, and hands it to a target.
+
+Each pass is a function from graph to graph. Its result is logged under a name, by which
+`fn.passes`, `dprint(after=...)` and the viewer show it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-import networkx as nx
-
-from symfx import ops
-from symfx.autodiff.backprop import differentiate
-from symfx.graph import Apply, Variable
-from symfx.graph.rewrite import Graph, Substitution, leaves, merging, rebuild, remake
+from symfx import codegen, ops
+from symfx.codegen import Guard, StaticGraph
+from symfx.graph import Constant, Variable, toposort
+from symfx.graph.rewrite import Graph
+from symfx.passes.accumulators import lower_accumulators, set_accumulators
+from symfx.passes.cse import cse, drop_identities
+from symfx.passes.float16 import widen_float16
+from symfx.passes.givens import apply_givens
+from symfx.passes.gradients import detach, differentiate, named
+from symfx.passes.guards import add_guards, take_host_guards
+from symfx.passes.host_loops import Compiler, with_host_loops
+from symfx.passes.instrument import instrument
+from symfx.passes.integer_matmul import lower_to_integers
+from symfx.passes.licm import licm
+from symfx.passes.log import PassLog
+from symfx.passes.operands import round_per_product
+from symfx.passes.options import Options
+from symfx.passes.partition import partition
+from symfx.passes.quantize import insert_quantizers
+from symfx.passes.rounding import Rounding
+from symfx.passes.rounding_noise import seed_rounding
+from symfx.passes.scales import attach_scales
+from symfx.passes.simplify import expand
+from symfx.passes.specialise import Specialised, specialise
 from symfx.passes.stabilise import stabilise
-from symfx.precision.equipment import Equipment
-from symfx.precision.placement import Placement
+from symfx.passes.staging import Stage, split
+from symfx.precision import Precision
+from symfx.util.dtypes import Array
 
 
-def run_passes(graph: Graph, placement: Placement | None, equipment: Equipment) -> dict[str, Graph]:
-    """The graph after each pass, in order."""
-    passes: dict[str, Callable[[Graph], Graph]] = {
-        "input": lambda graph: graph,
-        "detach": detach,
-        "stabilise": lambda graph: stabilise(graph, named(graph)),
-        "merge_forward": lambda graph: graph.rewritten(merging(keep=named(graph))),
-        "quantize": lambda graph: placement.insert(graph) if placement else graph,
-        "grad": lambda graph: replay(graph, placement),
-        "givens": apply_givens,
-        "merge": lambda graph: graph.rewritten(drop_identities).rewritten(merging()),
-        "operands": lambda graph: placement.move_to_edges(graph) if placement else graph,
-        "equip": equipment,
-        "count": lambda graph: placement.count(graph) if placement else graph,
-    }
-    stages = {}
-    for name, run in passes.items():
-        graph = stages[name] = run(graph)
-    return stages
+def run_graph_passes(
+    graph: Graph, precision: Precision | None, log: PassLog
+) -> tuple[Graph, Rounding]:
+    """Stabilise and round the forward graph, and then differentiate it."""
+    graph = log.add("input", graph)
+    graph = log.add("detach", detach(graph))
+    graph = log.add("stabilise", stabilise(graph, named(graph)))
+    graph = log.add("cse_forward", cse(graph, keep=named(graph)))
+    rounding = Rounding(graph, precision)  # This analysis finds the sites.
+    graph = log.add("quantize", insert_quantizers(graph, rounding.sites))
+    rounding.note_loops(graph)
+    graph = log.add("grad", differentiate(graph, rounding.sites))
+    graph = log.add("givens", apply_givens(graph))
+    graph = log.add("cse", cse(drop_identities(graph)))
+    graph = log.add("operands", round_per_product(graph, rounding.sites))
+    return graph, rounding
 
 
-def detach(graph: Graph) -> Graph:
-    """Drop the backward graphs, and keep the requests for them."""
+def add_rounding_state(
+    graph: Graph,
+    rounding: Rounding,
+    log: PassLog,
+    accumulates: bool = True,
+    rule: str | None = None,
+) -> Graph:
+    """Add what rounding needs at run time: accumulators, noise, scales and counters.
 
-    def follow(node: Apply) -> Sequence[Variable]:
-        return node.inputs[node.op.results :] if isinstance(node.op, ops.Gradient) else node.inputs
-
-    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        if isinstance(node.op, ops.Gradient):
-            return node.op.request(inputs).wrap([])
-        return remake(node, inputs)
-
-    return graph.mapped(rebuild(graph.roots, visit, follow=follow))
-
-
-def named(graph: Graph) -> set[Variable]:
-    """The variables whose identity matters: no rewrite may bypass one, or merge it with a twin."""
-    found = {key for key, _ in graph.givens}
-    for node in graph.toposort():
-        if isinstance(node.op, ops.Gradient):
-            request = node.op.request(node.inputs)
-            found.update(request.wrt, request.known, request.constants)
-    return found
+    A calibration does not `accumulate` narrowly, and counts by its own `rule`.
+    """
+    trains = rounding.sites.trains
+    accumulator = rounding.accumulator if accumulates else None
+    graph = log.add("set_accumulators", set_accumulators(graph, accumulator))
+    graph = log.add("seed_rounding", seed_rounding(graph, rounding.seed, trains, rounding.counters))
+    graph = log.add("attach_scales", attach_scales(graph, trains, rounding.new_histories))
+    return log.add("instrument", instrument(graph, rounding.sites, rule))
 
 
-def replay(graph: Graph, placement: Placement | None) -> Graph:
-    """Differentiate the rewritten forward graph, innermost request first."""
-
-    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        if not isinstance(node.op, ops.Gradient):
-            return remake(node, inputs)
-        request = node.op.request(inputs)
-        grads = differentiate(request)
-        if placement:
-            grads = list(map(placement.round_gradient, request.wrt, grads))
-        results = [ops.Identity()(g) for g in grads]  # a later request may name one of them
-        return results
-
-    return graph.rewritten(visit)
+def split_into_stages(graph: Graph, compile_body: Compiler, log: PassLog) -> list[Stage]:
+    """Cut the graph at users' ops, at loops that the host steps through, and at dynamic shapes."""
+    graph = log.add_if_changed("float16", graph, widen_float16(graph))
+    graph = log.add_if_changed("host_loops", graph, with_host_loops(graph, compile_body))
+    return split(graph)
 
 
-def apply_givens(graph: Graph) -> Graph:
-    """Substitute. A value may read other keys, which are replaced in it unless they form a cycle."""
-    values = dict(graph.givens)
-    needs: nx.DiGraph[Variable] = nx.DiGraph()
-    needs.add_nodes_from(values)
-    for key, value in values.items():
-        read = leaves([value], stop=values)
-        needs.add_edges_from((other, key) for other in read if other in values and other is not key)
-    if nx.is_directed_acyclic_graph(needs):
-        done: Substitution = {}
-        for key in nx.topological_sort(needs):
-            done[key] = rebuild([values[key]], replaced=dict(done)).get(values[key], values[key])
-        values = done
-    plain = Graph(graph.inputs, graph.outputs, graph.updates)
-    return plain.mapped(rebuild(plain.roots, replaced=values))
+def run_shape_passes(
+    graph: Graph,
+    shapes: Mapping[Variable, Sequence[int]],
+    extents: Mapping[Variable, Constant],
+    arguments: Mapping[Variable, Array],
+    options: Options,
+    log: PassLog,
+) -> Specialised:
+    """Specialise a stage to its leaves' `shapes`, and to the `extents` that earlier stages computed.
+
+    The first call's `arguments` show which of them are masks.
+    """
+    static, resized = specialise(graph, shapes, extents)
+    static = log.add("specialise", licm(static))
+    result = Specialised(static, options, resized)
+    if any(isinstance(node.op, ops.Accumulated) for node in toposort(static.roots)):
+        lowered, masks = lower_accumulators(static, result.types(arguments))
+        result = replace(
+            result, graph=log.add("accumulate", lowered), masks=masks, unlowered=static
+        )
+    return result
 
 
-def drop_identities(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    op = node.op
-    if isinstance(op, ops.Identity) or (isinstance(op, ops.Quantize) and op.format is None):
-        return inputs[:1]
-    return remake(node, inputs)
+def divide_among_ranks(specialised: Specialised, log: PassLog) -> StaticGraph:
+    """This rank's share of the graph, with `Exchange` nodes where the ranks must meet."""
+    options = specialised.options
+    assert options.ranks is not None
+    share = partition(specialised.graph, specialised.types({}), options.ranks, options.exact)
+    return log.add("partition", share)
+
+
+class Kernels(NamedTuple):
+    """A graph's kernels, and the guards that the host tests before it launches them."""
+
+    executable: codegen.Executable
+    host_guards: Sequence[Guard]
+
+
+def generate_kernels(
+    specialised: Specialised, arguments: Mapping[Variable, Array], codes: bool, log: PassLog
+) -> Kernels:
+    """Lower the graph to what a target can fuse and emit, which `codegen.Schedule` goes on with.
+
+    The kernels assume that those `arguments` which are masks stay so, and may multiply `codes`.
+    """
+    options = specialised.options
+    instruction = None
+    if codes and options.integer_matmul:
+        instruction = codegen.matmul_instruction(options.device)
+    types = specialised.types(arguments)
+
+    graph = add_guards(specialised.graph, specialised.finite)
+    graph = log.add("expand", expand(graph))
+    graph = log.add(
+        "lower_to_integers", lower_to_integers(graph, types, instruction, options.exact)
+    )
+    host_guards: Sequence[Guard] = ()
+    if options.device == "cuda":
+        graph, host_guards = take_host_guards(graph)
+        if not options.exact:
+            graph = log.add("split_k", codegen.split_k(graph))
+    graph = replace(graph, ordered=options.exact, fused=options.fusion)
+    return Kernels(codegen.executable(graph, options.device, options.lazy), host_guards)

@@ -1,12 +1,13 @@
-"""Which tensors are divided among the ranks, and along which axis.
+"""Finding the tensors that the ranks of an MPI job divide among them, and along which axis.
 
-An op that is not named here gets whole inputs, which is right for any op.
+The analysis follows the batch axis from each `Divide` node, by each op's `axis_rules`. An op
+without a rule gets whole inputs, which is right for any op.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from symfx import ops
@@ -14,164 +15,129 @@ from symfx.graph import Apply, Variable
 
 
 class Shard(NamedTuple):
-    """An axis that a reshape would turn into `(outer, batch, inner)`. A rank has part of `batch`."""
+    """How a tensor is divided.
+
+    A reshape would turn its `axis` into `(outer, batch, inner)`, and a rank has a part of `batch`.
+    """
 
     axis: int
     batch: int
     inner: int = 1
 
     def cuboid(self, x: Variable) -> list[int]:
-        """The whole tensor as three axes, with the batch in the middle."""
-        before, n, after = x.extents[: self.axis], x.extents[self.axis], x.extents[self.axis + 1 :]
-        outer = n // (self.batch * self.inner)
-        return [math.prod(before) * outer, self.batch, self.inner * math.prod(after)]
+        """The shape of the whole tensor as three axes, with the batch in the middle."""
+        shape = x.static_shape
+        outer = shape[self.axis] // (self.batch * self.inner)
+        before, after = math.prod(shape[: self.axis]), math.prod(shape[self.axis + 1 :])
+        return [before * outer, self.batch, self.inner * after]
 
-    def extents(self, x: Variable, rows: int) -> list[int]:
-        """Of the part with so many of the batch's rows."""
-        return [n // self.batch * rows if a == self.axis else n for a, n in enumerate(x.extents)]
-
-
-class Way(NamedTuple):
-    """Axes of some inputs, by position, along which a node's work can be cut; and the output's."""
-
-    inputs: Mapping[int, int]
-    output: int | None  # None if the parts have to be combined
-    counter: int | None = None  # the position of an index that runs through that axis
+    def part_shape(self, x: Variable, rows: int) -> list[int]:
+        """The shape of the part that has so many of the batch's rows."""
+        shape = list(x.static_shape)
+        shape[self.axis] = shape[self.axis] // self.batch * rows
+        return shape
 
 
-class Cut(NamedTuple):
-    """How a node runs on each rank. Inputs without a shard are whole."""
+class Sharding(NamedTuple):
+    """How a node runs on each rank. `shape` and `counter` are as in `ops.AxisRule`."""
 
     inputs: Mapping[int, Shard]
+    """The shards of the divided inputs, by position. The other inputs are whole."""
+
     outputs: Sequence[Shard | None]
-    combines: bool = False
+
+    reduces: bool = False
+    """Whether the node reduces over the batch, so that the ranks must combine their results."""
+
+    shape: int | None = None
     counter: int | None = None
 
 
-def _aligned(inputs: Mapping[int, Variable], ndim: int, axis: int) -> dict[int, int]:
-    """Of tensors that broadcast to rank `ndim`, the axes that are not stretched along `axis`."""
-    own = {i: axis - ndim + x.ndim for i, x in inputs.items()}
-    return {i: a for i, a in own.items() if a >= 0 and inputs[i].extents[a] != 1}
+class ShardingAnalysis:
+    """`nodes` has the nodes that work on parts, and `tensors` the results that are in parts.
 
-
-def _of_indexing(node: Apply, op: ops.Subtensor | ops.IncSubtensor) -> Iterator[Way]:
-    key, changes = op.key(node.inputs), isinstance(op, ops.IncSubtensor)
-    values, first, ndim = {1: node.inputs[1]} if changes else {}, 2 + changes, len(key.shape)
-    indices = {first + entry.operand: key.parts[entry.operand] for entry in key.indices}
-    for entry in (entry for entry in key.entries if entry.kind == "all"):
-        inputs = {0: entry.axis} | _aligned(values, ndim, entry.place)
-        yield Way(inputs, entry.axis if changes else entry.place)
-    if (counter := key.counter()) is not None and key.block_shape == (counter.extent,):
-        inputs = {0: counter.axis} | _aligned(values, ndim, key.block[0]) | _aligned(indices, 1, 0)
-        yield Way(inputs, counter.axis if changes else key.block[0], first + counter.operand)
-    for axis, place in enumerate(() if changes else key.block):
-        yield Way(_aligned(indices, len(key.block), axis), place)
-
-
-def _independent_axes(node: Apply) -> list[int]:
-    """Those that mean the same in the output and in all tensors that it is computed from."""
-    op, axes = node.op, list(range(node.inputs[0].ndim))
-    if isinstance(op, (ops.Normalising, ops.Running, ops.Join)):
-        return [axis for axis in axes if axis != op.axis]
-    if isinstance(op, ops.Pooling):
-        return axes[: -len(op.slides)]
-    if isinstance(op, (ops.ArgExtreme, ops.ArgSort)):
-        return axes[:-1]
-    return axes if isinstance(op, ops.Divide) else []
-
-
-def _ways(node: Apply) -> Iterator[Way]:
-    op, n = node.op, node.outputs[0].ndim
-    inputs = {i: node.inputs[i] for i in op.sources(node, 0)}
-    if isinstance(op, (ops.Pointwise, ops.Broadcast)):
-        yield from (Way(_aligned(inputs, n, axis), axis) for axis in range(n))
-    elif isinstance(op, ops.DimShuffle):
-        yield from (Way({0: old}, new) for new, old in enumerate(op.order) if isinstance(old, int))
-    elif isinstance(op, (ops.Reduce, ops.Peak, ops.Overflow)):
-        axes = range(inputs[0].ndim)
-        kept = [] if isinstance(op, ops.Overflow) else [a for a in axes if a not in op.axes]
-        yield from (Way({0: a}, kept.index(a) if a in kept else None) for a in axes)
-    elif isinstance(op, ops.Dot) or (isinstance(op, ops.OrderedDot) and len(inputs) == 2):
-        yield from (Way({0: axis, 1: axis}, axis) for axis in range(n - 2))
-        yield from (Way({0: n - 2}, n - 2), Way({1: n - 1}, n - 1))
-        yield from [Way({0: n - 1, 1: n - 2}, None)] * isinstance(op, ops.Dot)
-    elif isinstance(op, (ops.Conv, ops.ConvInputGrad)):
-        yield Way({0: 0}, 0)
-    elif isinstance(op, ops.ConvFilterGrad):
-        yield Way({0: 0, 1: 0}, None)
-    elif isinstance(op, (ops.Subtensor, ops.IncSubtensor)):
-        yield from _of_indexing(node, op)
-    elif isinstance(op, ops.Row):
-        yield from (Way({0: axis + 1}, axis) for axis in range(n))
-    else:
-        yield from (Way(dict.fromkeys(inputs, axis), axis) for axis in _independent_axes(node))
-
-
-def _reshaped(shard: Shard, x: Variable, y: Variable) -> Cut | None:
-    stride = shard.cuboid(x)[2]
-    for axis, n in enumerate(y.extents):
-        inner, rest = divmod(stride, math.prod(y.extents[axis + 1 :]))
-        if not rest and n % (inner * shard.batch) == 0:
-            return Cut({0: shard}, [Shard(axis, shard.batch, inner)])
-    return None
-
-
-class Shards:
-    """`cuts` has the nodes that work on parts, and `of` the tensors that they give in parts.
-
-    Nothing is exchanged within a loop. One that would need that runs whole on every rank.
+    Nothing is exchanged within a loop. A loop that would need that runs whole on every rank.
     """
 
     def __init__(self, nodes: Sequence[Apply], ranks: int) -> None:
         self._ranks = ranks
         self._carried: dict[Variable, Shard] = {}
-        self._whole: set[Variable] = set()  # the steps of such loops
-        known = None
-        while known != (known := (len(self._carried), len(self._whole))):
-            self.of: dict[Variable, Shard] = {}
-            self.cuts: dict[Apply, Cut] = {}
+        """The carries that start whole, and are divided by the end of a step."""
+        self._whole_loops: set[Variable] = set()
+        """The steps of the loops that run whole."""
+
+        # What is learned at the end of a loop changes its start, so repeat until nothing is.
+        while True:
+            learned = len(self._carried), len(self._whole_loops)
+            self.tensors: dict[Variable, Shard] = {}
+            self.nodes: dict[Apply, Sharding] = {}
             for node in nodes:
                 self._visit(node)
+            if learned == (len(self._carried), len(self._whole_loops)):
+                break
 
     def _visit(self, node: Apply) -> None:
-        loops = node.outputs[0].loops
-        own = loops.union(node.inputs[:1] if isinstance(node.op, ops.Scan) else ())
-        if cut := None if own & self._whole else self._cut(node):
-            self.cuts[node] = cut
-            self.of.update((y, s) for y, s in zip(node.outputs, cut.outputs, strict=True) if s)
-            self._whole |= loops if cut.combines else frozenset()
-        for i, x in enumerate(node.inputs):
-            if x in self.of and (cut is None or cut.inputs.get(i) != self.of[x]):
-                self._whole |= x.loops
+        around = node.outputs[0].loops
+        own = around | {node.inputs[0]} if isinstance(node.op, ops.Scan) else around
+        sharding = None if own & self._whole_loops else self._sharding(node)
+        if sharding is not None:
+            self.nodes[node] = sharding
+            pairs = zip(node.outputs, sharding.outputs, strict=True)
+            self.tensors.update((y, shard) for y, shard in pairs if shard is not None)
+            if sharding.reduces:
+                self._whole_loops |= around
+        for position, x in enumerate(node.inputs):
+            wanted = None if sharding is None else sharding.inputs.get(position)
+            if x in self.tensors and self.tensors[x] != wanted:  # It has to be gathered.
+                self._whole_loops |= x.loops
 
-    def _cut(self, node: Apply) -> Cut | None:
+    def _sharding(self, node: Apply) -> Sharding | None:
         op, y = node.op, node.outputs[0]
+        assert isinstance(op, ops.Primitive)
         if isinstance(op, ops.Scan):
             return self._of_loop(ops.Loop.of(node))
         if isinstance(op, ops.Carry):
-            carried = self._carried.get(y) or self.of.get(node.inputs[1])
-            return carried and Cut({1: carried}, [carried])
-        if 0 in y.extents:
+            shard = self._carried.get(y) or self.tensors.get(node.inputs[1])
+            return None if shard is None else Sharding({1: shard}, [shard])
+        if 0 in y.static_shape:
             return None
-        for i, x in enumerate(node.inputs):
-            if (shard := self.of.get(x)) is None:
+        for position, x in enumerate(node.inputs):
+            if (shard := self.tensors.get(x)) is None:
                 continue
             if isinstance(op, ops.Reshape):
-                return _reshaped(shard, x, y)
-            for way in (way for way in _ways(node) if way.inputs.get(i) == shard.axis):
-                inputs = {k: shard._replace(axis=axis) for k, axis in way.inputs.items()}
-                output = None if way.output is None else shard._replace(axis=way.output)
-                return Cut(inputs, [output] * len(node.outputs), output is None, way.counter)
-        if isinstance(op, ops.Divide) and y.extents[op.axis] >= self._ranks:
-            shard = Shard(op.axis, y.extents[op.axis])
-            return Cut({0: shard}, [shard])
+                return _through_reshape(shard, x, y)
+            for rule in op.axis_rules(node):
+                if rule.inputs.get(position) == shard.axis:
+                    return _by_rule(node, rule, shard)
+        if isinstance(op, ops.Divide) and y.static_shape[op.axis] >= self._ranks:
+            shard = Shard(op.axis, y.static_shape[op.axis])
+            return Sharding({0: shard}, [shard])
         return None
 
-    def _of_loop(self, loop: ops.Loop) -> Cut:
+    def _of_loop(self, loop: ops.Loop) -> Sharding:
         for carry, new in zip(loop.carries, loop.nexts, strict=True):
-            if carry not in self.of and new in self.of:
-                self._carried[carry] = self.of[new]
-        carries = [self._carried.get(x) or self.of.get(x) for x in loop.carries]
-        rows = [self.of.get(x) for x in loop.collected]
-        inputs = {i: shard for i, shard in enumerate([None, *carries * 3, *rows]) if shard}
-        return Cut(inputs, [*carries, *(s and s._replace(axis=s.axis + 1) for s in rows)])
+            if carry not in self.tensors and new in self.tensors:
+                self._carried[carry] = self.tensors[new]
+        carries = [self._carried.get(x) or self.tensors.get(x) for x in loop.carries]
+        rows = [self.tensors.get(x) for x in loop.collected]
+        stacks = [None if row is None else row._replace(axis=row.axis + 1) for row in rows]
+        # A scan's inputs are its step, the initial state, the carries, their next values, and rows.
+        inputs = [None, *carries, *carries, *carries, *rows]
+        divided = {position: shard for position, shard in enumerate(inputs) if shard is not None}
+        return Sharding(divided, [*carries, *stacks])
+
+
+def _by_rule(node: Apply, rule: ops.AxisRule, shard: Shard) -> Sharding:
+    inputs = {position: shard._replace(axis=axis) for position, axis in rule.inputs.items()}
+    output = None if rule.output is None else shard._replace(axis=rule.output)
+    return Sharding(inputs, [output] * len(node.outputs), output is None, rule.shape, rule.counter)
+
+
+def _through_reshape(shard: Shard, x: Variable, y: Variable) -> Sharding | None:
+    """Find the axis of `y` within which the batch lies whole, by the batch's stride in `x`."""
+    _, _, stride = shard.cuboid(x)
+    for axis, extent in enumerate(y.static_shape):
+        inner, rest = divmod(stride, math.prod(y.static_shape[axis + 1 :]))
+        if not rest and extent % (inner * shard.batch) == 0:
+            return Sharding({0: shard}, [Shard(axis, shard.batch, inner)], shape=1)
+    return None

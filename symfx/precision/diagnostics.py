@@ -13,14 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.formats import FixedPoint, Format, SharedScale
+from symfx.formats import Format
 from symfx.graph import Apply, Variable
 from symfx.graph.rewrite import Graph
 from symfx.util.dtypes import Array
 
 
 class Sample(NamedTuple):
-    """One site in one step. Shares are of all its values; the rest is of the finite ones."""
+    """What rounding did at one site in one step.
+
+    Shares are of all the values, and the other figures are of the finite ones.
+    """
 
     step: int
     limit: float  # the largest value that the format holds, at its current range or largest scale
@@ -44,34 +47,47 @@ def quantizers(graph: Graph, last: bool = False) -> dict[str, Apply]:
 
 
 def rounded_from(node: Apply) -> list[Variable]:
-    """A quantizer's input, and its grid or scale."""
+    """A quantizer's input, and then its format's run-time parameters and scales."""
     assert isinstance(node.op, ops.Quantize)
-    return [node.inputs[0], *node.op.grid(node)]
+    return [node.inputs[0], *node.op.runtime_params(node)]
 
 
-def sample(step: int, format: Format, x: Array, y: Array, grid: Sequence[Array]) -> Sample:
-    """`y` is `x`, rounded."""
-    x, y, limit = x.astype("float64"), y.astype("float64"), np.array(format.largest)
-    if isinstance(format, SharedScale):  # the scale is rounded, too
-        limit = grid[0].astype("float64") * format.element.largest * (1 + 2.0**-22)
-    elif isinstance(format, FixedPoint):
-        bits, range = map(int, grid)
-        limit = np.array(math.ldexp(2 ** (bits - format.signed) - 1, range + format.signed - bits))
-    beyond = (abs(x) > limit) | ((x < 0) & (not getattr(format, "signed", True)))
-    finite = np.isfinite(x) & np.isfinite(y)
-    before, after = x[finite], y[finite]
-    signal, noise = float(before @ before), float((before - after) @ (before - after))
+def sample(step: int, format: Format, x: Array, y: Array, params: Sequence[Array]) -> Sample:
+    """Measure what rounding `x` to `y` did, given the format's run-time parameters and scales."""
+    x, y = x.astype("float64"), y.astype("float64")
+    limit = format.largest_for(*params)
+    is_beyond = abs(x) > limit
+    if not getattr(format, "signed", True):
+        is_beyond |= x < 0
+
+    def share(chosen: Array) -> float:
+        return int(chosen.sum()) / max(1, x.size)
+
     sizes = abs(x[np.isfinite(x)])
-    counts = np.bincount(np.frexp(sizes[sizes > 0])[1] + 1074)
-    cases = beyond & (x != y), (x != 0) & (y == 0) & ~beyond, ~np.isfinite(y)
-    overflow, underflow, nonfinite = (int(case.sum()) / max(1, x.size) for case in cases)
     return Sample(
-        step,
-        float(limit.max(initial=0)),
-        float(sizes.max(initial=0)),
-        overflow,
-        underflow,
-        nonfinite,
-        math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf,
-        {int(e) - 1075: int(counts[e]) for e in np.flatnonzero(counts)},
+        step=step,
+        limit=float(limit.max(initial=0)),
+        peak=float(sizes.max(initial=0)),
+        overflow=share(is_beyond & (x != y)),
+        underflow=share((x != 0) & (y == 0) & ~is_beyond),
+        nonfinite=share(~np.isfinite(y)),
+        snr=_signal_to_noise(x, y),
+        exponents=_exponents(sizes[sizes > 0]),
     )
+
+
+def _signal_to_noise(x: Array, y: Array) -> float:
+    """The ratio in decibels, over the elements that are finite both before and after rounding."""
+    finite = np.isfinite(x) & np.isfinite(y)
+    values, errors = x[finite], x[finite] - y[finite]
+    signal, noise = float(values @ values), float(errors @ errors)
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal else -math.inf
+
+
+def _exponents(sizes: Array) -> dict[int, int]:
+    """Count positive numbers by floor(log2(size))."""
+    least = -1074  # This is the exponent of the least float64.
+    counts = np.bincount(np.frexp(sizes)[1] - 1 - least)
+    return {int(place) + least: int(counts[place]) for place in np.flatnonzero(counts)}

@@ -12,7 +12,7 @@ from symfx.graph.rewrite import Graph, value_inputs
 from symfx.graph.shared import SharedVariable
 from symfx.util.dtypes import FLOATS
 
-Edge = tuple[Apply, int]
+Use = tuple[Apply, int]
 """One input of a node."""
 
 
@@ -34,11 +34,11 @@ def is_view(node: Apply) -> bool:
     )
 
 
-class Source(NamedTuple):
+class Provenance(NamedTuple):
     """Where a value comes from."""
 
     variable: Variable
-    edge: Edge  # that reads it
+    edge: Use  # that reads it
     marked: ops.Mark | None  # the nearest on the way, which is a site already
 
 
@@ -70,7 +70,7 @@ class Flow:
         )
         return live[0] if scales else None
 
-    def source(self, edge: Edge) -> Source:
+    def source(self, edge: Use) -> Provenance:
         """Walk back through views and masks."""
         marked = None
         while (node := edge[0].inputs[edge[1]].owner) is not None:
@@ -79,9 +79,9 @@ class Flow:
                 break
             marked = marked or (node.op if isinstance(node.op, ops.Mark) else None)
             edge = (node, position)
-        return Source(edge[0].inputs[edge[1]], edge, marked)
+        return Provenance(edge[0].inputs[edge[1]], edge, marked)
 
-    def parameters(self, edge: Edge) -> list[Source]:
+    def parameters(self, edge: Use) -> list[Provenance]:
         """The float shared variables that a value is made of, through views, masks and joins."""
         source = self.source(edge)
         if (node := source.variable.owner) is None or not isinstance(node.op, ops.Join):

@@ -15,17 +15,17 @@ from symfx import ops
 from symfx.graph import Apply, Variable
 from symfx.graph.rewrite import value_inputs
 from symfx.graph.shared import SharedVariable
-from symfx.precision.flow import Edge, Flow, Source, is_float_carry, is_view
+from symfx.precision.flow import Flow, Provenance, Use, is_float_carry, is_view
 from symfx.util.dtypes import FLOATS
 
 
-class Spot(NamedTuple):
+class SiteKey(NamedTuple):
     name: str
     role: str
 
 
 @dataclass(eq=False)
-class Layer:
+class LinearLayer:
     """A product, or a sum of products, with its biases and max pooling."""
 
     end: Variable
@@ -36,7 +36,7 @@ class Layer:
     unpooled: Variable | None = None
 
 
-class Layers:
+class RoleAnalysis:
     """`is_data` says whether a shared variable that may be either is data rather than a weight."""
 
     def __init__(
@@ -50,14 +50,14 @@ class Layers:
         self.flow, self.name_of, self.is_data = flow, name_of, is_data
         self.parameters: dict[SharedVariable, str] = {}  # "weight" or "bias"
         self.data: set[Any] = set()
-        self.uses: dict[Edge, SharedVariable] = {}  # where a parameter is rounded
-        self.inputs: dict[Edge, Spot] = {}
-        self.values: dict[Variable, Spot] = {}
+        self.uses: dict[Use, SharedVariable] = {}  # where a parameter is rounded
+        self.inputs: dict[Use, SiteKey] = {}
+        self.values: dict[Variable, SiteKey] = {}
         self.unrounded: dict[Variable, list[Apply]] = {}  # readers that skip a value's site
         self.pooled: set[Variable] = set()  # values that borrow the site from before pooling
         self.marked: set[Variable] = set()  # values that a mark names
         self._taken: Counter[str] = Counter()
-        self._weights: set[Edge] = set()
+        self._weights: set[Use] = set()
 
         self._layers = layers = self._find_layers()
         self._learned = {x for x in flow.parametric if x.owner is None} - self.data
@@ -79,7 +79,7 @@ class Layers:
                 self.values[layer.unpooled] = self.values[layer.end]
                 self.pooled.add(layer.end)
 
-    def _parameter(self, source: Source, role: str) -> str:
+    def _parameter(self, source: Provenance, role: str) -> str:
         assert isinstance(source.variable, SharedVariable)
         self.parameters.setdefault(source.variable, role)
         if not source.marked:
@@ -100,9 +100,9 @@ class Layers:
         self._weights.update((node, i) for i in shared)
         return [self._parameter(source, "weight") for own in shared.values() for source in own]
 
-    def _find_layers(self) -> list[Layer]:
-        layers: dict[Layer, None] = {}
-        linear: dict[Variable, Layer] = {}  # a layer's end, and views of it
+    def _find_layers(self) -> list[LinearLayer]:
+        layers: dict[LinearLayer, None] = {}
+        linear: dict[Variable, LinearLayer] = {}  # a layer's end, and views of it
         ends: dict[Variable, Variable] = {}
         summed: set[Variable] = set()  # pooled in a way that leaves the layer's range
         for node in self.flow.nodes:
@@ -113,7 +113,7 @@ class Layers:
             if isinstance(node.op, ops.Contraction) or is_lookup:
                 weights = self._weights_of(node)
                 if weights or not is_lookup:
-                    linear[y], ends[y] = Layer(y, weights, [node]), y
+                    linear[y], ends[y] = LinearLayer(y, weights, [node]), y
                     layers[linear[y]] = None
             elif is_view(node) and node.inputs[0] in linear:
                 if isinstance(node.op, ops.Subtensor) and self.flow.readers[node.inputs[0]][1:]:
@@ -146,17 +146,19 @@ class Layers:
                 linear[y], ends[y], found[0].end = found[0], y, y
         return list(layers)
 
-    def _name_layers(self, layers: list[Layer]) -> None:
+    def _name_layers(self, layers: list[LinearLayer]) -> None:
         """Name each layer, and the values that its products read."""
         by_end = {layer.end: layer for layer in layers}
-        nearest: dict[Variable, tuple[int, frozenset[Layer]]] = {}  # the deepest layers upstream
+        nearest: dict[
+            Variable, tuple[int, frozenset[LinearLayer]]
+        ] = {}  # the deepest layers upstream
 
-        def upstream(variables: list[Variable]) -> tuple[int, frozenset[Layer]]:
+        def upstream(variables: list[Variable]) -> tuple[int, frozenset[LinearLayer]]:
             found = [nearest[x] for x in variables if x in nearest]
             depth = max((d for d, _ in found), default=0)
             return depth, frozenset().union(*(group for d, group in found if d == depth))
 
-        def joined(group: frozenset[Layer]) -> str:
+        def joined(group: frozenset[LinearLayer]) -> str:
             return "+".join(sorted(layer.name for layer in group))
 
         for node in self.flow.nodes:
@@ -182,7 +184,7 @@ class Layers:
                     elif x in nearest:
                         self._add(x, joined(nearest[x][1]), "activation")
                     elif x not in self._learned:
-                        self.inputs[node, i] = Spot(self._unique(f"{layer.name}.input"), "input")
+                        self.inputs[node, i] = SiteKey(self._unique(f"{layer.name}.input"), "input")
 
     def _unique(self, name: str) -> str:
         self._taken[name] += 1
@@ -190,17 +192,17 @@ class Layers:
 
     def _add(self, x: Variable, layer: str, role: str) -> None:
         if x not in self.values:
-            self.values[x] = Spot(self._unique(f"{layer}.{role}"), role)
+            self.values[x] = SiteKey(self._unique(f"{layer}.{role}"), role)
 
     def _apply_marks(self) -> None:
         """A mark renames the site that its input is, or else makes one."""
         for node in self.flow.nodes:
             if isinstance(node.op, ops.Mark):
                 x = node.inputs[0] if node.inputs[0] in self.values else node.outputs[0]
-                self.values[x] = Spot(node.op.name, node.op.role)
+                self.values[x] = SiteKey(node.op.name, node.op.role)
                 self.marked.add(x)
 
-    def operands(self) -> Iterator[tuple[Apply, str, dict[int, Spot | SharedVariable]]]:
+    def operands(self) -> Iterator[tuple[Apply, str, dict[int, SiteKey | SharedVariable]]]:
         """Each product, the name of its result, and what its float operands are."""
         for layer in self._layers:
             products = [node for node in layer.products if isinstance(node.op, ops.Contraction)]
@@ -210,12 +212,12 @@ class Layers:
                 floats = [i for i, x in enumerate(node.inputs[:2]) if x.dtype in FLOATS]
                 yield node, result, {i: self._operand((node, i), name) for i in floats}
 
-    def _operand(self, edge: Edge, layer: str) -> Spot | SharedVariable:
+    def _operand(self, edge: Use, layer: str) -> SiteKey | SharedVariable:
         x, _, mark = self.flow.source(edge)
         if mark:
-            return Spot(mark.name, mark.role)
+            return SiteKey(mark.name, mark.role)
         if edge in self._weights:  # joined weights share blocks, and so a site
-            return x if isinstance(x, SharedVariable) else Spot(f"{layer}.joined", "weight")
+            return x if isinstance(x, SharedVariable) else SiteKey(f"{layer}.joined", "weight")
         role = "activation" if x in self._learned else "input"
         known = self.inputs.get(edge) or self.values.get(x)
-        return known or Spot(self._unique(f"{layer}.input"), role)
+        return known or SiteKey(self._unique(f"{layer}.input"), role)

@@ -1,4 +1,7 @@
-"""Running a rank's share of a graph: in stages, between which the ranks exchange tensors."""
+"""Running a rank's share of a graph: in rounds, after each of which the ranks exchange tensors.
+
+Each round is an ordinary plan, so the targets know nothing of MPI. A plain network has one round.
+"""
 
 from __future__ import annotations
 
@@ -10,142 +13,173 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.codegen import Concrete
+from symfx.codegen import StaticGraph
 from symfx.graph import Apply, Variable, toposort
 from symfx.graph.rewrite import leaves, rebuild
 from symfx.graph.shared import SharedVariable, Transient
-from symfx.parallel.ranks import Message, Ranks, travels_alone
-from symfx.passes.partition import partition
-from symfx.runtime.plan import Plan, make_plan
+from symfx.parallel.ranks import Message, travels_alone
+from symfx.passes.log import PassLog
+from symfx.passes.pipeline import divide_among_ranks
+from symfx.passes.specialise import Specialised
+from symfx.runtime.plan import Known, Plan, make_plan
 from symfx.util.dtypes import Array
 
 
-class Stage(NamedTuple):
+class Transfer(NamedTuple):
+    """The variables that hold an `Exchange` node's input and its output. Only a gather needs two."""
+
+    kind: str
+    sent: SharedVariable
+    received: SharedVariable
+
+    def message(self) -> Message:
+        sent = _on_host(self.sent)
+        return Message(
+            self.kind, sent, sent if self.received is self.sent else _on_host(self.received)
+        )
+
+
+class Round(NamedTuple):
+    """A plan, and the exchanges that follow it."""
+
     plan: Plan
-    exchanges: list[tuple[str, SharedVariable, SharedVariable]]  # as in a `Message`
-    room: int
+    transfers: list[Transfer]
+
+    small_bytes: int
+    """The size of those transfers that travel together."""
+
+    def messages(self, known: Known) -> list[Message]:
+        """Run the plan, and return what it has made to be sent."""
+        self.plan(known)
+        return [transfer.message() for transfer in self.transfers]
 
 
-def _rounds(graph: Concrete) -> list[list[Apply]]:
-    """The exchanges, in as few groups as their order allows."""
-    level: dict[Variable, int] = defaultdict(int)
-    rounds: dict[int, list[Apply]] = defaultdict(list)
-    for node in toposort(graph.roots):
-        before = max((level[x] for x in node.inputs), default=0)
-        exchanges = isinstance(node.op, ops.Exchange)
-        level.update(dict.fromkeys(node.outputs, before + exchanges))
-        if exchanges:
-            rounds[before].append(node)
-    return [rounds[number] for number in range(len(rounds))]
+class DataParallelPlan(Plan):
+    """Runs this rank's rounds, and then the `final` plan, which gives the outputs and the updates.
 
-
-def _kept(ends: Sequence[list[Variable]], received: set[Variable]) -> list[list[Variable]]:
-    """The products and loops that each stage leaves for later ones. The rest is computed again."""
-    makers: dict[Variable, int] = {}
-    kept: list[dict[Variable, None]] = [{} for _ in ends]
-    for number, roots in enumerate(ends):
-        stop = received.union(makers)
-        for x in (x for x in leaves(roots, stop) if x in makers):
-            kept[makers[x]][x] = None
-        for node in toposort(roots, stop):
-            if isinstance(node.op, (ops.Contraction, ops.Scan)) and not node.outputs[0].loops:
-                makers.update(dict.fromkeys(node.outputs, number))
-    return list(map(list, kept))
-
-
-def _holder(x: Variable) -> SharedVariable:
-    return Transient(x.type, np.zeros(x.extents, x.dtype), x.name, borrow=False)
-
-
-def _array(x: SharedVariable) -> Array:
-    """Its own memory, if that is the host's."""
-    return x.buffer if isinstance(x.buffer, np.ndarray) else x.get_value()
-
-
-class DividedPlan(Plan):
-    """What passes between stages lies in shared variables of the plan's own, and so on the device.
-
-    Only the last stage updates anything else, and no rank starts it unless all can.
+    What passes between them lies in shared variables of the plan's own, and so stays on the device.
+    No rank starts the final plan unless all can.
     """
 
-    @staticmethod
-    def of(ranks: Ranks, plan: Plan, known: Mapping[Variable, Array], last: bool) -> Plan:
-        divides = any(isinstance(node.op, ops.Divide) for node in toposort(plan.graph.roots))
-        return DividedPlan(ranks, plan, known) if divides else make_plan(plan, known, last)
-
-    def __init__(self, ranks: Ranks, plan: Plan, known: Mapping[Variable, Array]) -> None:
-        vars(self).update(vars(plan))
-        self.ranks, self.compared = ranks, False
-        graph = partition(plan.graph, self.grids({}), ranks, self.options.exact)
-        self.stages["partition"] = graph
-        self._grids = self.grids({})
-        for node in toposort(graph.roots):
-            self._grids.visit(node)
-        rounds = _rounds(graph)
-        sent = [[node.inputs[0] for node in nodes] for nodes in rounds]
-        kept = _kept([*sent, graph.roots], {n.outputs[0] for nodes in rounds for n in nodes})
-
+    def __init__(self, specialised: Specialised, known: Known, log: PassLog) -> None:
+        super().__init__(specialised, log)
+        assert specialised.options.ranks is not None
+        self.ranks = specialised.options.ranks
+        self._has_compared_state = False
+        self._share = share = divide_among_ranks(specialised, log)
+        self._types = specialised.types({})
+        for node in toposort(share.roots):
+            self._types.visit(node)
         self._held: dict[Variable, SharedVariable] = {}
-        self.early: list[Stage] = []
-        for nodes, values in zip(rounds, kept, strict=False):
-            writes = {_holder(x): x for x in (*(node.inputs[0] for node in nodes), *values)}
-            stage, holders, exchanges = self._stage(known, [], writes, False), iter(writes), []
-            for node, holder in zip(nodes, holders, strict=False):
-                assert isinstance(node.op, ops.Exchange)
-                (y,), kind = node.outputs, node.op.kind
-                self._held[y] = _holder(y) if kind == "gather" else holder
-                exchanges.append((kind, holder, self._held[y]))
-            self._held.update(zip(values, holders, strict=True))
-            arrays = ((kind, _array(holder)) for kind, holder, _ in exchanges)
-            room = sum(a.nbytes for kind, a in arrays if not travels_alone(kind, a))
-            self.early.append(Stage(stage, exchanges, room))
-        self.final = self._stage(known, graph.outputs, graph.as_graph().updates, True)
+        """Where later plans find what the rounds so far have received or kept."""
 
-    def _stage(
+        groups = _exchanges_by_round(share)
+        ends = [[node.inputs[0] for node in group] for group in groups]
+        received = {node.outputs[0] for group in groups for node in group}
+        kept = _kept([*ends, share.roots], received)
+        self.rounds = [self._round(group, kept[i], known) for i, group in enumerate(groups)]
+        self.final = self._plan(known, share.outputs, share.as_graph().updates, is_final=True)
+
+    def _round(self, exchanges: list[Apply], kept: list[Variable], known: Known) -> Round:
+        outgoing = {node: _holder(node.inputs[0]) for node in exchanges}
+        keeping = {x: _holder(x) for x in kept}
+        writes = {holder: node.inputs[0] for node, holder in outgoing.items()}
+        writes |= {holder: x for x, holder in keeping.items()}
+        plan = self._plan(known, [], writes, is_final=False)
+
+        transfers = []
+        for node, sent in outgoing.items():
+            assert isinstance(node.op, ops.Exchange)
+            (y,) = node.outputs
+            self._held[y] = _holder(y) if node.op.kind == "gather" else sent
+            transfers.append(Transfer(node.op.kind, sent, self._held[y]))
+        self._held |= keeping
+        arrays = [(transfer.kind, _on_host(transfer.sent)) for transfer in transfers]
+        small_bytes = sum(array.nbytes for kind, array in arrays if not travels_alone(kind, array))
+        return Round(plan, transfers, small_bytes)
+
+    def _plan(
         self,
-        known: Mapping[Variable, Array],
+        known: Known,
         outputs: Sequence[Variable],
         writes: Mapping[SharedVariable, Variable],
-        last: bool,
+        is_final: bool,
     ) -> Plan:
-        share, roots = self.stages["partition"], [*outputs, *writes.values()]
-        stand_ins = {source: x for x, source in share.state.items()}
+        """The plan that computes some values of the share, from its leaves and from what is held."""
+        roots = [*outputs, *writes.values()]
+        stand_ins = {source: x for x, source in self._share.state.items()}
         stand_ins |= {x: x.type(x.name) for x in writes if x not in stand_ins}
         read = {x: x.type(x.name) for x in leaves(roots, self._held) if x in self._held}
         state = {x: source for source, x in stand_ins.items()}
         state |= {new: self._held[x] for x, new in read.items()}
         updates = {stand_ins[target]: value for target, value in writes.items()}
-        grids = {new: grid for x, new in read.items() if (grid := self._grids[x])}
-        graph = Concrete(share.arguments, state, outputs, updates).mapped(
-            rebuild(roots, replaced=read)
-        )
-        scales = [x for grid in grids.values() for pair in grid.moving for x in pair]
-        options = self.options if last else self.options._replace(finite=None)
-        return make_plan(Plan(graph.pruned(scales), [], options, known, grids), known, True)
+        leaf_types = {new: type for x, new in read.items() if (type := self._types[x])}
+        graph = StaticGraph(self._share.arguments, state, outputs, updates)
+        graph = graph.mapped(rebuild(roots, replaced=read))
+
+        widths_and_ranges = [
+            x for type in leaf_types.values() for pair in type.moving for x in pair
+        ]
+        options = self.specialised.options
+        if not is_final:
+            options = options._replace(finite=None)
+        specialised = Specialised(graph.pruned(widths_and_ranges), options, leaf_types=leaf_types)
+        return make_plan(specialised, known, is_last=True, log=PassLog())
 
     def run(self, arguments: list[Array]) -> list[Array]:
         known = dict(zip(self.graph.arguments.values(), arguments, strict=True))
         self.ranks.check_same(known, "each must be called with the whole batch, not with its part")
-        if not self.compared:
-            state = {x: _array(x) for x in self.graph.state.values()}
+        if not self._has_compared_state:
+            state = {x: _on_host(x) for x in self.graph.state.values()}
             self.ranks.check_same(state, "give every rank the same seeds, and the same files")
-            self.compared = True
+            self._has_compared_state = True
         self.check_masks(arguments)
-        for stage in self.early:
-            messages = self.ranks.exchange(functools.partial(_messages, stage, known), stage.room)
-            for (_, _, holder), message in zip(stage.exchanges, messages, strict=True):
-                if message.received is not holder.buffer:
-                    holder.set_value(message.received)
+        for round in self.rounds:
+            messages = self.ranks.exchange(
+                functools.partial(round.messages, known), round.small_bytes
+            )
+            for transfer, message in zip(round.transfers, messages, strict=True):
+                if message.received is not transfer.received.buffer:
+                    transfer.received.set_value(message.received)
         return self.final(known)
 
     def source(self) -> str:
-        return "\n".join(plan.source() for plan in (*(x.plan for x in self.early), self.final))
+        plans = [*(round.plan for round in self.rounds), self.final]
+        return "\n".join(plan.source() for plan in plans)
 
 
-def _messages(stage: Stage, known: Mapping[Variable, Array]) -> list[Message]:
-    stage.plan(known)
-    messages = []
-    for kind, sent, received in stage.exchanges:
-        array = _array(sent)
-        messages.append(Message(kind, array, array if received is sent else _array(received)))
-    return messages
+def _exchanges_by_round(graph: StaticGraph) -> list[list[Apply]]:
+    """The `Exchange` nodes, in as few groups as their order allows."""
+    rounds_before: dict[Variable, int] = defaultdict(int)
+    groups: dict[int, list[Apply]] = defaultdict(list)
+    for node in toposort(graph.roots):
+        count = max((rounds_before[x] for x in node.inputs), default=0)
+        if isinstance(node.op, ops.Exchange):
+            groups[count].append(node)
+            count += 1
+        rounds_before.update(dict.fromkeys(node.outputs, count))
+    return [groups[number] for number in range(len(groups))]
+
+
+def _kept(ends: Sequence[list[Variable]], received: set[Variable]) -> list[list[Variable]]:
+    """The products and loops that each plan leaves for later ones. The rest is computed again."""
+    makers: dict[Variable, int] = {}
+    kept: list[dict[Variable, None]] = [{} for _ in ends]
+    for number, roots in enumerate(ends):
+        at_hand = received.union(makers)
+        for x in leaves(roots, at_hand):
+            if x in makers:
+                kept[makers[x]][x] = None
+        for node in toposort(roots, at_hand):
+            if isinstance(node.op, (ops.Contraction, ops.Scan)) and not node.outputs[0].loops:
+                makers.update(dict.fromkeys(node.outputs, number))
+    return [list(own) for own in kept]
+
+
+def _holder(x: Variable) -> SharedVariable:
+    return Transient(x.type, np.zeros(x.static_shape, x.dtype), x.name, borrow=False)
+
+
+def _on_host(x: SharedVariable) -> Array:
+    """The variable's own memory if that is the host's, and otherwise a copy."""
+    return x.buffer if isinstance(x.buffer, np.ndarray) else x.get_value()

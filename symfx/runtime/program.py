@@ -2,113 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from symfx.graph import Constant, Variable
+from symfx import ops
+from symfx.graph import Constant, Variable, toposort
 from symfx.graph.rewrite import Graph, leaves
-from symfx.graph.shared import LOCK, SharedVariable, Width
-from symfx.ir.extent import Varying, derived
-from symfx.passes.float16 import widen
-from symfx.passes.host_loops import with_host_loops
+from symfx.graph.shared import SharedVariable, Width
+from symfx.ir.extent import DynamicDim, derived
 from symfx.passes.interpreter import perform
-from symfx.passes.specialise import specialise
-from symfx.passes.staging import Stage, split
-from symfx.runtime.plan import Options, Plan, make_plan
+from symfx.passes.log import PassLog
+from symfx.passes.options import Options
+from symfx.passes.pipeline import run_shape_passes, split_into_stages
+from symfx.passes.staging import Stage
+from symfx.runtime.data_parallel import DataParallelPlan
+from symfx.runtime.plan import Known, Plan, make_plan
 from symfx.util.dtypes import Array
+from symfx.util.locking import LOCK
 
-# Kept for each stage; the least recently used goes first. On CUDA each has memory of its own.
-PLANS, CUDA_PLANS = 256, 32
+MOST_PLANS = 256
+"""How many plans each stage keeps. The one that was used least recently goes first."""
 
+MOST_CUDA_PLANS = 32
+"""A GPU keeps fewer, since there each plan has memory of its own."""
 
-class Planner:
-    """The plans of one stage. An extent is a literal until it is seen to change."""
-
-    def __init__(self, stage: Stage, earlier: Sequence[Stage], options: Options) -> None:
-        self.stage, self.last = stage, not stage.extents and not stage.host_nodes
-        self.options = options if self.last else options._replace(finite=None)
-        extents = {n for other in earlier for n in other.extents}
-        fed = {y for other in earlier for node in other.host_nodes for y in node.outputs}
-        read = leaves([*stage.graph.roots, *stage.graph.updates], extents | fed)
-        read = [x for x in read if not isinstance(x, Constant)]
-        self.extents = [x for x in read if x in extents]
-        self.shared = [x for x in read if isinstance(x, SharedVariable) and x not in extents]
-        self.arrays = [x for x in read if not isinstance(x, SharedVariable) and x not in extents]
-        self.plans: OrderedDict[object, Plan] = OrderedDict()
-        self.seen: dict[tuple[Variable, int], int | None] = {}  # None once it has changed
-        self.moves = -1
-        self.state_key = ""  # a string keeps its hash
-
-    def plan(self, known: Mapping[Variable, Array]) -> Plan:
-        if self.moves != SharedVariable.moves:
-            self.moves = SharedVariable.moves
-            facts = [x.bits if isinstance(x, Width) else x.buffer.shape for x in self.shared]
-            self.state_key = repr(facts)
-        key = (
-            self.state_key,
-            *[known[x].shape for x in self.arrays],
-            *[int(known[n]) for n in self.extents],
-        )
-        if key not in self.plans:
-            self.plans[key] = self._make(known)
-            if len(self.plans) > (CUDA_PLANS if self.options.device == "cuda" else PLANS):
-                self.plans.popitem(last=False)
-        self.plans.move_to_end(key)
-        return self.plans[key]
-
-    def _make(self, known: Mapping[Variable, Array]) -> Plan:
-        seen = dict(self.seen)
-
-        def extent(x: Variable, axis: int, n: int) -> int:
-            if seen.setdefault((x, axis), n) == n:
-                return n
-            seen[x, axis] = None
-            return derived(n, Varying(n))
-
-        actual: dict[Variable, tuple[int, ...]] = {x: known[x].shape for x in self.arrays}
-        actual.update((x, x.buffer.shape) for x in self.shared)
-        shapes = {x: [extent(x, *pair) for pair in enumerate(shape)] for x, shape in actual.items()}
-        values = {}
-        for n in self.extents:
-            varying = isinstance(extent(n, -1, int(known[n])), Varying)
-            values[n] = Constant(known[n], n.name, varying)
-            if isinstance(n, SharedVariable):  # it may be updated too
-                shapes[n] = []
-        plan = Plan(*specialise(self.stage.graph, shapes, values), self.options, known)
-        plan = (self.options.finish or make_plan)(plan, known, self.last)
-        self.seen = seen
-        return plan
+VALUE = -1
+"""Stands for an axis, where it is a scalar's value that decides a shape."""
 
 
 class Program:
-    def __init__(self, graph: Graph, options: Options):
+    """Runs a graph for any shapes. `latest` holds the plans of the latest call, one for each stage."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
-        inner = options._replace(finite=None)
-        stages = split(with_host_loops(widen(graph), lambda body: Program(body, inner)))
+        self.log = PassLog()
+        compile_body = functools.partial(Program, options=options._replace(finite=None))
+        stages = split_into_stages(graph, compile_body, self.log)
         self.planners = [Planner(stage, stages[:i], options) for i, stage in enumerate(stages)]
         self.latest: list[Plan] = []
-        self._repeats: object = None  # what a call must match to go straight to the latest plan
-        self._positions: list[int] = []  # of the arguments that this plan reads
-
-    def prepare(self, arguments: Sequence[Array]) -> dict[Variable, Array]:
-        """Run all but the last stage, and leave the plans of this call in `latest`."""
-        known = dict(zip(self.graph.inputs, arguments, strict=True))
-        plans = []
-        for planner in self.planners:
-            plans.append(planner.plan(known))
-            if planner.last:
-                break
-            results = dict(zip(planner.stage.graph.outputs, plans[-1](known), strict=True))
-            known.update((n, results[n]) for n in planner.stage.extents)
-            for node in planner.stage.host_nodes:
-                outputs = perform(node, [results[x].copy() for x in node.inputs])
-                known.update(
-                    zip(node.outputs, (np.array(y, order="C") for y in outputs), strict=True)
-                )
-        self.latest, self._repeats = plans, None
-        return known
+        self._repeats: object = None
+        """What a call must match to go straight to the latest plan."""
+        self._positions: list[int] = []
+        """The positions of the arguments that this plan reads."""
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         with LOCK:
@@ -118,7 +56,112 @@ class Program:
             known = self.prepare(arguments)
             plan = self.latest[-1]
             outputs = plan(known)
-            if len(self.planners) == 1 and not plan.resized:
-                self._positions = list(map(self.graph.inputs.index, plan.graph.arguments.values()))
+            if len(self.planners) == 1 and not plan.specialised.resized:
+                self._positions = [
+                    self.graph.inputs.index(x) for x in plan.graph.arguments.values()
+                ]
                 self._repeats = key
             return outputs
+
+    def prepare(self, arguments: Sequence[Array]) -> Known:
+        """Run all but the last stage, and leave the plans of this call in `latest`."""
+        known = dict(zip(self.graph.inputs, arguments, strict=True))
+        plans = []
+        for planner in self.planners:
+            plan, stage = planner.plan(known), planner.stage
+            plans.append(plan)
+            if stage.is_last:
+                break
+            results = dict(zip(stage.graph.outputs, plan(known), strict=True))
+            known.update((extent, results[extent]) for extent in stage.extents)
+            for node in stage.host_nodes:
+                outputs = perform(node, [results[x].copy() for x in node.inputs])
+                for y, output in zip(node.outputs, outputs, strict=True):
+                    known[y] = np.array(output, order="C")
+        self.latest = plans
+        self._repeats = None
+        return known
+
+
+def compiler_for(device: str) -> Callable[[Graph], Program]:
+    """A function that compiles plain graphs for a device."""
+    return functools.partial(Program, options=Options(device))
+
+
+class Planner:
+    """Makes and keeps the plans of one stage.
+
+    An extent is a literal in the kernels until it is seen to change. From then on it is a
+    `DynamicDim`, which they take as an argument.
+    """
+
+    def __init__(self, stage: Stage, earlier: Sequence[Stage], options: Options) -> None:
+        self.stage = stage
+        self.options = options if stage.is_last else options._replace(finite=None)
+        extents = {extent for other in earlier for extent in other.extents}
+        from_host = {y for other in earlier for node in other.host_nodes for y in node.outputs}
+        read = leaves([*stage.graph.roots, *stage.graph.updates], extents | from_host)
+        tensors = [x for x in read if not isinstance(x, Constant) and x not in extents]
+        self.extents = [x for x in read if not isinstance(x, Constant) and x in extents]
+        self.shared = [x for x in tensors if isinstance(x, SharedVariable)]
+        self.arrays = [x for x in tensors if not isinstance(x, SharedVariable)]
+        self.seen: dict[tuple[Variable, int], int | None] = {}
+        """The extent that each axis of each leaf has had so far, or None once it has changed."""
+        self._plans: OrderedDict[object, Plan] = OrderedDict()
+        self._moves = -1
+        self._state_key = ""
+
+    def plan(self, known: Known) -> Plan:
+        """The plan for the shapes of `known` and of the state, and for the current widths."""
+        if self._moves != SharedVariable.moves:
+            self._moves = SharedVariable.moves
+            facts = [x.bits if isinstance(x, Width) else x.buffer.shape for x in self.shared]
+            self._state_key = repr(facts)  # A string keeps its hash.
+        key = (
+            self._state_key,
+            *[known[x].shape for x in self.arrays],
+            *[int(known[extent]) for extent in self.extents],
+        )
+        if key not in self._plans:
+            self._plans[key] = self._make(known)
+            most = MOST_CUDA_PLANS if self.options.device == "cuda" else MOST_PLANS
+            if len(self._plans) > most:
+                self._plans.popitem(last=False)
+        self._plans.move_to_end(key)
+        return self._plans[key]
+
+    def _make(self, known: Known) -> Plan:
+        seen = dict(self.seen)  # It takes effect only if the plan can be made.
+
+        def marked(x: Variable, axis: int, extent: int) -> int:
+            if seen.setdefault((x, axis), extent) == extent:
+                return extent
+            seen[x, axis] = None
+            return derived(extent, DynamicDim(extent))
+
+        actual: dict[Variable, tuple[int, ...]] = {x: known[x].shape for x in self.arrays}
+        actual.update((x, x.buffer.shape) for x in self.shared)
+        shapes = {
+            x: [marked(x, axis, extent) for axis, extent in enumerate(shape)]
+            for x, shape in actual.items()
+        }
+        extents = {}
+        for x in self.extents:
+            varies = isinstance(marked(x, VALUE, int(known[x])), DynamicDim)
+            extents[x] = Constant(known[x], x.name, varies)
+            if isinstance(x, SharedVariable):  # It may be updated too.
+                shapes[x] = []
+
+        log = PassLog()
+        specialised = run_shape_passes(self.stage.graph, shapes, extents, known, self.options, log)
+        plan: Plan
+        if self.options.ranks is not None and _divides(specialised.graph.roots):
+            plan = DataParallelPlan(specialised, known, log)
+        else:
+            plan = make_plan(specialised, known, self.stage.is_last, log)
+        self.seen = seen
+        return plan
+
+
+def _divides(roots: Sequence[Variable]) -> bool:
+    return any(isinstance(node.op, ops.Divide) for node in toposort(roots))

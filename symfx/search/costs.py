@@ -41,15 +41,20 @@ def _width(x: Variable) -> Width:
 def _multiplications(product: ops.Contraction, a: Variable, b: Variable, y: Variable) -> int:
     """A convolution's adjoints count as it does, with its padding."""
     if isinstance(product, ops.ConvInputGrad):
-        return math.prod(a.extents) * math.prod(b.extents[1:])
-    return math.prod(y.extents) * math.prod(b.extents[axis] for axis in product.summed(1, b.ndim))
+        return math.prod(a.static_shape) * math.prod(b.static_shape[1:])
+    return math.prod(y.static_shape) * math.prod(
+        b.static_shape[axis] for axis in product.summed(1, b.ndim)
+    )
 
 
 def workload_of(precision: Precision) -> Workload:
     """Of the latest call of the latest function that trains with this precision."""
-    if precision._trainer is None or not precision._trainer.latest:
+    trainer = precision.state.trainer
+    if trainer is None or not trainer.latest:
         raise ValueError("no training function has been called with this precision")
-    graph, products = precision._trainer.latest[-1].stages["specialise"], []
+    specialised = trainer.latest[-1].specialised
+    graph = specialised.unlowered or specialised.graph
+    products = []
     for node in toposort(graph.roots):
         op = node.op.product if isinstance(node.op, ops.Accumulated) else node.op
         if isinstance(op, ops.Contraction):
@@ -58,7 +63,7 @@ def workload_of(precision: Precision) -> Workload:
             count = int(steps * _multiplications(op, a, b, node.outputs[0]))
             products.append((_width(a), _width(b), count))
     stored = [
-        (_width(new), int(math.prod(new.extents)))
+        (_width(new), int(math.prod(new.static_shape)))
         for new in graph.updates.values()
         if new.ndim and new.dtype in FLOATS
     ]

@@ -1,7 +1,7 @@
 """Which dtypes exist, how they combine, and how users' values are cast to them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,19 +29,21 @@ def checked(dtype: Any) -> str:
     """The name of a supported dtype. None and "floatX" stand for `config.floatX`."""
     if dtype is None or (isinstance(dtype, str) and dtype == "floatX"):
         return config.floatX
-    name = str(dtype) if isinstance(dtype, str) and dtype in DTYPES else np.dtype(dtype).name
+    if isinstance(dtype, str) and dtype in DTYPES:
+        return str(dtype)  # It may be a NumPy string.
+    name = np.dtype(dtype).name
     if name not in DTYPES:
         raise TypeError(f"tensors cannot have dtype {name}; choose from {', '.join(DTYPES)}")
     return name
 
 
 def in_memory(dtype: str) -> str:
-    """As what kernels load and store a dtype."""
+    """The dtype as which kernels load and store values of `dtype`."""
     return {"bool": "uint8", "float16": "uint16"}.get(dtype, dtype)
 
 
 def promote(dtypes: Iterable[str]) -> str:
-    """NumPy's promotion, except that integers never widen a float.
+    """The common dtype by NumPy's rules, except that integers never widen a float.
 
     >>> promote(["int64", "float32"]), promote(["int8", "uint8"])
     ('float32', 'int16')
@@ -52,8 +54,8 @@ def promote(dtypes: Iterable[str]) -> str:
     return np.result_type(*(distinct.intersection(FLOATS) or distinct)).name
 
 
-def is_weak(value: object) -> bool:
-    """Python numbers take their dtype from the tensors that they meet."""
+def is_weak(value: object) -> TypeGuard[float]:
+    """Whether a value is a Python number, which takes its dtype from the tensors that it meets."""
     return type(value) in (bool, int, float)
 
 
@@ -72,7 +74,10 @@ def literal_dtype(value: float, beside: str | None = None) -> str:
 
 
 def cast_value(value: Any, dtype: str, what: str, downcast: bool = False) -> Array:
-    """`value` as a C-ordered array. Unless `downcast`, floats and overflow cannot enter integers."""
+    """Convert a user's value to a C-ordered array of `dtype`. Errors call it `what`.
+
+    Unless `downcast`, an integer dtype refuses floats, and integers that do not fit.
+    """
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:

@@ -8,10 +8,12 @@ import os
 import secrets
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import quote
 
 import numpy as np
 
@@ -20,8 +22,8 @@ from symfx.util.dtypes import Array
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` if the block ends well, and otherwise vanishes."""
-    target = path.resolve()  # write through a link, rather than over it
+    """Open a new file that takes the place of `path` if the block ends well, and otherwise vanishes."""
+    target = path.resolve()  # Write through a link, rather than over it.
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
     try:
         with open(draft, "xb") as file:
@@ -38,12 +40,13 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with atomic(path) as file:
         file.write(text.encode())
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """An npz file without pickles, whose keys may be any text."""
+    """Write an npz file without pickles, whose keys may be any text."""
     with atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
         for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
@@ -63,9 +66,23 @@ def remove_drafts(path: Path, age: float = 3600) -> None:
 
 
 def to_json(value: Any) -> str:
+    """The JSON of a value that may hold NumPy's numbers and arrays."""
+
     def plain(item: Any) -> Any:
         if not isinstance(item, (np.generic, np.ndarray)):
             raise TypeError(f"only JSON can be saved, which {item!r} is not")
         return item.tolist()
 
     return json.dumps(value, default=plain)
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Turn names into keys for a file: odd characters are percent-encoded, and repeats numbered."""
+    quoted = [quote(name, safe="") for name in names]
+    totals = Counter(quoted)
+    seen = Counter[str]()
+    keys = []
+    for name in quoted:
+        seen[name] += 1
+        keys.append(f"{name}#{seen[name]}of{totals[name]}" if totals[name] > 1 else name)
+    return keys

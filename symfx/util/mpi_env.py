@@ -6,6 +6,7 @@ import os
 
 
 def _first(*names: str) -> int | None:
+    """The number in the first of these environment variables that holds one."""
     texts = (os.environ.get(name, "") for name in names)
     return next((int(text) for text in texts if text.isdecimal()), None)
 
@@ -17,14 +18,16 @@ def launched() -> bool:
 
 
 def size() -> int | None:
+    """The number of ranks in the job, if the launcher says."""
     return _first("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def local_rank() -> int:
-    """Among the ranks on this machine."""
+    """The number of this process among the ranks on its machine."""
     names = "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID", "SLURM_LOCALID"
     return (_first(*names) or 0) if launched() else 0
 
 
 def local_size() -> int:
+    """The number of ranks on this machine."""
     return _first("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE") or 1

@@ -51,7 +51,9 @@ MODULES = {
     "planning.specialise": "passes.specialise",
     "planning.staging": "passes.staging",
     "planning.widening": "passes.float16",
+    "precision.equipment": "passes.rounding_noise",
     "precision.layers": "precision.roles",
+    "precision.operands": "passes.operands",
     "rewrite": "graph.rewrite",
     "settings": "util.settings",
     "signature": "compile.signature",
@@ -64,17 +66,67 @@ MODULES = {
 }
 
 NAMES = {
+    "codegen.container": "codegen:matmul_instruction",
     "compile.Function": "compile.functions:Function",
     "compile.function": "compile.functions:function",
-    "parallel.DividedPlan": "runtime.data_parallel:DividedPlan",
     "graph._output_of_last": "graph.basic:_output_of_last",
     "graph._restored": "graph.basic:_restored",
+    "ops.PowerScale": "ops:ScaleOfPeak",
+    "ops.Running": "ops:Cumulative",
+    "ops.rounding.Own": "ops.rounding:QuantizerState",
+    "ops.running.Running": "ops:Cumulative",
+    "ops.scaling.PowerScale": "ops:ScaleOfPeak",
+    "parallel.DividedPlan": "runtime.data_parallel:DataParallelPlan",
+    "precision.site.Meter": "precision.site:RangeStats",
 }
 
-MEMBERS: dict[str, dict[str, str]] = {}
+MEMBERS = {
+    "formats:Format": {"grid": "runtime_params", "check_grid": "check_params"},
+    "graph:Variable": {"extents": "static_shape"},
+    "ops:Primitive": {"tallies": "is_side_reduction", "tally": "side_reduction"},
+    "ops:Quantize": {"grid": "runtime_params"},
+}
 """The renamed members of each class. A subclass may override either name."""
 
-PASSES: dict[str, str] = {}
+FIELDS = {
+    "Precision": {"_formats": "formats", "_overrides": "overrides"},
+    "PrecisionState": {
+        "_calibration": "calibration",
+        "_counters": "counters",
+        "_data": "data",
+        "_floats": "left_in_float",
+        "_made": "known_sites",
+        "_matched": "matched",
+        "_names": "names",
+        "_parameters": "parameters",
+        "_range_program": "_range_rule",
+        "_sites": "sites",
+        "_steps": "steps",
+        "_trainer": "trainer",
+    },
+    "QuantizerState": {"_histories": "histories"},
+    "Site": {
+        "_gradient": "gradient",
+        "_grid": "runtime_params",
+        "_histories": "histories",
+        "_meter": "stats",
+    },
+}
+"""The renamed attributes of instances, as pickles hold them."""
+
+PASSES = {
+    "count": "instrument",
+    "equip": "attach_scales",
+    "merge": "cse",
+    "merge_forward": "cse_forward",
+    "narrow": "lower_to_integers",
+}
+"""The names by which `fn.passes` and `dprint(after=...)` also know a pass."""
+
+
+def current_fields(owner: str, state: dict[str, Any]) -> dict[str, Any]:
+    """The pickled state of an instance of the class `owner`, under today's names."""
+    return {FIELDS[owner].get(name, name): value for name, value in state.items()}
 
 
 def install() -> None:
@@ -109,7 +161,7 @@ def _add_members(base: Any, members: dict[str, str]) -> None:
         for subclass in cls.__subclasses__():
             add_to(subclass)
 
-    def init_subclass(cls: Any, **options: Any) -> None:
+    def init_subclass(cls: Any, /, **options: Any) -> None:
         super(base, cls).__init_subclass__(**options)
         add_to(cls)
 

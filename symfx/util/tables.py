@@ -7,6 +7,7 @@ from typing import Any
 
 
 def markdown(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    """A table whose columns are padded to one width each."""
     cells = [[str(cell).replace("|", "\\|") for cell in row] for row in (heads, *rows)]
     widths = [max(1, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

@@ -13,7 +13,7 @@ from symfx import ops
 from symfx.graph import Apply, Constant, Variable, toposort
 from symfx.graph.rewrite import Graph, shown_inputs, value_inputs
 from symfx.graph.shared import SharedVariable
-from symfx.inspection.profile import Launch
+from symfx.inspection.profile import TimedLaunch
 from symfx.precision.diagnostics import Sample
 from symfx.precision.report import notes
 from symfx.precision.site import Site
@@ -74,7 +74,7 @@ def _graph_items(graph: Graph) -> list[Item]:
     return items
 
 
-def _kernel_items(launches: Sequence[Launch]) -> list[Item]:
+def _kernel_items(launches: Sequence[TimedLaunch]) -> list[Item]:
     items: list[Item] = []
     writers: dict[Variable, int] = {}
     every = (node.outputs[0] for launch in launches for k in launch.kernels for node in k.nodes)
@@ -116,7 +116,8 @@ def _site_item(site: Site, now: Sample | None) -> Item:
 def render(
     title: str,
     passes: Mapping[str, Graph],
-    launches: Sequence[Launch],
+    opening: Graph,
+    launches: Sequence[TimedLaunch],
     sites: Sequence[Site],
     now: Mapping[str, Sample],
 ) -> str:
@@ -131,6 +132,7 @@ def render(
     data = {
         "title": title,
         "views": views,
+        "opening": max(n for n, graph in enumerate(passes.values()) if graph is opening),
         "sites": [_site_item(s, now.get(s.name)) for s in sites],
     }
     parts = {

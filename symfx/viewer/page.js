@@ -92,6 +92,7 @@ function zoom(factor, x = $("canvas").clientWidth / 2, y = $("canvas").clientHei
 
 function fit(smallest = 0) {
   const { width, height } = $("canvas").getBoundingClientRect();
+  if (!height) return requestAnimationFrame(() => fit(smallest)); // A notebook has yet to lay the frame out.
   const scale = Math.min(1.2, (width - 30) / size.w, (height - 30) / size.h);
   if (scale >= smallest || !items.length) return look(scale, size.w / 2, size.h / 2);
   const seen = items.filter((node) => node.y < height / smallest);
@@ -276,4 +277,4 @@ $("canvas").onpointermove = (event) => {
 document.title = $("title").textContent = data.title;
 const tabs = data.views.map((view, n) => addTab(view.name, () => showGraph(n), !view.items));
 if (data.sites.length) addTab("sites", showSites);
-tabs[data.views.findIndex((view) => view.name === "count")].click();
+tabs[data.opening].click();

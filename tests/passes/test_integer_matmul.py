@@ -159,7 +159,7 @@ def test_an_operand_in_float_cannot_be_exact(target):
         precision=sx.Precision(None, weights=sx.Fixed(8, 4), accumulator=EXACT),
         device=target,
     )
-    with pytest.warns(RuntimeWarning, match="test_codes.py.*cannot be exact"):
+    with pytest.warns(RuntimeWarning, match="test_integer_matmul.py.*cannot be exact"):
         assert f([[2**24, 1, 2**24]] * 2)[0, 0] == 1
 
 

@@ -41,8 +41,8 @@ def test_the_first_wrong_node_is_named(monkeypatch):
 
 
 def test_the_generator_finds_and_shrinks_a_fault(monkeypatch):
-    monkeypatch.setattr(ops.Running, "simplify", lambda self, node: None)
-    monkeypatch.setattr(ops.Running, "expand", lambda self, node: node.inputs[0])
+    monkeypatch.setattr(ops.Cumulative, "simplify", lambda self, node: None)
+    monkeypatch.setattr(ops.Cumulative, "expand", lambda self, node: node.inputs[0])
     reports = list(islice(failures(range(150), [True], device="cpu", lazy=True), 3))
     assert all("Cumsum" in report for report in reports)
     assert min(report.count(" = ") for report in reports) < 4

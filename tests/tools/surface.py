@@ -58,7 +58,8 @@ def parameters(thing):
         return None
     described = []
     for parameter in signature.parameters.values():
-        entry = [parameter.name, parameter.kind.name.lower()]
+        kind = parameter.kind.name.lower()
+        entry = ["*" if kind.startswith("var_") else parameter.name, kind]
         if parameter.default is not parameter.empty:
             entry.append(getattr(parameter.default, "__name__", None) or repr(parameter.default))
         described.append(entry)

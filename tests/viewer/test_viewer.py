@@ -7,6 +7,7 @@ import pytest
 
 import symfx as sx
 import symfx.tensor as T
+from symfx.util.renamed import PASSES
 
 from tools.support import small_model
 
@@ -58,7 +59,7 @@ def test_passes_kernels_and_sites_with_a_hostile_name(page, tmp_path):
     kinds = [type(node.op).__name__ for node in f.graph.toposort()]
     assert page.locator(".node.quantize").count() == kinds.count("Quantize")
     assert page.locator(".node.overflow", has_text="Overflow{").count() == kinds.count("Overflow")
-    for name in f.passes:
+    for name in f.passes.keys() - PASSES.keys():
         tab(page, name)
         assert page.locator(".node", has_text=NAME).count() >= 2
     tab(page, "input")

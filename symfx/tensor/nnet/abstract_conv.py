@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from symfx import ops
-from symfx.autodiff.backprop import differentiate
+from symfx.autodiff.backprop import backward_graph
 from symfx.graph import Variable
 from symfx.ops import conv3d, conv3d_grad_wrt_inputs, conv3d_grad_wrt_weights
 from symfx.tensor.arranging import pad
@@ -77,7 +77,7 @@ def _with_unshared(plain: Any, local: Callable[..., Variable]) -> Callable[..., 
 
 
 def _adjoint(y: Variable, g: Any, wrt: Variable) -> Variable:
-    return differentiate(ops.Request(None, [wrt], {y: ops.specify_shape(g, y.shape)}, []))[0]
+    return backward_graph(ops.Request(None, [wrt], {y: ops.specify_shape(g, y.shape)}, []))[0]
 
 
 def _forward(geometry: ops.Geometry, input: Any, filters: Any, **shapes: Any) -> Variable:

@@ -1,0 +1,85 @@
+"""The scales that a format may ask for, in its `scales`.
+
+The pass `attach_scales` computes each one from the tensor that is rounded, and the format's
+`formula` then receives it beside the element.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from symfx.ir.elementary import exponent_of, times_power_of_two
+from symfx.ir.scalar import Scalar, clamp, const, select
+from symfx.util.checks import check_choice
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    """A scale that several elements share, and that follows from their peak magnitude.
+
+    `per` is "tensor", "row" or "block". A block is `block` adjacent elements along `axis`, and a
+    row is the whole last axis. For a product's operand, both follow the axis that is summed over.
+    With `history`, the peak is the highest of so many earlier steps, and at first the current one.
+
+    A subclass defines `of_peak`.
+    """
+
+    _: KW_ONLY
+    per: str = "tensor"
+    block: int = 32
+    axis: int = -1
+    history: int = 0
+
+    finite: ClassVar[bool] = True
+    """Whether the peak is that of the finite elements alone."""
+
+    cost: ClassVar[int] = 12
+    """Roughly how many scalar operations `of_peak` takes."""
+
+    def __post_init__(self) -> None:
+        check_choice("per", self.per, ("tensor", "row", "block"))
+        if self.history and self.per == "block":
+            raise ValueError("a scale for each block cannot have a history")
+
+    def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
+        """The scale, in the scalar IR. It is stored as `dtype`, which may be narrower than `peak`."""
+        raise NotImplementedError(f"{type(self).__name__} must define of_peak(self, peak, dtype)")
+
+
+@dataclass(frozen=True)
+class FloatScale(ScaleRule):
+    """`peak * 2**margin / largest`, kept within the normal numbers."""
+
+    largest: float
+    margin: int = 0
+
+    cost: ClassVar[int] = 6
+
+    def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
+        limits = np.finfo(dtype)
+        scale = peak / self.largest * 2.0**self.margin
+        return clamp(scale, float(limits.tiny), float(limits.max))
+
+
+@dataclass(frozen=True)
+class PowerOfTwoScale(ScaleRule):
+    """`2**(floor(log2(peak)) - emax)`, within what E8M0 holds. A NaN makes it NaN.
+
+    The scale of zeros is 1, which is quicker to divide by than a subnormal number.
+    """
+
+    emax: int
+
+    finite: ClassVar[bool] = False
+
+    def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
+        is_tiny = peak < 2.0**-60  # It may be subnormal, so it is made larger first.
+        exponent = exponent_of(select(is_tiny, peak * 2.0**60, peak))
+        exponent = select(is_tiny, exponent - 60, exponent) - self.emax
+        exponent = select(peak.eq(math.inf), 127, clamp(exponent, -127, 127))
+        scale = times_power_of_two(const(1, peak.dtype), exponent)
+        return select(peak.eq(0), 1, select(peak.eq(peak), scale, peak))

@@ -1,0 +1,123 @@
+"""What the functions of one `Precision` share, beside its policy: their sites and their counters.
+
+Compiling works on a draft of this state, which is committed only once it has succeeded.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from symfx.graph import TensorType, Variable
+from symfx.graph.rewrite import Graph
+from symfx.graph.shared import SharedVariable
+from symfx.precision.calibration import Calibration
+from symfx.precision.site import RangeStats, Site
+from symfx.util.dtypes import Array
+from symfx.util.renamed import FIELDS
+
+Runner = Callable[[Sequence[Array]], list[Array]]
+"""A compiled graph, which takes its arguments and returns its outputs."""
+
+
+@dataclass(eq=False)
+class PrecisionState:
+    """Everything that the compiler has learned from the functions of one `Precision`."""
+
+    sites: dict[str, Site] = field(default_factory=dict)
+    """The sites that round something, in the order in which they were first compiled."""
+
+    known_sites: dict[str, Site] = field(default_factory=dict)
+    """Those sites, together with the ones that are left in float or are not used yet."""
+
+    names: dict[SharedVariable, str] = field(default_factory=dict)
+    """A distinct name for each variable that has a site."""
+
+    parameters: dict[SharedVariable, str] = field(default_factory=dict)
+    """The role of each parameter, which is "weight" or "bias"."""
+
+    data: set[SharedVariable] = field(default_factory=set)
+    """The shared variables that enter a product, and are known not to be parameters."""
+
+    matched: set[str | SharedVariable] = field(default_factory=set)
+    """The keys of `Precision(sites=...)` that have matched a site."""
+
+    left_in_float: dict[str, None] = field(default_factory=dict)
+    """The lines of the report that say what nothing rounds."""
+
+    counters: dict[int, SharedVariable] = field(default_factory=dict)
+    """For each seed, the counter from which training draws the noise of stochastic rounding."""
+
+    steps: int = 0
+    """The training steps that diagnostics have watched."""
+
+    calibration: Calibration | None = None
+    """The `calibrating` block that is under way."""
+
+    trainer: Any = None
+    """The `Program` of the latest function that trains, whose cost a width search measures."""
+
+    compile: Callable[[Graph], Runner] | None = None
+    """Compiles a graph for the latest function's device, which is where the ranges lie."""
+
+    _range_rule: tuple[object, Runner] | None = None
+
+    def draft(self) -> PrecisionState:
+        """A copy that the passes may add to."""
+        return replace(self, **{name: own.copy() for name, own in self._tables().items()})
+
+    def commit(self, draft: PrecisionState) -> None:
+        """Take in what the passes added to a draft. Tables grow in place, since users view them."""
+        for name, own in self._tables().items():
+            own.update(getattr(draft, name))
+
+    def _tables(self) -> dict[str, Any]:
+        return {name: own for name, own in vars(self).items() if isinstance(own, (dict, set))}
+
+    def name_of(self, variable: SharedVariable) -> str:
+        """The variable's name, with a number if another variable had that name first."""
+        if variable not in self.names:
+            base = variable.name or "param"
+            taken = set(self.names.values())
+            name, number = base, 1
+            while name in taken:
+                number += 1
+                name = f"{base}_{number}"
+            self.names[variable] = name
+        return self.names[variable]
+
+    def update_ranges(self, steps: int) -> None:
+        """Apply the range rule to the rates of so many steps, at each site that has counted."""
+        if self.compile is None:  # Then there is no site either.
+            return
+        distinct = dict.fromkeys(site.stats for site in self.sites.values())
+        moving = [stats for stats in distinct if stats.rule and stats.counted]
+        key = (moving, self.compile)
+        if self._range_rule is None or self._range_rule[0] != key:
+            self._range_rule = key, self.compile(_range_rule(moving))
+        _, run = self._range_rule
+        run([np.array(steps, "int64")])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves behind what is compiled, and any calibration."""
+        return vars(self) | dict.fromkeys(["calibration", "trainer", "_range_rule"])
+
+    @staticmethod
+    def taken_from(fields: dict[str, Any]) -> PrecisionState:
+        """Remove the state from the fields of a `Precision` that release 0.1.0 pickled."""
+        state = {new: fields.pop(old) for old, new in FIELDS["PrecisionState"].items()}
+        compiler_for = pkgutil.resolve_name("symfx.runtime.program:compiler_for")
+        return PrecisionState(**state, compile=compiler_for(fields.pop("_device")))
+
+
+def _range_rule(moving: Iterable[RangeStats]) -> Graph:
+    """The graph that moves some ranges, given the number of steps that their rates are summed over."""
+    steps = TensorType("int64")("k")
+    updates: dict[SharedVariable, Variable] = {}
+    for stats in moving:
+        updates |= stats.range_update(None, stats.over, stats.over_half, steps)
+    return Graph([steps], [], updates)

@@ -1,0 +1,40 @@
+"""Arrays on the host, as kernels need them: aligned, and by address."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symfx.util.dtypes import Array
+
+CACHE_LINE = 64
+
+_word_at = ctypes.c_int64.from_address
+_HEADER_SIZE = object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    """The same as `array.ctypes.data`, five times as fast.
+
+    In NumPy's C API, the pointer to the data follows the object's header.
+    """
+    return _word_at(id(array) + _HEADER_SIZE).value
+
+
+def aligned_empty(shape: Sequence[int], dtype: Any) -> Array:
+    """An array that starts on a cache line, so that vector accesses never straddle two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(value: Array) -> Array:
+    """A copy of an array that starts on a cache line."""
+    result = aligned_empty(value.shape, value.dtype)
+    result[...] = value
+    return result
