@@ -1,3 +1,5 @@
+"""`python -m symfx`, which is the `symfx` command."""
+
 import sys
 
 from symfx.cli import main

@@ -20,6 +20,7 @@ from symfx.util import files
 
 
 def _graph(thing: Any, after: str | None) -> Graph:
+    """The graph of whatever the user asked to see."""
     if isinstance(thing, Function):
         if after is not None and after not in thing.passes:
             raise ValueError(
@@ -41,17 +42,36 @@ def _graph(thing: Any, after: str | None) -> Graph:
 def _kind(x: Variable) -> str:
     if x.owner is not None:
         return "value"
-    return (
-        "shared"
-        if isinstance(x, SharedVariable)
-        else "constant"
-        if isinstance(x, Constant)
-        else "input"
-    )
+    if isinstance(x, SharedVariable):
+        return "shared"
+    return "constant" if isinstance(x, Constant) else "input"
 
 
 def _one_line(text: str) -> str:
     return text if text.isprintable() else ascii(text)[1:-1]
+
+
+class Labels:
+    """Gives each variable of a listing a label of its own: its name, or else a number."""
+
+    def __init__(self) -> None:
+        self._labels: dict[Variable, str] = {}
+        self._taken: set[str] = set()
+        self._named_leaves = 0
+
+    def __call__(self, x: Variable) -> str:
+        if isinstance(x, Constant):
+            return repr(x)
+        if x not in self._labels:
+            if x.name and x.name not in self._taken:
+                label = x.name
+                if x.owner is None:
+                    self._named_leaves += 1
+            else:
+                label = f"{x.name or ''}%{len(self._taken) - self._named_leaves}"
+            self._labels[x] = label
+            self._taken.add(label)
+        return self._labels[x]
 
 
 def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = None) -> str | None:
@@ -68,31 +88,12 @@ def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = No
     """
     graph = _graph(thing, after)
     nodes = toposort(graph.roots, follow=shown_inputs)
-    labels: dict[Variable, str] = {}
-    taken: set[str] = set()
-
-    def label(x: Variable) -> str:
-        if isinstance(x, Constant):
-            return repr(x)
-        if x not in labels:
-            text = (
-                x.name if x.name and x.name not in taken else f"{x.name or ''}%{len(taken) - named}"
-            )
-            labels[x] = text
-            taken.add(text)
-        return labels[x]
-
-    read = [
-        *graph.inputs,
-        *(x for node in nodes for x in shown_inputs(node)),
-        *graph.roots,
-        *graph.updates,
-    ]
-    lines, named = [], 0
-    for x in dict.fromkeys(read):
+    label = Labels()
+    read = [x for node in nodes for x in shown_inputs(node)]
+    lines = []
+    for x in dict.fromkeys([*graph.inputs, *read, *graph.roots, *graph.updates]):
         if x.owner is None and not isinstance(x, Constant):
             lines.append(f"{_kind(x)} {label(x)}: {x.type}")
-            named += label(x) == x.name
     for node in nodes:
         outputs = ", ".join(f"{label(y)}: {y.type}" for y in node.outputs)
         lines.append(f"{outputs} = {node.op}({', '.join(map(label, shown_inputs(node)))})")
@@ -109,7 +110,7 @@ def dprint(thing: Any, after: str | None = None, file: IO[str] | str | None = No
 
 
 def to_networkx(thing: Any, after: str | None = None) -> nx.DiGraph[Any]:
-    """What `dprint` shows, as an acyclic graph whose nodes are the Variables and the Applies.
+    """Return what `dprint` shows, as an acyclic graph whose nodes are the Variables and the Applies.
 
     Every node has a `kind` ("apply", "input", "shared", "constant" or "value") and a `label`. An
     apply has its `op`'s class name and its `origin`; a variable has `dtype`, `shape`, `output`, and
@@ -136,7 +137,7 @@ def to_networkx(thing: Any, after: str | None = None) -> nx.DiGraph[Any]:
 
 
 def to_dot(thing: Any, after: str | None = None) -> str:
-    """The graph of `to_networkx` in Graphviz's language. Quantizers and counters are coloured."""
+    """Write the graph of `to_networkx` in Graphviz's language, with quantizers and counters coloured."""
     graph = to_networkx(thing, after)
     numbers = {item: number for number, item in enumerate(graph)}
     colours = {"Quantize": "#ffd98e", "Overflow": "#f6bcc0", "RangeUpdate": "#f6bcc0"}
@@ -147,8 +148,9 @@ def to_dot(thing: Any, after: str | None = None) -> str:
             parts += [str(item.type), *(f"new {x}" for x in data["updates"])]
         escaped = (re.sub(r'["\\]', r"\\\g<0>", _one_line(part)) for part in parts if part)
         label = "\\n".join(escaped).replace("&", "&amp;")
-        shape, colour = "box" if isinstance(item, Apply) else "plaintext", data.get("op", "")
-        style = f'shape={shape}, fillcolor="{colours.get(colour, "white")}"'
+        shape = "box" if isinstance(item, Apply) else "plaintext"
+        colour = colours.get(data.get("op", ""), "white")
+        style = f'shape={shape}, fillcolor="{colour}"'
         lines.append(f'  n{numbers[item]} [label="{label}", {style}];')
     lines += [f"  n{numbers[a]} -> n{numbers[b]};" for a, b in graph.edges]
     return "\n".join([*lines, "}\n"])

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation."""
+"""Reverse-mode differentiation: building the backward graph of a request."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.autodiff.scan import Terms, pull_back, spread
+from symfx.autodiff.scan import Gradients, Terms, active_after, pull_back_loop
 from symfx.graph import Apply, Variable, as_variable, describe, toposort
 from symfx.graph.origin import inheriting, locate
 from symfx.util.dtypes import FLOATS
-
-Grads = dict[Variable, Variable]
 
 
 class NullTypeGradError(TypeError):
@@ -24,11 +22,45 @@ class Undefined(NamedTuple):
     reason: str
 
 
-def _starts(request: ops.Request) -> list[Variable]:
-    return [*request.known, *([] if request.cost is None else [request.cost])]
+def backward_graph(request: ops.Request) -> list[Variable]:
+    """The gradient for each variable of `request.wrt`. One that nothing reaches gets zeros.
+
+    A variable is *active* if it is a float that depends on one of `wrt`. Only those get gradients.
+    """
+    blocked = set(request.constants)
+
+    def backpropagate(nodes: list[Apply], seeds: Terms, active: set[Variable]) -> Gradients:
+        def is_wanted(x: Variable) -> bool:
+            return x in active and x.dtype in FLOATS and x not in request.known
+
+        grads: Gradients = {}
+        _add(grads, seeds)
+        for node in reversed(nodes):
+            flowing = [
+                y for y in node.outputs if y in grads and y.dtype in FLOATS and y not in blocked
+            ]
+            if not flowing or active.isdisjoint(_sources(node, flowing)):
+                continue
+            arriving = [grads[y] if y in flowing else None for y in node.outputs]
+            with inheriting(node.origin):
+                if isinstance(node.op, ops.Scan):
+                    terms = pull_back_loop(node, arriving, active, backpropagate)
+                else:
+                    terms = _pull_back(node, arriving, is_wanted)
+                _add(grads, [(x, term) for x, term in terms if is_wanted(x)])
+        return grads
+
+    seeds = [(x, _fitted_seed(x, gradient)) for x, gradient in request.known.items()]
+    cost = request.cost
+    if cost is not None and cost.dtype in FLOATS and cost not in request.known:
+        seeds.append((cost, ops.cast(1, cost.dtype)))
+    nodes = toposort(_starts(request), blocked, ops.reads)
+    grads = backpropagate(nodes, seeds, active_after(nodes, set(request.wrt)))
+    return [grads[x] if x in grads else _zeros(x) for x in request.wrt]
 
 
 def disconnected(request: ops.Request) -> list[Variable]:
+    """The variables of `request.wrt` on whose values neither the cost nor a known gradient depends."""
     reached = set(_starts(request))
     for node in reversed(toposort(_starts(request), follow=ops.reads)):
         for y in reached.intersection(node.outputs):
@@ -36,71 +68,53 @@ def disconnected(request: ops.Request) -> list[Variable]:
     return [x for x in request.wrt if x not in reached]
 
 
+def _starts(request: ops.Request) -> list[Variable]:
+    """The variables at which the backward pass begins."""
+    return [*request.known] if request.cost is None else [*request.known, request.cost]
+
+
 def _sources(node: Apply, outputs: Iterable[Variable]) -> Sequence[Variable]:
+    """The variables on whose values some outputs of a node depend."""
     if isinstance(node.op, ops.Scan):
         return ops.reads(node)
     return [node.inputs[i] for y in outputs for i in node.op.sources(node, y.index)]
 
 
-def backward_graph(request: ops.Request) -> list[Variable]:
-    """The backward graph of a request."""
-    blocked = set(request.constants)
-
-    def backpropagate(nodes: list[Apply], seeds: Terms, active: set[Variable]) -> Grads:
-        def wanted(x: Variable) -> bool:
-            return x in active and x.dtype in FLOATS and x not in request.known
-
-        grads: Grads = {}
-        _add(grads, seeds)
-        for node in reversed(nodes):
-            flowing = [y for y in node.outputs if y in grads and y.dtype in FLOATS]
-            flowing = [y for y in flowing if y not in blocked]
-            if not flowing or active.isdisjoint(_sources(node, flowing)):
-                continue
-            arriving = [grads[y] if y in flowing else None for y in node.outputs]
-            with inheriting(node.origin):
-                if isinstance(node.op, ops.Scan):
-                    terms = pull_back(node, arriving, active, backpropagate)
-                else:
-                    terms = _pull(node, arriving, wanted)
-                _add(grads, [(x, g) for x, g in terms if wanted(x)])
-        return grads
-
-    seeds = [(x, _seed(x, g)) for x, g in request.known.items()]
-    if (cost := request.cost) is not None and cost.dtype in FLOATS and cost not in request.known:
-        seeds.append((cost, ops.cast(1, cost.dtype)))
-    order = toposort(_starts(request), blocked, ops.reads)
-    grads = backpropagate(order, seeds, spread(order, set(request.wrt)))
-    return [grads[x] if x in grads else _zeros(x) for x in request.wrt]
+def _gradient_dtype(x: Variable) -> str | None:
+    """A float's gradient has its dtype, and an integer's has floatX, for which None stands."""
+    return x.dtype if x.dtype in FLOATS else None
 
 
-def _add(grads: Grads, terms: Terms) -> None:
+def _add(grads: Gradients, terms: Terms) -> None:
     for x, term in terms:
-        term = ops.cast(term, x.dtype if x.dtype in FLOATS else None)
+        term = ops.cast(term, _gradient_dtype(x))
         grads[x] = grads[x] + term if x in grads else term
 
 
 def _zeros(x: Variable) -> Variable:
-    return ops.zeros(x.shape, x.dtype if x.dtype in FLOATS else None)
+    return ops.zeros(x.shape, _gradient_dtype(x))
 
 
-def _seed(x: Variable, g: Variable) -> Variable:
-    fit = ops.reshape if g.ndim > x.ndim else ops.broadcast_to
-    return fit(ops.cast(g, x.dtype if x.dtype in FLOATS else None), x.shape)
+def _fitted_seed(x: Variable, gradient: Variable) -> Variable:
+    """Give a known gradient the dtype and the shape of its variable."""
+    fit = ops.reshape if gradient.ndim > x.ndim else ops.broadcast_to
+    return fit(ops.cast(gradient, _gradient_dtype(x)), x.shape)
 
 
-def _pull(
-    node: Apply, grads: Sequence[Variable | None], wanted: Callable[[Variable], bool]
+def _pull_back(
+    node: Apply, grads: Sequence[Variable | None], is_wanted: Callable[[Variable], bool]
 ) -> Terms:
+    """Ask an op for its inputs' gradients, and check the answer. An error names the node."""
     try:
         filled = [g or _zeros(y) for g, y in zip(grads, node.outputs, strict=True)]
         terms = node.op.L_op(list(node.inputs), list(node.outputs), filled)
         if not isinstance(terms, (list, tuple)) or len(terms) != len(node.inputs):
             raise ValueError("grad must return a list with one gradient for each input")
         used = {i for k, g in enumerate(grads) if g for i in node.op.sources(node, k)}
-        given = [(node.inputs[i], terms[i]) for i in sorted(used) if wanted(node.inputs[i])]
-        for reason in (term.reason for _, term in given if isinstance(term, Undefined)):
-            raise NullTypeGradError(reason)
+        given = [(node.inputs[i], terms[i]) for i in sorted(used) if is_wanted(node.inputs[i])]
+        for _, term in given:
+            if isinstance(term, Undefined):
+                raise NullTypeGradError(term.reason)
         found = [(x, as_variable(term)) for x, term in given if term is not None]
         for x, term in found:
             if term.ndim != x.ndim:

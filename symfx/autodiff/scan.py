@@ -11,69 +11,85 @@ from symfx.util.dtypes import FLOATS
 
 Terms = list[tuple[Variable, Variable]]
 """Pairs of a variable and something to add to its gradient."""
-Backpropagate = Callable[[list[Apply], Terms, set[Variable]], dict[Variable, Variable]]
+
+Gradients = dict[Variable, Variable]
+
+Backpropagate = Callable[[list[Apply], Terms, set[Variable]], Gradients]
+"""Takes some nodes, the terms to start from and the active variables, and gives their gradients."""
 
 
-def spread(nodes: Sequence[Apply], active: set[Variable]) -> set[Variable]:
-    """`active`, and the floats that `nodes` compute from it."""
+def active_after(nodes: Sequence[Apply], active: set[Variable]) -> set[Variable]:
+    """The `active` variables, together with the floats that `nodes` compute from them."""
     active = set(active)
     for node in nodes:
-        in_loop = isinstance(node.op, ops.Scan) and not active.isdisjoint(ops.reads(node))
-        for k, y in enumerate(node.outputs):
-            reached = in_loop or any(node.inputs[i] in active for i in node.op.sources(node, k))
-            active.update([y] if reached and y.dtype in FLOATS else [])
+        enters_loop = isinstance(node.op, ops.Scan) and not active.isdisjoint(ops.reads(node))
+        for y in node.outputs:
+            sources = [node.inputs[i] for i in node.op.sources(node, y.index)]
+            if y.dtype in FLOATS and (enters_loop or not active.isdisjoint(sources)):
+                active.add(y)
     return active
 
 
-def pull_back(
+def pull_back_loop(
     node: Apply,
     grads: Sequence[Variable | None],
     outside: Container[Variable],
     backpropagate: Backpropagate,
 ) -> Terms:
-    """From the gradients of a loop's outputs, those of the variables in `outside` that it reads."""
+    """Turn the gradients of a loop's outputs into those of the variables in `outside` that it reads.
+
+    The backward loop carries the gradients of the carries, sums those of what the body captures,
+    and stacks those of the sequences' rows.
+    """
     loop = ops.Loop.of(node)
     rows = loop.rows()
     body = [member for member in loop.body(ops.reads) if member.outputs[0] not in rows]
     captured = [x for x in loop.captured(ops.reads) if x in outside]
-    starts = [c for c, x in zip(loop.carries, loop.initial, strict=True) if x in outside]
-    active = _active(loop, body, {*captured, *starts, *(y for y in rows if rows[y] in outside)})
+    starts = [carry for carry, x in zip(loop.carries, loop.initial, strict=True) if x in outside]
+    active = _active_in(loop, body, {*captured, *starts, *(y for y in rows if rows[y] in outside)})
     stacks = zip(loop.collected, grads[len(loop.carries) :], strict=True)
     flowing = [(y, g) for y, g in stacks if g is not None and y in active]
-    live = _live(loop, grads, [y for y, _ in flowing], active)
+    live = _live_carries(loop, grads, [y for y, _ in flowing], active)
 
     window = Window(loop)
     carried = ops.Carries(window.step)
-    carries = carried.variables
-    seeds = [(loop.nexts[i], carried(grads[i] or ops.zeros_like(loop.initial[i]))) for i in live]
-    found = backpropagate(body, seeds + [(y, window.row(g)) for y, g in flowing], active)
-    nexts = [
-        found.get(loop.carries[i]) or ops.zeros_like(g) for i, g in zip(live, carries, strict=True)
-    ]
-    summed, stacked = ([x for x in xs if x in found] for xs in (captured, rows))
+    arriving = {i: carried(grads[i] or ops.zeros_like(loop.initial[i])) for i in live}
+    seeds = [(loop.nexts[i], g) for i, g in arriving.items()]
+    seeds += [(y, window.row(g)) for y, g in flowing]
+    found = backpropagate(body, seeds, active)
+
+    summed = [x for x in captured if x in found]
+    stacked = [y for y in rows if y in found]
+    nexts = [found.get(loop.carries[i]) or ops.zeros_like(g) for i, g in arriving.items()]
     nexts += [ops.accumulate(carried(ops.zeros_like(x)), found[x]) for x in summed]
-    results = _recalled(node, window, [*nexts, *(found[y] for y in stacked)])
+    results = _on_stacks(node, window, [*nexts, *(found[y] for y in stacked)])
     if not results:
         return []
-    back = ops.Loop(
-        window.step, carried.initial, carries, results[: len(nexts)], results[len(nexts) :]
+    backward = ops.Loop(
+        window.step,
+        initial=carried.initial,
+        carries=carried.variables,
+        nexts=results[: len(nexts)],
+        collected=results[len(nexts) :],
     )
-    outputs = iter(back.run())
+    outputs = iter(backward.run())
     terms = [(loop.initial[i], window.at_start(next(outputs))) for i in live]
     terms += [(x, next(outputs)) for x in summed]
-    return terms + [(rows[y], window.placed(next(outputs), rows[y])) for y in stacked]
+    terms += [(rows[y], window.placed(next(outputs), rows[y])) for y in stacked]
+    return terms
 
 
-def _active(loop: ops.Loop, body: list[Apply], sources: set[Variable]) -> set[Variable]:
+def _active_in(loop: ops.Loop, body: list[Apply], sources: set[Variable]) -> set[Variable]:
+    """The variables of a body that depend on `sources`, in this step or through an earlier one."""
     while True:
-        active = spread(body, sources)
-        fed = {c for c, new in zip(loop.carries, loop.nexts, strict=True) if new in active}
+        active = active_after(body, sources)
+        fed = {carry for carry, new in zip(loop.carries, loop.nexts, strict=True) if new in active}
         if fed <= sources:
             return active
         sources = sources | fed
 
 
-def _live(
+def _live_carries(
     loop: ops.Loop, grads: Sequence[Variable | None], ends: list[Variable], active: set[Variable]
 ) -> list[int]:
     """The positions of the carries through which a gradient flows."""
@@ -82,26 +98,28 @@ def _live(
 
 
 class Window:
-    """The steps that the backward loop visits: all that ran, or the last few."""
+    """The steps that the backward loop visits: all that ran, or the last few if it is truncated."""
 
     def __init__(self, loop: ops.Loop) -> None:
-        self.whole, self.stop = loop.until is None and loop.truncate is None, loop.length
-        if loop.until is not None:
-            self.stop = loop.stacks(loop.step)[0].shape[0]
+        self.is_whole = loop.until is None and loop.truncate is None
+        self.stop = loop.length if loop.until is None else loop.stacks(loop.step)[0].shape[0]
         self.start = None if loop.truncate is None else ops.maximum(self.stop - loop.truncate, 0)
         count = self.stop if self.start is None else self.stop - self.start
-        self.step: Variable = ops.Step(not loop.reverse)(count)
+        self.step = ops.Step(not loop.reverse)(count)
 
     def row(self, stack: Variable) -> Variable:
-        return ops.Row()(stack if self.whole else stack[self.start : self.stop], self.step)
+        """The row of a forward stack that belongs to the backward loop's current step."""
+        return ops.Row()(stack if self.is_whole else stack[self.start : self.stop], self.step)
 
     def placed(self, stack: Variable, like: Variable) -> Variable:
-        if self.whole:
+        """Put the backward loop's rows where they belong in a sequence, with zeros elsewhere."""
+        if self.is_whole:
             return stack
         return ops.set_subtensor(ops.zeros_like(like)[self.start : self.stop], stack)
 
-    def at_start(self, g: Variable) -> Variable:
-        return g if self.start is None else ops.gate(ops.eq(self.start, 0), g)
+    def at_start(self, gradient: Variable) -> Variable:
+        """The initial state's gradient, which is zero unless the window reaches the first step."""
+        return gradient if self.start is None else ops.gate(ops.eq(self.start, 0), gradient)
 
 
 def _is_free(node: Apply) -> bool:
@@ -113,8 +131,8 @@ def _is_free(node: Apply) -> bool:
     return is_view or isinstance(op, (ops.ShapeOf, ops.Pack, ops.RunTime))
 
 
-def _recalled(node: Apply, window: Window, roots: list[Variable]) -> list[Variable]:
-    """`roots`, which read the forward body, on its stacks instead.
+def _on_stacks(node: Apply, window: Window, roots: list[Variable]) -> list[Variable]:
+    """Rebuild `roots`, which read the forward body, so that they read its stacks instead.
 
     If shapes may change between steps, only the carries are stacked, and the body runs again.
     """

@@ -31,16 +31,22 @@ from symfx.util.locking import LOCK
 
 VERSION = 1
 MANIFEST = "@manifest"
-HEADER = 1 << 16  # bytes, of an array
-MOST_HISTORY = 1 << 27  # peaks that one delayed scale remembers
-TUNING = ("initial_range", "max_overflow", "interval")  # of a format; they may change between runs
+
+HEADER = 1 << 16
+"""The most bytes that an array's header may take."""
+
+MOST_HISTORY = 1 << 27
+"""The most peaks that one delayed scale may remember."""
+
+TUNING = ("initial_range", "max_overflow", "interval")
+"""The fields of a format that may change between the runs that share a checkpoint."""
 
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, or belongs to another model."""
 
 
-class _State:
+class ModelState:
     """The shared variables behind some functions, by key, and what describes them."""
 
     def __init__(self, sources: Any, exclude: Iterable[SharedVariable]) -> None:
@@ -50,7 +56,9 @@ class _State:
                 raise TypeError(f"expected compiled functions or shared variables, not {source!r}")
         functions = [f for f in sources if isinstance(f, Function)]
         self.has_function = bool(functions)
-        self.updates = any(not isinstance(x, Transient) for f in functions for x in f.graph.updates)
+        self.has_updates = any(
+            not isinstance(x, Transient) for f in functions for x in f.graph.updates
+        )
         found = list(sources)
         trained: set[object] = set()
         self.formats: dict[str, dict[str, Any]] = {}
@@ -64,8 +72,8 @@ class _State:
 
         # Variables with one name are told apart by the order in which they were made.
         variables = {x for x in found if isinstance(x, SharedVariable)}.difference(exclude)
-        variables = {x for x in variables if not isinstance(x, Transient)}
-        ordered = sorted(variables, key=lambda x: x.serial)
+        saved = [x for x in variables if not isinstance(x, Transient)]
+        ordered = sorted(saved, key=lambda x: x.serial)
         keys = unique_names([x.name or "unnamed" for x in ordered])
         self.variables = dict(zip(keys, ordered, strict=True))
         self.arrays = {
@@ -74,6 +82,7 @@ class _State:
         }
 
     def differences(self, manifest: dict[str, Any]) -> Iterator[str]:
+        """Describe each way in which a checkpoint does not fit. Mismatches come before what is missing."""
         arrays, formats = manifest["arrays"], manifest["formats"]
         for key, own in self.arrays.items():
             if key in arrays and not _fits(self.variables[key], **arrays[key]):
@@ -85,23 +94,26 @@ class _State:
                     break
         yield from (f"the file has no {key}" for key in self.arrays if key not in arrays)
         for key, entry in arrays.items():
-            if key not in self.arrays and (
-                self.updates or (self.has_function and entry["trained"])
-            ):
+            is_needed = self.has_updates or (self.has_function and entry["trained"])
+            if key not in self.arrays and is_needed:
                 yield f"the model has no {key}"
 
 
 def _fields(format: Any) -> dict[str, Any]:
+    """What a checkpoint holds of a format, as it reads when it has been through JSON."""
     fields = dataclasses.asdict(format) if dataclasses.is_dataclass(type(format)) else {}
-    return json.loads(files.to_json({k: v for k, v in fields.items() if k not in TUNING}))
+    kept = {name: value for name, value in fields.items() if name not in TUNING}
+    return dict(json.loads(files.to_json(kept)))
 
 
 def _fits(x: SharedVariable, dtype: str, shape: Any, **_: Any) -> bool:
-    free = isinstance(x, History) and x.type.admits(tuple(shape))
-    return dtype == x.dtype and (free or tuple(shape) == x.buffer.shape)
+    """Whether an array of this dtype and shape may be loaded into `x`."""
+    is_free = isinstance(x, History) and x.type.admits(tuple(shape))
+    return dtype == x.dtype and (is_free or tuple(shape) == x.buffer.shape)
 
 
 def _room(x: SharedVariable) -> int:
+    """The most bytes that a value of `x` may take."""
     elements = MOST_HISTORY if isinstance(x, History) else math.prod(x.buffer.shape)
     return elements * np.dtype(x.dtype).itemsize
 
@@ -123,7 +135,7 @@ def save(
     is anything that JSON can hold, and `load` returns it.
     """
     with LOCK:
-        state = _State(sources, exclude)
+        state = ModelState(sources, exclude)
         manifest = dict(version=VERSION, arrays=state.arrays, formats=state.formats, extra=extra)
         arrays = {MANIFEST: np.frombuffer(files.to_json(manifest).encode(), "uint8")}
         arrays |= {key: x.get_value() for key, x in state.variables.items()}
@@ -139,9 +151,9 @@ def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVar
     does not fit, `CheckpointError` names the difference and nothing changes.
     """
     with LOCK, _opened(path) as (archive, manifest):
-        state = _State(sources, exclude)
-        if differences := sorted(state.differences(manifest), key=lambda d: d.startswith("the ")):
-            more = f"; and {len(differences) - 3} more" * (len(differences) > 3)
+        state = ModelState(sources, exclude)
+        if differences := list(state.differences(manifest)):
+            more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
             listed = "; ".join(differences[:3])
             raise CheckpointError(f"{path} belongs to another model: {listed}{more}")
         values = {x: _read(archive, key, _room(x)) for key, x in state.variables.items()}
@@ -154,13 +166,17 @@ def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVar
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:
+    """Return the extra data of a checkpoint, without loading anything."""
     with _opened(path) as (_, manifest):
         return manifest["extra"]
 
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
-    """The archive and its manifest. Damage can raise almost anything, so all is blamed on it."""
+    """Open the archive, and read its manifest.
+
+    Damage can raise almost anything, so any error in the block is blamed on it.
+    """
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -180,7 +196,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dic
 
 
 def _read(archive: zipfile.ZipFile, key: str, size: int) -> Array:
-    """An array of at most `size` bytes."""
+    """Read an array of at most `size` bytes."""
     if (array := untrusted.read_array(archive, f"{key}.npy", size + HEADER)) is None:
         raise ValueError(f"{key} holds Python objects")
     return array

@@ -42,53 +42,88 @@ def build_graph(
     no_default_updates: bool | Sequence[Variable],
     on_unused_input: str,
 ) -> Graph:
+    """Check the arguments of `function`, and make them a graph, with the default updates added."""
     check_choice("on_unused_input", on_unused_input, ("raise", "warn", "ignore"))
     given = {
-        k: replacement(k, v, "the given for", False) for k, v in checked_pairs(givens, "givens")
+        key: replacement(key, value, "the given for", cast=False)
+        for key, value in checked_pairs(givens, "givens")
     }
     parameters = []
     for x in _checked_inputs(inputs):
-        if x.owner is not None:  # an intermediate value: the graph is cut there
-            if x in given:
-                raise ValueError(f"{x} is both an input and replaced by givens")
-            given[x] = x = x.type(x.name)
-        parameters.append(x)
+        if x.owner is None:
+            parameters.append(x)
+        elif x in given:
+            raise ValueError(f"{x} is both an input and replaced by givens")
+        else:  # An intermediate value is an input, so the graph is cut there.
+            given[x] = x.type(x.name)
+            parameters.append(given[x])
 
-    new, results = checked_updates(updates), [as_variable(output) for output in outputs]
-    for x in (x for x in (*results, *new.values(), *given.values()) if x.loops):
-        raise ValueError(
-            f"{x} exists only within a step of scan; return it from the step, as an output or update"
-        )
-    read: set[Variable] = set()
-    pending = [*results, *new.values()]
-    frozen = () if isinstance(no_default_updates, bool) else no_default_updates
-    while pending:
-        found = [x for x in leaves(pending, given) if x not in read]
-        read.update(found)
-        pending = []
-        for x in found:
-            if x in given:
-                pending.append(given[x])
-                if x in leaves([given[x]], given):  # as in givens={h: h * 2}
-                    pending += operands(x)
-            elif isinstance(x, SharedVariable) and x.default_update is not None:
-                if no_default_updates is not True and x not in frozen and x not in new:
-                    new[x] = replacement(x, x.default_update, "the default update of", True)
-                    pending.append(new[x])
-
-    for position, x in enumerate(parameters):
-        replaced = x in given and x not in leaves(list(given.values()))
-        if (x not in read or replaced) and on_unused_input != "ignore":
-            message = f"input {position} ({x}) is not used; on_unused_input='ignore' allows that"
-            if on_unused_input == "raise":
-                raise UnusedInputError(message)
-            warnings.warn(message, stacklevel=3)
-    graph = Graph(parameters, results, new, [pair for pair in given.items() if pair[0] in read])
+    new = checked_updates(updates)
+    results = [as_variable(output) for output in outputs]
+    for x in (*results, *new.values(), *given.values()):
+        if x.loops:
+            raise ValueError(
+                f"{x} exists only within a step of scan; return it from the step, as an output or update"
+            )
+    read = _add_default_updates(results, new, given, no_default_updates)
+    if on_unused_input != "ignore":
+        _check_used(parameters, read, given, raises=on_unused_input == "raise")
+    used_givens = [(key, value) for key, value in given.items() if key in read]
+    graph = Graph(parameters, results, new, used_givens)
     return _without_aliases(graph, [x for x in (*read, *new) if isinstance(x, Alias)])
 
 
+def _add_default_updates(
+    results: Sequence[Variable],
+    updates: dict[SharedVariable, Variable],
+    givens: Mapping[Variable, Variable],
+    excepted: bool | Sequence[Variable],
+) -> set[Variable]:
+    """Add the default update of each variable that is read, and return the leaves and keys read.
+
+    A default update or a given may read further variables, which have default updates in turn.
+    """
+
+    def is_excepted(x: Variable) -> bool:
+        return excepted if isinstance(excepted, bool) else x in excepted
+
+    read: set[Variable] = set()
+    pending = [*results, *updates.values()]
+    while pending:
+        found = [x for x in leaves(pending, givens) if x not in read]
+        read.update(found)
+        pending = []
+        for x in found:
+            if x in givens:
+                pending.append(givens[x])
+                if x in leaves([givens[x]], givens):  # This is as in givens={h: h * 2}.
+                    pending += operands(x)
+            elif isinstance(x, SharedVariable) and x.default_update is not None:
+                if not is_excepted(x) and x not in updates:
+                    updates[x] = replacement(
+                        x, x.default_update, "the default update of", cast=True
+                    )
+                    pending.append(updates[x])
+    return read
+
+
+def _check_used(
+    inputs: Sequence[Variable],
+    read: set[Variable],
+    givens: Mapping[Variable, Variable],
+    raises: bool,
+) -> None:
+    for position, x in enumerate(inputs):
+        is_replaced = x in givens and x not in leaves(list(givens.values()))
+        if x not in read or is_replaced:
+            message = f"input {position} ({x}) is not used; on_unused_input='ignore' allows that"
+            if raises:
+                raise UnusedInputError(message)
+            warnings.warn(message, stacklevel=4)
+
+
 def _without_aliases(graph: Graph, aliases: list[Alias]) -> Graph:
-    """Of several updates to one value, the first counts."""
+    """Replace each alias by its original. If that gives a value several updates, the first counts."""
     if not aliases:
         return graph
     graph = graph.mapped(rebuild(graph.roots, replaced={x: x.original for x in aliases}))
@@ -99,6 +134,7 @@ def _without_aliases(graph: Graph, aliases: list[Alias]) -> Graph:
 
 
 def check_complete(graph: Graph) -> None:
+    """Raise MissingInputError if the graph reads a variable that has no value and is no input."""
     inputs = set(graph.inputs)
     for x in leaves(graph.roots):
         if not isinstance(x, (SharedVariable, Constant)) and x not in inputs:
@@ -111,8 +147,9 @@ class Binder:
     """Turns the arguments of a call into arrays of the inputs' types."""
 
     def __init__(self, inputs: Sequence[Variable], downcast: bool) -> None:
-        self.inputs, self.downcast = inputs, downcast
-        self.types = [(np.dtype(x.dtype), x.ndim, set(x.type.shape) <= {None}) for x in inputs]
+        self.inputs = inputs
+        self.downcast = downcast
+        self._types = [(np.dtype(x.dtype), x.ndim, set(x.type.shape) <= {None}) for x in inputs]
 
     def __call__(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
         inputs = self.inputs
@@ -123,20 +160,17 @@ class Binder:
             args = [*args, *(named[str(name)] for name in rest)]
         if len(args) != len(inputs):
             raise TypeError(f"expected {len(inputs)} arguments {list(inputs)}, not {len(args)}")
+
+        # Every call comes through here, so the two usual cases are tested in line.
         arrays = list(args)
-        for position, (dtype, ndim, any_extents) in enumerate(self.types):
+        for position, (dtype, ndim, has_free_shape) in enumerate(self._types):
             value = arrays[position]
-            if type(value) is np.ndarray:
-                if (
-                    value.dtype is dtype
-                    and value.ndim == ndim
-                    and any_extents
-                    and value.flags.carray
-                ):
-                    continue
-            elif not ndim and (
-                type(value) is dtype.type or (type(value) is float and dtype.kind == "f")
-            ):
+            kind = type(value)
+            if kind is np.ndarray:
+                if value.dtype is dtype and value.ndim == ndim:
+                    if has_free_shape and value.flags.carray:
+                        continue
+            elif not ndim and (kind is dtype.type or (kind is float and dtype.kind == "f")):
                 arrays[position] = np.array(value, dtype)
                 continue
             arrays[position] = self._convert(position, value)

@@ -10,6 +10,7 @@ import numpy as np
 from symfx.compile.functions import function
 from symfx.gradient import grad
 from symfx.graph import TensorType, Variable
+from symfx.util.dtypes import Array
 
 
 class GradientError(AssertionError):
@@ -40,18 +41,19 @@ def verify_grad(
     output = fun(*inputs)
     if not isinstance(output, Variable):
         raise TypeError(f"verify_grad needs a function that returns one variable, not {output!r}")
-    double = output.dtype == "float64" and all(point[i].dtype == "float64" for i in floats)
-    step, tolerance = (1e-6, 1e-5) if double else (2.0**-9, 1e-2)
-    abs_tol, rel_tol = (tolerance if t is None else t for t in (abs_tol, rel_tol))
+    is_double = output.dtype == "float64" and all(point[i].dtype == "float64" for i in floats)
+    step = eps or (1e-6 if is_double else 2.0**-9)
+    tolerance = 1e-5 if is_double else 1e-2
+    abs_tol = tolerance if abs_tol is None else abs_tol
+    rel_tol = tolerance if rel_tol is None else rel_tol
     rng = np.random.default_rng(0) if rng is None else rng
 
     direction = output.type("direction")
-    grads = grad(None, [inputs[i] for i in floats], None, "ignore", {output: direction})
+    wrt = [inputs[i] for i in floats]
+    grads = grad(None, wrt, disconnected_inputs="ignore", known_grads={output: direction})
     options: dict[str, Any] = dict(device=device, on_unused_input="ignore", no_default_updates=True)
-    forward, backward = (
-        function(inputs, output, **options),
-        function([*inputs, direction], grads, **options),
-    )
+    forward = function(inputs, output, **options)
+    backward = function([*inputs, direction], grads, **options)
     for _ in range(n_tests):
         weights = np.asarray(rng.uniform(0.5, 1.5, forward(*point).shape), output.dtype)
         for i, symbolic in zip(floats, backward(*point, weights), strict=True):
@@ -60,7 +62,7 @@ def verify_grad(
                     f"the gradient of input {i} has shape {symbolic.shape}, not {point[i].shape}"
                 )
             for at in np.ndindex(symbolic.shape):
-                numeric = _slope(forward, point, weights, point[i], at, eps or step)
+                numeric = _slope(forward, point, weights, point[i], at, step)
                 error = abs(symbolic[at] - numeric)
                 if not (error <= abs_tol or error <= rel_tol * (abs(symbolic[at]) + abs(numeric))):
                     raise GradientError(
@@ -70,11 +72,21 @@ def verify_grad(
 
 
 def _slope(
-    forward: Callable[..., Any], point: list[Any], weights: Any, array: Any, at: Any, step: float
+    forward: Callable[..., Array],
+    point: list[Array],
+    weights: Array,
+    array: Array,
+    at: tuple[int, ...],
+    step: float,
 ) -> float:
-    middle, ends = array[at], []
-    for sign in (1, -1):
+    """The central difference of the weighted output, in one element of one of the `point`'s arrays."""
+    middle = array[at]
+
+    def moved(sign: int) -> tuple[float, float]:
         array[at] = middle + sign * step * max(1, abs(middle))
-        ends.append(((forward(*point).astype(float) * weights).sum(), float(array[at])))
+        return float(array[at]), float((forward(*point).astype(float) * weights).sum())
+
+    right, at_right = moved(1)
+    left, at_left = moved(-1)
     array[at] = middle
-    return (ends[0][0] - ends[1][0]) / (ends[0][1] - ends[1][1])
+    return float(np.float64(at_right - at_left) / (right - left))

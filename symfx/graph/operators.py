@@ -7,7 +7,7 @@ The ops are built on the graph, so this module cannot import them. A method look
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import symfx
 
@@ -107,7 +107,7 @@ class Operators:
     var = _forward("var")
     zeros_like = _forward("zeros_like")
 
-    def __pos__(self: Any) -> Variable:
+    def __pos__(self) -> Self:
         return self
 
     def __divmod__(self, other: TensorLike) -> tuple[Variable, Variable]:

@@ -1,6 +1,6 @@
 """Where in the user's program each node was created, and errors that say so."""
 
-import sys
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,7 +26,8 @@ def current_origin() -> Origin:
     inherited = _inherited.get()
     if inherited is not None:
         return inherited
-    frame: FrameType = sys._getframe(1)
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back is not None and _is_internal(frame):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno)

@@ -39,12 +39,14 @@ def replacement(old: Variable, new: Any, what: str, cast: bool) -> Variable:
     With `cast`, a symbolic value is converted to a float, or from one integer dtype to another.
     """
     if not isinstance(new, Variable):
-        new = Constant(dtypes.cast_value(new, old.dtype, f"{what} {old}"))
+        x: Variable = Constant(dtypes.cast_value(new, old.dtype, f"{what} {old}"))
     elif cast and (old.dtype in FLOATS or (new.dtype not in FLOATS and old.dtype != "bool")):
-        new = new.astype(old.dtype)
-    if new.dtype != old.dtype or not old.type.admits(new.type.shape):
-        raise TypeError(f"{what} {old} must be {old.type}, not {new.type}")
-    return new
+        x = new.astype(old.dtype)
+    else:
+        x = new
+    if x.dtype != old.dtype or not old.type.admits(x.type.shape):
+        raise TypeError(f"{what} {old} must be {old.type}, not {x.type}")
+    return x
 
 
 def checked_updates(updates: Any) -> dict[SharedVariable, Variable]:

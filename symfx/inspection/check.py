@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -21,39 +21,45 @@ class MismatchError(AssertionError):
 
 
 def _difference(found: Array, expected: Array) -> str | None:
-    """Floats may differ in the last half of their digits, counted from the largest of them."""
+    """Describe the first element that differs, or return None.
+
+    Floats may differ in the last half of their digits, counted from the largest of them.
+    """
     if found.shape != expected.shape:
         return f"the shape {found.shape}, not {expected.shape}"
-    wrong = found != expected
     if found.dtype.kind == "f":
-        largest = abs(expected[np.isfinite(expected)]).max(initial=np.finfo(found.dtype).tiny)
-        wrong = ~np.isclose(found, expected, 0, largest * np.finfo(found.dtype).eps ** 0.5, True)
-    for at in map(tuple, np.argwhere(wrong)[:1].tolist()):
-        return f"{found[at]} at {at}, not {expected[at]} ({wrong.sum()} of {wrong.size} differ)"
-    return None
+        limits = np.finfo(found.dtype)
+        largest = abs(expected[np.isfinite(expected)]).max(initial=limits.tiny)
+        tolerance = largest * limits.eps**0.5
+        wrong = ~np.isclose(found, expected, rtol=0, atol=tolerance, equal_nan=True)
+    else:
+        wrong = found != expected
+    if not wrong.any():
+        return None
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    return f"{found[at]} at {at}, not {expected[at]} ({wrong.sum()} of {wrong.size} differ)"
 
 
 def _inputs(node: Apply) -> Sequence[Variable]:
-    """Without a choice's branches, of which one need not be valid."""
+    """The inputs that a node needs, without the branches of an `ifelse`: one may be invalid."""
     return node.inputs[:1] if isinstance(node.op, ops.IfElse) else ops.needs(node)
 
 
 def compare(program: Program, options: Options, arguments: Sequence[Array]) -> None:
-    """NumPy repeats each node on the inputs that the kernels had, so errors do not add up."""
-    graph, options = program.graph, options._replace(finite=None)
+    """Raise MismatchError at the first node whose kernel disagrees with NumPy.
+
+    NumPy repeats each node on the inputs that the kernels had, so errors do not add up. Last, the
+    fused program's results are compared with those of the separate nodes.
+    """
+    graph = program.graph
     nodes = toposort(graph.roots, follow=_inputs)
     read = (x for node in nodes for x in (*_inputs(node), *node.outputs))
     variables = list(dict.fromkeys([*read, *graph.results]))
-    apart = Program(Graph(graph.inputs, variables), options)(arguments)
-    values = dict(zip(variables, apart, strict=True))
-    for node in (node for node in nodes if not isinstance(node.op, (ops.IfElse, ops.Accumulated))):
-        new = rebuild(node.outputs, replaced={x: Constant(values[x]) for x in _inputs(node)})
-        alone = Program(Graph([], [new.get(y, y) for y in node.outputs]), Options("numpy"))
-        for y, expected in zip(node.outputs, alone([]), strict=True):
-            if difference := _difference(values[y], expected):
-                error = MismatchError(f"{node.op} gave {difference}")
-                locate(error, describe(node.op, node.inputs), node.origin)
-                raise error
+    unfused = Program(Graph(graph.inputs, variables), options._replace(finite=None))
+    values = dict(zip(variables, unfused(arguments), strict=True))
+    for node in nodes:
+        if not isinstance(node.op, (ops.IfElse, ops.Accumulated)):
+            _compare_node(node, values)
 
     with restoring(graph.updates):
         results = [*program(arguments), *(x.get_value() for x in graph.updates)]
@@ -63,3 +69,13 @@ def compare(program: Program, options: Options, arguments: Sequence[Array]) -> N
             raise MismatchError(
                 f"each node is right on its own, but together they give {name} {difference}"
             )
+
+
+def _compare_node(node: Apply, values: Mapping[Variable, Array]) -> None:
+    new = rebuild(node.outputs, replaced={x: Constant(values[x]) for x in _inputs(node)})
+    alone = Program(Graph([], [new.get(y, y) for y in node.outputs]), Options("numpy"))
+    for y, expected in zip(node.outputs, alone([]), strict=True):
+        if difference := _difference(values[y], expected):
+            error = MismatchError(f"{node.op} gave {difference}")
+            locate(error, describe(node.op, node.inputs), node.origin)
+            raise error

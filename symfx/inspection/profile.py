@@ -22,123 +22,159 @@ from symfx.runtime.plan import CompiledPlan
 from symfx.runtime.program import Program
 from symfx.util.dtypes import Array
 
-SECONDS = 0.3  # of calls to take medians over
+SECONDS = 0.3
+"""For about how long a function is called, to take the median of each kernel's time."""
 
 
 class KernelProfile(NamedTuple):
-    """`operations` are multiply-adds for a product, and otherwise scalar operations. `bytes` are
-    those of the buffers touched. `least_seconds` is what the tighter ceiling would allow."""
+    """The time and the work of one kernel, or of the kernels that share a launch."""
 
     label: str
     shape: str
     seconds: float
+
     bytes: int
+    """The size of the buffers that it touches."""
+
     operations: int
+    """The multiply-adds of a product, and otherwise the scalar operations."""
+
     least_seconds: float
+    """The time that the tighter of the machine's ceilings would allow."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`ceilings` are per second: "bytes", and the multiply-adds of large products by their operands."""
+    """The kernels of a call, and the machine's `ceilings`.
+
+    Those are rates per second: of "bytes", and of a large product's multiply-adds, by its operands.
+    """
 
     kernels: list[KernelProfile]
     ceilings: dict[str, float]
 
     @property
     def seconds(self) -> float:
+        """The time of all the kernels."""
         return sum(kernel.seconds for kernel in self.kernels)
 
     def __repr__(self) -> str:
         """A table, in which the kernels that take under 1% of the time share a row."""
-        small = [k for k in self.kernels if k.seconds < self.seconds / 100]
-        rows = [k for k in self.kernels if k.seconds >= self.seconds / 100]
-        for label, kernels in ((f"{len(small)} smaller kernels", small), ("all", self.kernels)):
-            if kernels:
-                rows.append(
-                    KernelProfile(label, "", *map(sum, list(zip(*kernels, strict=True))[2:]))
-                )
+        small = [kernel for kernel in self.kernels if kernel.seconds < self.seconds / 100]
+        rows = [kernel for kernel in self.kernels if kernel.seconds >= self.seconds / 100]
+        if small:
+            rows.append(_total(f"{len(small)} smaller kernels", small))
+        if self.kernels:
+            rows.append(_total("all", self.kernels))
         lines = [f"{'us':>10} {'MB':>8} {'M ops':>9} {'ceiling':>7}  {'shape':20} kernel"]
-        for k in rows:
-            figures = f"{k.seconds * 1e6:10.1f} {k.bytes / 1e6:8.2f} {k.operations / 1e6:9.2f}"
-            share = k.least_seconds / max(k.seconds, 1e-12)
-            lines.append(f"{figures} {share:7.0%}  {k.shape:20} {k.label[:70]}")
+        for row in rows:
+            figures = (
+                f"{row.seconds * 1e6:10.1f} {row.bytes / 1e6:8.2f} {row.operations / 1e6:9.2f}"
+            )
+            share = row.least_seconds / max(row.seconds, 1e-12)
+            lines.append(f"{figures} {share:7.0%}  {row.shape:20} {row.label[:70]}")
         rates = ", ".join(f"{name} {rate / 1e9:.3g}" for name, rate in self.ceilings.items())
         return "\n".join([*lines, f"Ceilings, in billions a second: {rates}"])
 
 
+def _total(label: str, kernels: Sequence[KernelProfile]) -> KernelProfile:
+    return KernelProfile(
+        label,
+        shape="",
+        seconds=sum(kernel.seconds for kernel in kernels),
+        bytes=sum(kernel.bytes for kernel in kernels),
+        operations=sum(kernel.operations for kernel in kernels),
+        least_seconds=sum(kernel.least_seconds for kernel in kernels),
+    )
+
+
 class TimedLaunch(NamedTuple):
+    """The kernels that run together, their source, and the median of their time."""
+
     kernels: list[codegen.Kernel]
     source: str
-    seconds: float  # the median
+    seconds: float
+
+    @property
+    def works(self) -> list[codegen.Work]:
+        """How much each of the kernels does."""
+        return [codegen.work_of(kernel) for kernel in self.kernels]
 
 
 def launches(
     program: Program, arguments: Sequence[Array], seconds: float = SECONDS
 ) -> list[TimedLaunch]:
-    """From calls for about so long, after which the state is put back."""
+    """Time each launch of a program, over calls for about so long. The state is then put back."""
     results = []
     with restoring(program.graph.updates):
         program(arguments)
         known = program.prepare(arguments)
-        for plan in (plan for plan in program.latest if isinstance(plan, CompiledPlan)):
-            own = plan.arguments_from(known)
-            executable, runs = plan.variant.executable, list[list[float]]()
-            end = time.perf_counter() + seconds
-            while len(runs) < 3 or (time.perf_counter() < end and len(runs) < 200):
-                runs.append(executable.timed(own))
-            times = map(statistics.median, zip(*runs, strict=True))
-            results += [
-                TimedLaunch(*x, t) for x, t in zip(executable.listing(), times, strict=True)
-            ]
+        for plan in program.latest:
+            if isinstance(plan, CompiledPlan):
+                results += _timed(plan.variant.executable, plan.arguments_from(known), seconds)
     return results
 
 
-def _works(timed: list[TimedLaunch]) -> list[tuple[list[codegen.Work], float]]:
-    return [(list(map(codegen.work_of, launch.kernels)), launch.seconds) for launch in timed]
+def _timed(
+    executable: codegen.Executable, arguments: list[Array], seconds: float
+) -> list[TimedLaunch]:
+    runs: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(runs) < 3 or (time.perf_counter() < end and len(runs) < 200):
+        runs.append(executable.timed(arguments))
+    medians = [statistics.median(times) for times in zip(*runs, strict=True)]
+    pairs = zip(executable.listing(), medians, strict=True)
+    return [TimedLaunch(kernels, source, median) for (kernels, source), median in pairs]
 
 
-def _launches(
-    device: str, target: SharedVariable, value: Variable
-) -> list[tuple[list[codegen.Work], float]]:
+def profile(program: Program, arguments: Sequence[Array], device: str) -> Profile:
+    """Time a program's kernels, and measure the ceilings that they are set against."""
+    timed = launches(program, arguments)
+    works = [work for launch in timed for work in launch.works]
+    largest = max([1 << 20, *(work.bytes for work in works)])
+    ceilings = {"bytes": _bandwidth(device, 1 << min(28, math.ceil(math.log2(largest))))}
+    for kind in sorted({work.kind or "float32" for work in works}):
+        ceilings[kind] = _product_rate(device, kind)
+    return Profile([_against(ceilings, launch) for launch in timed], ceilings)
+
+
+def _against(ceilings: dict[str, float], launch: TimedLaunch) -> KernelProfile:
+    works = launch.works
+    moved = sum(work.bytes for work in works)
+    operations = sum(work.operations for work in works)
+    computing = sum(work.operations / ceilings[work.kind or "float32"] for work in works)
+    largest = max(works, key=lambda work: work.operations)
+    label = largest.label if len(works) == 1 else f"{largest.label} (and {len(works) - 1} more)"
+    least = max(computing, moved / ceilings["bytes"])
+    return KernelProfile(label, largest.shape, launch.seconds, moved, operations, least)
+
+
+def _time_update(device: str, target: SharedVariable, value: Variable) -> list[TimedLaunch]:
     program = Program(Graph([], [], {target: value}), Options(device))
-    return _works(launches(program, [], SECONDS / 6))
+    return launches(program, [], SECONDS / 6)
 
 
 @functools.cache
 def _bandwidth(device: str, size: int) -> float:
-    """Of an update in place, on `size` bytes, which decides the cache that they fit in."""
+    """The bytes per second of an update in place. Its `size` decides which cache it fits in."""
     x = shared(np.zeros(size // 4, "float32"))
-    return 2 * size / max(1e-9, sum(seconds for _, seconds in _launches(device, x, x + 1)))
+    seconds = sum(launch.seconds for launch in _time_update(device, x, x + 1))
+    return 2 * size / max(1e-9, seconds)
 
 
 @functools.cache
 def _product_rate(device: str, kind: str) -> float:
-    """The best of square products that grow until one takes some milliseconds."""
+    """The most multiply-adds per second, of square products that grow until one takes a while."""
+    dtype = "float32" if kind == "codes" else kind
     best = 0.0
     for n in (192, 768, 3072):
-        x, y = (shared(np.ones((n, n), kind.replace("codes", "float32"))) for _ in range(2))
+        x = shared(np.ones((n, n), dtype))
+        result = shared(np.ones((n, n), dtype))
         operand = ops.quantize(x, Fixed(8, 0)) if kind == "codes" else x
-        timed = _launches(device, y, ops.dot(operand, operand))
-        seconds = sum(t for works, t in timed if any(work.kind == kind for work in works))
+        timed = _time_update(device, result, ops.dot(operand, operand))
+        products = [launch for launch in timed if any(work.kind == kind for work in launch.works)]
+        seconds = sum(launch.seconds for launch in products)
         best = max(best, n**3 / max(seconds, 1e-9))
         if seconds > 1e-3:
             break
     return best
-
-
-def profile(program: Program, arguments: Sequence[Array], device: str) -> Profile:
-    timed = _works(launches(program, arguments))
-    works = [work for own, _ in timed for work in own]
-    largest = max([1 << 20, *(work.bytes for work in works)])
-    ceilings = {"bytes": _bandwidth(device, 1 << min(28, math.ceil(math.log2(largest))))}
-    kinds = sorted({work.kind or "float32" for work in works})
-    ceilings |= {kind: _product_rate(device, kind) for kind in kinds}
-    kernels = []
-    for own, seconds in timed:
-        moved, operations = sum(w.bytes for w in own), sum(w.operations for w in own)
-        computing = sum(w.operations / ceilings[w.kind or "float32"] for w in own)
-        first = max(own, key=lambda work: work.operations)
-        label = first.label + f" (and {len(own) - 1} more)" * (len(own) > 1)
-        least = max(computing, moved / ceilings["bytes"])
-        kernels.append(KernelProfile(label, first.shape, seconds, moved, operations, least))
-    return Profile(kernels, ceilings)

@@ -1,4 +1,4 @@
-"""The keyword `parallel` of `function`."""
+"""Marking the batch axes that `function(parallel=...)` names."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from symfx.graph.rewrite import Graph
 
 
 def divided(graph: Graph, parallel: Any) -> Graph:
-    """With a given that divides each variable of a list along axis 0, or of a dict along its axis."""
+    """Add a given that puts a `Divide` node on each variable of `parallel`.
+
+    A list stands for axis 0 of each of its variables, and a dict gives their axes.
+    """
     if isinstance(parallel, (list, tuple)):
         parallel = dict.fromkeys(parallel, 0)
     if not isinstance(parallel, Mapping):

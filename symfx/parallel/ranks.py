@@ -16,7 +16,8 @@ from symfx import ops
 from symfx.util import mpi_env
 from symfx.util.dtypes import Array
 
-SMALL = 1 << 14  # bytes, below which a message costs more than its contents
+SMALL = 1 << 14
+"""Below this many bytes, sending a message costs more than its contents do."""
 
 
 class RankError(RuntimeError):
@@ -24,7 +25,7 @@ class RankError(RuntimeError):
 
 
 class Message(NamedTuple):
-    """The kind of an `ops.Exchange`, and its arrays, which are one unless it gathers."""
+    """What an `ops.Exchange` of this kind sends and receives. The arrays are one unless it gathers."""
 
     kind: str
     sent: Array
@@ -32,13 +33,14 @@ class Message(NamedTuple):
 
 
 def travels_alone(kind: str, sent: Array) -> bool:
+    """Whether a message has an MPI call of its own. The others are packed into one."""
     is_large_sum = kind == "sum" and sent.itemsize >= 4 and sent.nbytes >= SMALL
     return is_large_sum or kind == "gather"
 
 
 @functools.cache
 def _mpi() -> Any:
-    """Started so that an uncaught exception ends the job. The others would wait for ever."""
+    """Start MPI, so that an uncaught exception ends the job. Other ranks would wait for ever."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -75,14 +77,21 @@ def _bytes(array: Array) -> Array:
     return array.reshape(-1).view("uint8")
 
 
-class Ranks:
-    """Every rank must call the methods that communicate, and in the same order.
+def _checksum(array: Array) -> int:
+    return zlib.crc32(_bytes(array).data, zlib.crc32(repr(array.shape).encode()))
 
+
+class Ranks:
+    """The processes of a job, as one of them sees them.
+
+    Every rank must call the methods that communicate, and in the same order.
     `sent` counts the bytes that this rank has put into exchanges, and `seconds` their time.
     """
 
     def __init__(self, comm: Any) -> None:
-        self.comm, self.sent, self.seconds = comm, 0, 0.0
+        self.comm = comm
+        self.sent = 0
+        self.seconds = 0.0
         self.rank: int = comm.rank
         self.size: int = comm.size
 
@@ -94,58 +103,66 @@ class Ranks:
         return [count * rank // self.size for rank in range(self.size + 1)]
 
     def first(self, value: Any) -> Any:
-        """Rank 0's."""
+        """The value that rank 0 has given."""
         return self.comm.bcast(value)
 
     def any(self, flag: bool) -> bool:
+        """Whether the flag is set on any rank."""
         return bool(self._largest(flag)[0])
 
     def _largest(self, *numbers: int) -> list[int]:
         words = np.array(numbers, "int64")
         self.comm.Allreduce(_mpi().IN_PLACE, words, _mpi().MAX)
-        return words.tolist()
+        return [int(word) for word in words]
 
     def abort(self, status: int) -> None:
+        """End the whole job, with an exit status."""
         sys.stdout.flush()
         sys.stderr.flush()
         self.comm.Abort(status)
 
     def check_same(self, arrays: Mapping[Any, Array], advice: str) -> None:
-        sums = [
-            zlib.crc32(_bytes(a).data, zlib.crc32(repr(a.shape).encode())) for a in arrays.values()
+        """Raise RankError, with some advice, unless all ranks hold the same arrays."""
+        checksums = [_checksum(array) for array in arrays.values()]
+        total = zlib.crc32(repr(checksums).encode())
+        highest, negated_lowest = self._largest(total, -total)
+        if highest == -negated_lowest:
+            return
+        by_array = zip(*self.comm.allgather(checksums), strict=False)
+        names = [
+            str(name) for name, own in zip(arrays, by_array, strict=False) if len(set(own)) > 1
         ]
-        total = zlib.crc32(repr(sums).encode())
-        high, low = self._largest(total, -total)
-        if high != -low:
-            columns = zip(arrays, zip(*self.comm.allgather(sums), strict=False), strict=False)
-            names = [str(name) for name, column in columns if len(set(column)) > 1]
-            raise RankError(
-                f"the ranks differ in {', '.join(names[:3]) or 'their calls'}: {advice}"
-            )
+        raise RankError(f"the ranks differ in {', '.join(names[:3]) or 'their calls'}: {advice}")
 
     def exchange(self, prepare: Callable[[], Sequence[Message]], room: int) -> Sequence[Message]:
-        """The messages, delivered. If preparing them fails on one rank, all raise.
+        """Prepare some messages, deliver them and return them. If that fails on one rank, all raise.
 
-        Those that do not travel alone share `room` bytes, with a last byte for failure.
+        Those that do not travel alone share `room` bytes, which one more byte for failure follows.
         """
-        own, failure = np.zeros(room + 1, "uint8"), None
+        packed = np.zeros(room + 1, "uint8")
+        failure = None
         try:
             messages = prepare()
         except Exception as error:
-            messages, failure, own[-1] = [], error, 1
-        start, every = time.perf_counter(), np.empty((self.size, room + 1), "uint8")
-        small = [m for m in messages if not travels_alone(m.kind, m.sent)]
-        ends = itertools.accumulate((m.sent.nbytes for m in small), initial=0)
-        spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
+            messages = []
+            failure = error
+            packed[-1] = 1
+
+        start = time.perf_counter()
+        small = [message for message in messages if not travels_alone(message.kind, message.sent)]
+        ends = itertools.accumulate((message.sent.nbytes for message in small), initial=0)
+        spans = [slice(first, stop) for first, stop in itertools.pairwise(ends)]
         for message, span in zip(small, spans, strict=True):
-            own[span] = _bytes(message.sent)
-        self.comm.Allgather(own, every)
-        if every[:, -1].any():
+            packed[span] = _bytes(message.sent)
+        by_rank = np.empty((self.size, room + 1), "uint8")
+        self.comm.Allgather(packed, by_rank)
+        if by_rank[:, -1].any():
             raise self._first_failure(failure)
+
         for (kind, sent, received), span in zip(small, spans, strict=True):
+            parts = by_rank[:, span].copy().view(sent.dtype)
             with np.errstate(all="ignore"):
-                parts = every[:, span].copy().view(sent.dtype)
-                ops.UFUNCS[kind].reduce(parts, 0, sent.dtype, received.reshape(-1))
+                ops.UFUNCS[kind].reduce(parts, axis=0, dtype=sent.dtype, out=received.reshape(-1))
         for kind, sent, received in messages:
             if kind == "gather":
                 self._gather(sent, received)
@@ -160,6 +177,7 @@ class Ranks:
         self.comm.Allgatherv(_bytes(sent), [_bytes(received), counts.tolist()])
 
     def _first_failure(self, own: Exception | None) -> Exception:
+        """The error to raise here: this rank's own, or else one that quotes the first to fail."""
         reports = self.comm.allgather(own and f"{type(own).__name__}: {own}")
         rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
         return own or RankError(f"rank {rank} failed, and nothing was updated: {report}")

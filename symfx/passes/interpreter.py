@@ -1,4 +1,4 @@
-"""Running a graph with each op's `perform`: the oracle, and the debugger."""
+"""Running a graph with each op's `perform`: the oracle, the debugger, and the constant folder."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from symfx.util.dtypes import Array
 
 
 def perform(node: Apply, inputs: list[Array]) -> list[Array]:
-    """One node's outputs, checked against their types."""
+    """Compute one node's outputs, and check them against their types. An error names the node."""
     storage: list[list[Any]] = [[None] for _ in node.outputs]
     try:
         node.op.perform(node, inputs, storage)
@@ -31,44 +31,52 @@ def perform(node: Apply, inputs: list[Array]) -> list[Array]:
 
 
 def _checked(value: Any, output: Variable) -> Array:
-    if not isinstance(value, np.ndarray) or value.dtype != output.dtype:
-        value = dtypes.cast_value(value, output.dtype, f"output {output.index} of perform")
-    if value.ndim != output.ndim:
-        raise TypeError(f"perform gave shape {value.shape} for an output of {output.type}")
-    return value
+    if isinstance(value, np.ndarray) and value.dtype == output.dtype:
+        array = value
+    else:
+        array = dtypes.cast_value(value, output.dtype, f"output {output.index} of perform")
+    if array.ndim != output.ndim:
+        raise TypeError(f"perform gave shape {array.shape} for an output of {output.type}")
+    return array
 
 
 class Values(dict[Variable, Array]):
+    """The values of variables. A constant needs no entry."""
+
     def __missing__(self, x: Variable) -> Array:
         assert isinstance(x, Constant)
         return x.data
 
 
 class Interpreter:
+    """Computes some variables with NumPy, node by node. Loops are stepped through by the host."""
+
     def __init__(self, results: Sequence[Variable]) -> None:
         self.results = results
         self.nodes = toposort(results, follow=ops.needs)
-        self.loops = {
+        self._loops = {
             node: HostLoop(ops.Loop.of(node), _interpreted).standing_for(node)
             for node in self.nodes
             if isinstance(node.op, ops.Scan)
         }
-        last = {x: node for node in self.nodes for x in (*ops.needs(node), *node.outputs)}
+        last_use = {x: node for node in self.nodes for x in (*ops.needs(node), *node.outputs)}
         for x in results:
-            last.pop(x, None)
-        self.dying: dict[Apply, list[Variable]] = {node: [] for node in self.nodes}
-        for x, node in last.items():
-            self.dying[node].append(x)
+            last_use.pop(x, None)
+        self._dying: dict[Apply, list[Variable]] = {node: [] for node in self.nodes}
+        """The values that can be freed after each node."""
+        for x, node in last_use.items():
+            self._dying[node].append(x)
 
     def values(self, leaves: Mapping[Variable, Array], keep: bool = False) -> Values:
-        """The results; with `keep`, every intermediate value too."""
+        """The values of the results, and with `keep` those of every intermediate variable too."""
         values = Values(leaves)
         for node in self.nodes:
-            actual = self.loops.get(node, node)
+            actual = self._loops.get(node, node)
             outputs = perform(actual, [values[x] for x in actual.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
-            for x in () if keep else self.dying[node]:
-                values.pop(x, None)
+            if not keep:
+                for x in self._dying[node]:
+                    values.pop(x, None)
         return values
 
     def __call__(self, leaves: Mapping[Variable, Array]) -> list[Array]:
@@ -82,6 +90,7 @@ def _interpreted(graph: Graph) -> Callable[[list[Array]], list[Array]]:
 
 
 def evaluate(results: Sequence[Variable], leaves: Mapping[Variable, Array]) -> list[Array]:
+    """Compute some variables once, from the values of their leaves."""
     return Interpreter(results)(leaves)
 
 
@@ -89,7 +98,8 @@ def _first_in_loop(loop: ops.Loop, leaves: Mapping[Variable, Array]) -> Apply | 
     """The node of a body that is the first to give NaN or infinity."""
     values = [y for node in loop.body(ops.needs) for y in node.outputs]
     stacks = evaluate(loop.stacks(*values), leaves)
-    for step in range(len(stacks[0]) if stacks else 0)[:: -1 if loop.reverse else 1]:
+    steps = range(len(stacks[0]) if stacks else 0)
+    for step in reversed(steps) if loop.reverse else steps:
         for y, stack in zip(values, stacks, strict=True):
             if not np.isfinite(stack[step]).all():
                 return y.owner
@@ -105,9 +115,12 @@ def raise_first_fault(
     def first_bad(variables: Sequence[Variable]) -> Variable | None:
         return next((x for x in variables if not np.isfinite(values[x]).all()), None)
 
-    culprit, x = None, first_bad(finite)
+    # Walk back along values that are not finite, to the node whose inputs all are, or to a leaf.
+    culprit = None
+    x = first_bad(finite)
     while x is not None and x.owner is not None:
-        culprit, x = x.owner, first_bad(ops.needs(x.owner))
+        culprit = x.owner
+        x = first_bad(ops.needs(culprit))
     if culprit is not None and x is None and isinstance(culprit.op, ops.Scan):
         culprit = _first_in_loop(ops.Loop.of(culprit), leaves) or culprit
     if culprit is not None:

@@ -17,10 +17,12 @@ Use = tuple[Apply, int]
 
 
 def is_float_state(x: Variable) -> bool:
+    """Whether `x` is a shared variable of floats."""
     return isinstance(x, SharedVariable) and x.dtype in FLOATS
 
 
 def is_float_carry(x: Variable) -> bool:
+    """Whether `x` is a float state that a loop passes from step to step."""
     return isinstance(producer(x), ops.Carry) and x.dtype in FLOATS
 
 
@@ -43,6 +45,8 @@ class Provenance(NamedTuple):
 
 
 class Flow:
+    """The readers of each value of a graph, and which values depend on parameters or gradients."""
+
     def __init__(self, graph: Graph, trained: Collection[Variable] = ()) -> None:
         self.nodes = graph.toposort()
         self.readers: dict[Variable, list[Apply]] = defaultdict(list)

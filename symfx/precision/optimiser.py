@@ -13,6 +13,8 @@ from symfx.precision.flow import Flow, is_float_state, is_view
 
 
 class Optimiser:
+    """Finds the momenta of each parameter, by following sums through a function's updates."""
+
     def __init__(self, flow: Flow, updates: Mapping[SharedVariable, Variable]) -> None:
         self.flow, self.updates = flow, updates
         self.linear: dict[Variable, set[Variable]] = defaultdict(set)

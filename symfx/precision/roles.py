@@ -20,6 +20,8 @@ from symfx.util.dtypes import FLOATS
 
 
 class SiteKey(NamedTuple):
+    """The name and the role of a site."""
+
     name: str
     role: str
 
@@ -37,7 +39,10 @@ class LinearLayer:
 
 
 class RoleAnalysis:
-    """`is_data` says whether a shared variable that may be either is data rather than a weight."""
+    """Finds the layers of a forward graph, and the role of each tensor in them.
+
+    `is_data` says whether a shared variable that may be either is data rather than a weight.
+    """
 
     def __init__(
         self,

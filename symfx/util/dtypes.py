@@ -31,7 +31,7 @@ def checked(dtype: Any) -> str:
         return config.floatX
     if isinstance(dtype, str) and dtype in DTYPES:
         return str(dtype)  # It may be a NumPy string.
-    name = np.dtype(dtype).name
+    name: str = np.dtype(dtype).name
     if name not in DTYPES:
         raise TypeError(f"tensors cannot have dtype {name}; choose from {', '.join(DTYPES)}")
     return name

@@ -28,9 +28,10 @@ def address_of(array: Array) -> int:
 def aligned_empty(shape: Sequence[int], dtype: Any) -> Array:
     """An array that starts on a cache line, so that vector accesses never straddle two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + CACHE_LINE, np.uint8)
+    raw: Array = np.empty(size + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + size].view(dtype).reshape(shape)
+    aligned: Array = raw[start : start + size].view(dtype)
+    return aligned.reshape(shape)
 
 
 def aligned_copy(value: Array) -> Array:

@@ -19,10 +19,14 @@ from symfx.precision.report import notes
 from symfx.precision.site import Site
 
 Item = dict[str, Any]
-MOST_SAMPLES = 200  # of each site; a longer history is thinned
+"""Something that the page draws, as JSON: a node, a kernel or a site."""
+
+MOST_SAMPLES = 200
+"""How many samples of each site the page holds. A longer history is thinned."""
 
 
 def _kind(node: Apply) -> str:
+    """The class by which the page colours a node."""
     if isinstance(node.op, ops.Quantize):
         return "quantize"
     if isinstance(node.op, (ops.Overflow, ops.Record, ops.RangeUpdate)):
@@ -32,7 +36,10 @@ def _kind(node: Apply) -> str:
 
 
 def _graph_items(graph: Graph) -> list[Item]:
-    """Constants, scalars of the state and arithmetic on shapes are named only where they are read."""
+    """The boxes of a graph, each after those that it reads.
+
+    Constants, scalars of the state and arithmetic on shapes are only named where they are read.
+    """
     items: list[Item] = []
     numbers: dict[Variable, int] = {}
 
@@ -48,7 +55,7 @@ def _graph_items(graph: Graph) -> list[Item]:
                 if x.ndim or not is_state:
                     numbers[x] = add(str(x), "state" if is_state else "input", [], [str(x.type)])
 
-    valued = set(graph.roots)  # variables whose values, not only shapes, matter
+    valued = set(graph.roots)  # The values of these variables matter, and not only their shapes.
     nodes = toposort(graph.roots, follow=shown_inputs)
     for node in reversed(nodes):
         if valued.intersection(node.outputs):
@@ -75,6 +82,7 @@ def _graph_items(graph: Graph) -> list[Item]:
 
 
 def _kernel_items(launches: Sequence[TimedLaunch]) -> list[Item]:
+    """A box for each launch, which lists its nodes and reads the launches that wrote its inputs."""
     items: list[Item] = []
     writers: dict[Variable, int] = {}
     every = (node.outputs[0] for launch in launches for k in launch.kernels for node in k.nodes)
@@ -97,8 +105,10 @@ def _kernel_items(launches: Sequence[TimedLaunch]) -> list[Item]:
 
 
 def _site_item(site: Site, now: Sample | None) -> Item:
-    samples = [*site.samples, *([now] if now else [])]
-    kept = samples[::-1][:: math.ceil(len(samples) / MOST_SAMPLES) or 1][::-1]
+    """A site's row and its curves, which end in the sample of the latest arguments."""
+    samples = [*site.samples, now] if now else site.samples
+    stride = max(1, math.ceil(len(samples) / MOST_SAMPLES))
+    kept = samples[::-stride][::-1]
     return {
         "name": site.name,
         "role": site.role,
@@ -121,6 +131,10 @@ def render(
     sites: Sequence[Site],
     now: Mapping[str, Sample],
 ) -> str:
+    """The page, with a view of the graph after each pass. It opens on the graph `opening`.
+
+    A pass that changed nothing has no items of its own.
+    """
     views: list[Item] = []
     before: list[Item] = []
     for name, graph in passes.items():
@@ -144,6 +158,6 @@ def render(
 
 
 def framed(page: str) -> str:
-    """For a notebook, whose own page the scripts must not touch."""
+    """Put a page in a frame, for a notebook, whose own page its scripts must not touch."""
     style = "width:100%;height:640px;border:1px solid #ccc"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'

@@ -1,5 +1,7 @@
 """MX and Scaled, by hand and on the operands of products."""
 
+from dataclasses import dataclass
+
 import gfloat
 import gfloat.formats
 import ml_dtypes
@@ -9,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import symfx as sx
 import symfx.tensor as T
+from symfx.formats import FloatScale, SharedScale
 
 from tools.support import run, small_model
 
@@ -168,3 +171,28 @@ def test_further_batch_sizes_give_the_same_as_numpy(target):
     )
     for batch in normal((40, 33), (64, 33), (7, 33)):
         assert_array_equal(own(batch), oracle(batch))
+
+
+@dataclass(frozen=True)
+class Quads(SharedScale):
+    """A user's block format: four elements share a float scale."""
+
+    element: sx.Format
+
+    @property
+    def scales(self):
+        return (FloatScale(self.element.largest, per="block", block=4),)
+
+
+def test_a_users_block_format_follows_each_products_sum(device):
+    def rounded(rows):
+        blocks = rows.reshape(len(rows), -1, 4)
+        scales = abs(blocks).max(-1, keepdims=True) / np.float32(7)
+        return (np.rint(blocks / scales) * scales).reshape(rows.shape)
+
+    a, b = np.float32(np.random.default_rng(0).normal(size=(2, 8, 8)))
+    x, W = T.matrix("x"), sx.shared(b, "W")
+    precision = sx.Precision(Quads(sx.Fixed(4, 0, symmetric=True)), inputs="compute")
+    f = sx.function([x], x @ W, precision=precision, device=device, lazy=True)
+    assert precision.placement == "operands"
+    np.testing.assert_allclose(f(a), rounded(a) @ rounded(b.T).T, rtol=1e-5, atol=1e-6)
