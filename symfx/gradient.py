@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from symfx import ops
 from symfx.autodiff.backprop import NullTypeGradError, Undefined, backward_graph, disconnected
-from symfx.graph import Op, Variable, as_variable
+from symfx.graph import Op, TensorLike, Variable, as_variable
 from symfx.ops import disconnected_grad, grad_clip, grad_scale, zero_grad
 from symfx.util.checks import check_choice, listed
 
@@ -24,10 +24,10 @@ class DisconnectedInputError(ValueError):
 
 def grad(
     cost: Variable | None,
-    wrt: Any,
+    wrt: Variable | Sequence[Variable],
     consider_constant: Iterable[Variable] | None = None,
     disconnected_inputs: str = "raise",
-    known_grads: Mapping[Variable, Any] | None = None,
+    known_grads: Mapping[Variable, TensorLike] | None = None,
 ) -> Any:
     """The gradient of a scalar cost with respect to a variable, or to each of a list.
 
@@ -36,10 +36,11 @@ def grad(
     variable, `disconnected_inputs` chooses between "raise", and zeros with "warn" or "ignore".
     """
     check_choice("disconnected_inputs", disconnected_inputs, ("raise", "warn", "ignore"))
-    many = isinstance(wrt, (list, tuple))
-    variables = list(wrt) if many else [wrt]
-    known, constants = dict(known_grads or {}), list(consider_constant or ())
-    for x in (*variables, *known, *constants, *([] if cost is None else [cost])):
+    variables: list[Any] = list(wrt) if isinstance(wrt, (list, tuple)) else [wrt]
+    known = dict(known_grads or {})
+    constants = list(consider_constant or ())
+    costs = [] if cost is None else [cost]
+    for x in (*variables, *known, *constants, *costs):
         if not isinstance(x, Variable):
             raise TypeError(f"grad works on symbolic variables, not {x!r}")
     if cost is None and not known:
@@ -47,6 +48,7 @@ def grad(
     if cost is not None and cost.ndim:
         raise TypeError(f"the cost must be a scalar, but {cost} is {cost.type}")
 
+    # A known gradient that is a Python number takes the dtype of its variable.
     seeds = {x: ops.operands_of(x, g)[1] for x, g in known.items()}
     request = ops.Request(cost, variables, seeds, constants)
     for x in disconnected(request):
@@ -56,70 +58,91 @@ def grad(
         if disconnected_inputs == "warn":
             warnings.warn(message, stacklevel=2)
     results = request.wrap(backward_graph(request))
-    return (tuple(results) if isinstance(wrt, tuple) else results) if many else results[0]
+    if isinstance(wrt, tuple):
+        return tuple(results)
+    return results if isinstance(wrt, list) else results[0]
 
 
 def grad_undefined(op: Op, x_pos: int, x: Variable, comment: str = "") -> Undefined:
-    """For an op's `grad` to return. It is an error only if that gradient is needed."""
+    """Say that an op has no gradient for its input number `x_pos`.
+
+    The op's `grad` returns this in that gradient's place. It is an error only if that is needed.
+    """
     return Undefined(f"{op} has no gradient for input {x_pos} ({x}). {comment}".strip())
 
 
 def _like(model: Any, results: list[Variable]) -> Any:
+    """The results in the form of `model`: a list, a tuple, or one variable."""
     return type(model)(results) if isinstance(model, (list, tuple)) else results[0]
 
 
-def _paired(variables: Any, points: Any) -> dict[Variable, Variable]:
-    """Each variable as a key of its own, since one known gradient must not replace another."""
-    variables, points = listed(variables), [as_variable(v) for v in listed(points)]
+def _paired(f: Variable | Sequence[Variable], eval_points: TensorLike) -> dict[Variable, Variable]:
+    """Make known gradients of the evaluation points.
+
+    Each variable gets a copy as its key, since one known gradient must not replace another.
+    """
+    variables = listed(f)
+    points = [as_variable(v) for v in listed(eval_points)]
     if [x.ndim for x in variables] != [v.ndim for v in points]:
         raise ValueError(f"{variables} need one evaluation point each, of the same rank")
     return {ops.Identity()(x): v for x, v in zip(variables, points, strict=True)}
 
 
 def Lop(
-    f: Any,
-    wrt: Any,
-    eval_points: Any,
+    f: Variable | Sequence[Variable],
+    wrt: Variable | Sequence[Variable],
+    eval_points: TensorLike,
     consider_constant: Iterable[Variable] | None = None,
     disconnected_inputs: str = "raise",
 ) -> Any:
-    """`eval_points`, shaped like `f`, times the Jacobian of `f`."""
+    """The vector-Jacobian product: `eval_points`, shaped like `f`, times the Jacobian of `f`."""
     return grad(None, wrt, consider_constant, disconnected_inputs, _paired(f, eval_points))
 
 
-def Rop(f: Any, wrt: Any, eval_points: Any, disconnected_outputs: str = "raise") -> Any:
-    """The Jacobian of `f` times `eval_points`, which are shaped like `wrt`.
+def Rop(
+    f: Variable | Sequence[Variable],
+    wrt: Variable | Sequence[Variable],
+    eval_points: TensorLike,
+    disconnected_outputs: str = "raise",
+) -> Any:
+    """The Jacobian-vector product: the Jacobian of `f` times `eval_points`, shaped like `wrt`.
 
     `Lop` is linear in its points, so this is its gradient with respect to them.
     """
-    points = [ops.zeros_like(y) for y in listed(f)]
-    pulled = Lop(listed(f), listed(wrt), points, None, "ignore")
-    for y in listed(f):
+    outputs = listed(f)
+    points = [ops.zeros_like(y) for y in outputs]
+    pulled = Lop(outputs, listed(wrt), points, disconnected_inputs="ignore")
+    for y in outputs:
         request = ops.Request(None, listed(wrt), {y: y}, [])
         if len(disconnected(request)) == len(request.wrt):
-            grad(None, wrt, None, disconnected_outputs, {y: y})  # raises or warns
-    return _like(f, Lop(pulled, points, eval_points, None, "ignore"))
+            # This raises or warns, if that was asked for.
+            grad(None, wrt, disconnected_inputs=disconnected_outputs, known_grads={y: y})
+    return _like(f, Lop(pulled, points, eval_points, disconnected_inputs="ignore"))
 
 
 def jacobian(
     expression: Variable,
-    wrt: Any,
+    wrt: Variable | Sequence[Variable],
     consider_constant: Iterable[Variable] | None = None,
     disconnected_inputs: str = "raise",
 ) -> Any:
-    """The gradient of each element: its shape is that of `expression`, then that of `wrt`."""
+    """The gradient of each element of `expression`, with the axes of that, and then those of `wrt`.
+
+    It is a loop, with one backward pass for each element.
+    """
     if not expression.ndim:
         return grad(expression, wrt, consider_constant, disconnected_inputs)
     step = ops.Step()(expression.size)
-    unit = ops.reshape(ops.eq(ops.arange(expression.size), step), expression.shape)
-    rows = Lop(expression, listed(wrt), unit, consider_constant, disconnected_inputs)
-    pairs = zip(ops.Loop(step, collected=rows).run(), listed(wrt), strict=True)
+    one_hot = ops.reshape(ops.eq(ops.arange(expression.size), step), expression.shape)
+    rows = Lop(expression, listed(wrt), one_hot, consider_constant, disconnected_inputs)
+    stacks = ops.Loop(step, collected=rows).run()
+    pairs = zip(stacks, listed(wrt), strict=True)
     return _like(wrt, [ops.reshape(stack, [*expression.shape, *x.shape]) for stack, x in pairs])
 
 
 def hessian(
     cost: Variable,
-    wrt: Any,
+    wrt: Variable | Sequence[Variable],
     consider_constant: Iterable[Variable] | None = None,
     disconnected_inputs: str = "raise",
 ) -> Any:

@@ -1,7 +1,15 @@
-"""The tensor language, with Theano's names and argument order."""
+"""The tensor language, with Theano's names and argument order.
+
+Wherever a function takes a tensor, it takes a `TensorLike`: a variable, an array, a number, or a
+nested list of them.
+
+`matrix("x")` and its kin make inputs of dtype floatX. With a letter in front, as in `ivector("y")`,
+the name is a `TensorType` of another dtype, and calling it makes an input too. The letters are
+b (int8), w (int16), i (int32), l (int64), f (float32) and d (float64).
+"""
 
 from symfx.gradient import Lop, Rop, grad, hessian, jacobian
-from symfx.graph import TensorType, Variable, as_variable
+from symfx.graph import TensorLike, TensorType, Variable, as_variable
 from symfx.ops import (
     abs_,
     addbroadcast,
@@ -134,25 +142,30 @@ from symfx.tensor.inputs import (
     vector,
 )
 
-abs, square, where, power = abs_, sqr, switch, pow
-as_tensor_variable, TensorVariable = as_variable, Variable
+abs = abs_
+square = sqr
+where = switch
+power = pow
+as_tensor_variable = as_variable
+TensorVariable = Variable
 
 __all__ = [
-    "Lop", "Rop", "TensorType", "TensorVariable", "abs", "abs_", "add", "addbroadcast", "all",
-    "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "argmax", "argmin", "argsort", "as_tensor_variable", "broadcast_to", "cast", "ceil",
-    "clip", "col", "concatenate", "constant", "cos", "cosh", "cumprod", "cumsum", "dot", "eq",
-    "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp", "exp2", "expm1", "extra_ops", "fft",
-    "flatnonzero", "flatten", "floor", "gamma", "gammaln", "ge", "grad", "gt", "hessian",
-    "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "j0", "j1", "jacobian", "le",
-    "log", "log10", "log1p", "log2", "lt", "matmul", "matrix", "max", "maximum", "mean", "min",
-    "minimum", "mod", "mul", "neg", "neq", "nnet", "nonzero", "ones", "ones_like", "or_", "outer",
-    "patternbroadcast", "pow", "power", "prod", "psi", "reshape", "round", "row", "scalar",
-    "searchsorted", "set_subtensor", "sgn", "shape", "shape_padaxis", "shape_padleft",
-    "shape_padright", "signal", "sin", "sinh", "slinalg", "sort", "specify_shape", "sqr", "sqrt",
-    "square", "squeeze", "stack", "std", "sub", "sum", "swapaxes", "switch", "take_along_axis",
-    "tan", "tanh", "tensor3", "tensor4", "tensor5", "tensor6", "tensor7", "transpose", "tri_gamma",
-    "true_div", "trunc", "unbroadcast", "var", "vector", "where", "xor", "zeros", "zeros_like",
+    "Lop", "Rop", "TensorLike", "TensorType", "TensorVariable", "abs", "abs_", "add",
+    "addbroadcast", "all", "alloc", "and_", "any", "arange", "arccos", "arccosh", "arcsin",
+    "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argsort", "as_tensor_variable",
+    "broadcast_to", "cast", "ceil", "clip", "col", "concatenate", "constant", "cos", "cosh",
+    "cumprod", "cumsum", "dot", "eq", "erf", "erfc", "erfcinv", "erfcx", "erfinv", "exp", "exp2",
+    "expm1", "extra_ops", "fft", "flatnonzero", "flatten", "floor", "gamma", "gammaln", "ge",
+    "grad", "gt", "hessian", "inc_subtensor", "int_div", "inv", "invert", "isinf", "isnan", "j0",
+    "j1", "jacobian", "le", "log", "log10", "log1p", "log2", "lt", "matmul", "matrix", "max",
+    "maximum", "mean", "min", "minimum", "mod", "mul", "neg", "neq", "nnet", "nonzero", "ones",
+    "ones_like", "or_", "outer", "patternbroadcast", "pow", "power", "prod", "psi", "reshape",
+    "round", "row", "scalar", "searchsorted", "set_subtensor", "sgn", "shape", "shape_padaxis",
+    "shape_padleft", "shape_padright", "signal", "sin", "sinh", "slinalg", "sort", "specify_shape",
+    "sqr", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "swapaxes", "switch",
+    "take_along_axis", "tan", "tanh", "tensor3", "tensor4", "tensor5", "tensor6", "tensor7",
+    "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast", "var", "vector", "where", "xor",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 __all__ += arranging.__all__
 __all__ += contractions.__all__
@@ -161,7 +174,7 @@ __all__ += list(_inputs.TYPED)
 
 
 def __getattr__(name: str) -> TensorType:
-    """The types with a dtype's letter in front, such as `ivector` and `dmatrix`."""
+    """Find a type with a dtype's letter in front, such as `ivector` or `dmatrix`."""
     if name not in _inputs.TYPED:
         raise AttributeError(f"symfx.tensor has no attribute {name!r}")
     return _inputs.TYPED[name]

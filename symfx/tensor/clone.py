@@ -13,7 +13,7 @@ from symfx.graph.shared import Alias, SharedVariable
 
 
 def clone(output: Any, replace: Any = None, strict: bool = True, share_inputs: bool = True) -> Any:
-    """A variable, or a list of them, with the keys of `replace` replaced by its values.
+    """Copy the graph of a variable or a list, with the keys of `replace` replaced by its values.
 
     If `strict`, each value has the dtype and rank of its key. Unless `share_inputs`, the graph is
     copied whole: a shared variable's copy has the same value, and a `default_update` of its own.
@@ -27,22 +27,26 @@ def clone(output: Any, replace: Any = None, strict: bool = True, share_inputs: b
     roots = [as_variable(x) for x in (output if many else [output])]
     new: Substitution = {}
     for old, value in checked_pairs(replace, "replace"):
-        new[old] = replacement(old, value, "the clone of", False) if strict else as_variable(value)
+        if strict:
+            new[old] = replacement(old, value, "the clone of", cast=False)
+        else:
+            new[old] = as_variable(value)
     if not share_inputs:
-        new |= {x: _twin(x) for x in leaves(roots, new) if x not in new}
+        new |= {x: _copy_of_leaf(x) for x in leaves(roots, new) if x not in new}
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if isinstance(node.op, ops.Gradient) and inputs != node.inputs:
             # Differentiating the changed graph again would give another gradient.
             return [ops.Identity()(g) for g in inputs[: node.op.results]]
-        return (remake if share_inputs else copy_node)(node, inputs)
+        return remake(node, inputs) if share_inputs else copy_node(node, inputs)
 
     rebuild(roots, visit, new)
     results = [new.get(x, x) for x in roots]
     return type(output)(results) if many else results[0]
 
 
-def _twin(x: Variable) -> Variable:
+def _copy_of_leaf(x: Variable) -> Variable:
+    """A new input, or another variable for the same shared value. A constant needs no copy."""
     if isinstance(x, SharedVariable):
         return Alias(x)
     return x if isinstance(x, Constant) else x.type(x.name)

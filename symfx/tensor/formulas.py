@@ -1,12 +1,13 @@
-"""Short formulas in other elementwise functions and reductions."""
+"""Functions that are short formulas of elementwise ops and reductions."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from symfx import ops
-from symfx.graph import Variable, as_variable
+from symfx.graph import TensorLike, Variable, as_variable
 
 __all__ = [
     "allclose", "deg2rad", "iround", "isclose", "logaddexp", "logsumexp", "max_and_argmax", "norm",
@@ -14,61 +15,88 @@ __all__ = [
 ]  # fmt: skip
 
 
-def deg2rad(a: Any) -> Variable:
+def deg2rad(a: TensorLike) -> Variable:
+    """Convert angles from degrees to radians."""
     return as_variable(a) * (math.pi / 180)
 
 
-def rad2deg(a: Any) -> Variable:
+def rad2deg(a: TensorLike) -> Variable:
+    """Convert angles from radians to degrees."""
     return as_variable(a) * (180 / math.pi)
 
 
-def iround(a: Any, mode: str = "half_to_even") -> Variable:
+def iround(a: TensorLike, mode: str = "half_to_even") -> Variable:
+    """Round to the nearest int64. Ties go to even, unless `mode` is "half_away_from_zero"."""
     return ops.round(a, mode).astype("int64")
 
 
 def isclose(
-    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Variable:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`, for each element.
+
+    An infinity is close only to itself. NaN is close to nothing, or with `equal_nan` to NaN.
+    """
     a, b = ops.operands_of(a, b)
-    near = ops.maximum(a, b) - ops.minimum(a, b) <= atol + rtol * abs(b)
+    distance = ops.maximum(a, b) - ops.minimum(a, b)  # `a - b` would wrap for unsigned integers.
+    near = distance <= atol + rtol * abs(b)
     return (near & ~ops.isinf(b)) | ops.eq(a, b) | (ops.isnan(a) & ops.isnan(b) & equal_nan)
 
 
-def allclose(a: Any, b: Any, *tolerances: Any, **options: Any) -> Variable:
+def allclose(a: TensorLike, b: TensorLike, *tolerances: Any, **options: Any) -> Variable:
+    """Whether `isclose`, which takes the same arguments, holds for all elements."""
     return isclose(a, b, *tolerances, **options).all()
 
 
-def _finite(x: Variable) -> Variable:
-    """A shift that cancels, so it needs no gradient."""
-    return ops.zero_grad(ops.switch(ops.isinf(x), 0, x))
+def _shift(largest: Variable) -> Variable:
+    """What to subtract from exponents so that none overflows. It cancels, so it has no gradient."""
+    return ops.zero_grad(ops.switch(ops.isinf(largest), 0, largest))
 
 
-def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+def logsumexp(
+    x: TensorLike, axis: int | Sequence[int] | None = None, keepdims: bool = False
+) -> Variable:
+    """Compute `log(sum(exp(x)))` over some axes, or by default all, without overflow."""
     x = as_variable(x)
-    top = _finite(x.max(axis, keepdims=True))
-    total = ops.exp(x - top).sum(axis, keepdims=keepdims)
-    return ops.log(total) + ops.reshape(top, total.shape)
+    shift = _shift(x.max(axis, keepdims=True))
+    total = ops.exp(x - shift).sum(axis, keepdims=keepdims)
+    return ops.log(total) + ops.reshape(shift, total.shape)
 
 
-def logaddexp(a: Any, b: Any) -> Variable:
-    top = _finite(ops.maximum(a, b))
-    return ops.log(ops.exp(a - top) + ops.exp(b - top)) + top
+def logaddexp(a: TensorLike, b: TensorLike) -> Variable:
+    """Compute `log(exp(a) + exp(b))` for each element, without overflow."""
+    shift = _shift(ops.maximum(a, b))
+    return ops.log(ops.exp(a - shift) + ops.exp(b - shift)) + shift
 
 
-def max_and_argmax(a: Any, axis: Any = None, keepdims: bool = False) -> list[Variable]:
+def max_and_argmax(
+    a: TensorLike, axis: int | Sequence[int] | None = None, keepdims: bool = False
+) -> list[Variable]:
+    """The maxima over some axes, and the position of the first of each: `[max, argmax]`."""
     return [ops.max(a, axis, keepdims), ops.argmax(a, axis, keepdims)]
 
 
-def ptp(a: Any, axis: Any = None) -> Variable:
+def ptp(a: TensorLike, axis: int | Sequence[int] | None = None) -> Variable:
+    """The range from peak to peak, `max - min`, over some axes or by default all."""
     return ops.max(a, axis) - ops.min(a, axis)
 
 
-def norm(x: Any, L: float = 2, axis: Any = None, keepdims: bool = False) -> Variable:
-    """The vector norm of order `L`, which may be infinite."""
+def norm(
+    x: TensorLike, L: float = 2, axis: int | Sequence[int] | None = None, keepdims: bool = False
+) -> Variable:
+    """The vector norm `sum(abs(x) ** L) ** (1 / L)`, over some axes or by default all.
+
+    An order `L` of infinity gives the largest magnitude, and minus infinity the smallest.
+    """
     if L == 0:
         raise ValueError("norm: the order must not be 0")
-    sizes = abs(as_variable(x))
+    magnitudes = abs(as_variable(x))
     if math.isinf(L):
-        return (ops.max if L > 0 else ops.min)(sizes, axis, keepdims)
-    total = (sizes**L).sum(axis, keepdims=keepdims)
-    return total if L == 1 else ops.sqrt(total) if L == 2 else total ** (1 / L)
+        extreme = ops.max if L > 0 else ops.min
+        return extreme(magnitudes, axis, keepdims)
+    total = (magnitudes**L).sum(axis, keepdims=keepdims)
+    if L == 1:
+        return total
+    if L == 2:
+        return ops.sqrt(total)
+    return total ** (1 / L)

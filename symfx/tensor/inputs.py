@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from symfx.graph import Constant, Shape, TensorType, Variable, as_variable
+from symfx.graph import Constant, Shape, TensorLike, TensorType, Variable, as_variable
 from symfx.util import dtypes
 
 SHAPES: dict[str, Shape] = {
@@ -24,25 +24,40 @@ TYPED = {
     for prefix, dtype in PREFIXES.items()
     for kind, shape in SHAPES.items()
 }
-"""`ivector`, `dmatrix` and so on. Calling a type makes a variable."""
+"""The types `ivector`, `dmatrix` and so on, by name. Calling a type makes a variable."""
 
 
-def _constructor(kind: str) -> Callable[..., Variable]:
-    def make(name: str | None = None, dtype: Any = None) -> Variable:
+def _constructor(kind: str, description: str) -> Callable[..., Variable]:
+    """The function that makes inputs of one of the `SHAPES`."""
+
+    def make(name: str | None = None, dtype: DTypeLike | None = None) -> Variable:
         return TensorType(dtype, SHAPES[kind])(name)
 
-    make.__name__, make.__doc__ = kind, f"A symbolic {kind}, of dtype floatX by default."
+    make.__name__ = kind
+    make.__doc__ = f"Make an input that is {description}, of dtype floatX by default."
     return make
 
 
-scalar, vector, matrix, row, col, tensor3, tensor4, tensor5, tensor6, tensor7 = map(
-    _constructor, SHAPES
-)
+scalar = _constructor("scalar", "one number")
+vector = _constructor("vector", "a vector of any length")
+matrix = _constructor("matrix", "a matrix of any shape")
+row = _constructor("row", "a matrix of one row")
+col = _constructor("col", "a matrix of one column")
+tensor3 = _constructor("tensor3", "a tensor with 3 axes")
+tensor4 = _constructor("tensor4", "a tensor with 4 axes")
+tensor5 = _constructor("tensor5", "a tensor with 5 axes")
+tensor6 = _constructor("tensor6", "a tensor with 6 axes")
+tensor7 = _constructor("tensor7", "a tensor with 7 axes")
 
 
-def constant(x: Any, name: str | None = None, dtype: Any = None) -> Constant:
-    """A Python integer gets the smallest dtype that holds it, and a Python float gets floatX."""
-    value = as_variable(x if dtype is None else np.asarray(x).astype(dtypes.checked(dtype)), name)
+def constant(x: TensorLike, name: str | None = None, dtype: DTypeLike | None = None) -> Constant:
+    """Make a constant from a number or an array.
+
+    By default, a Python integer gets the smallest dtype that holds it, and a Python float floatX.
+    """
+    if dtype is not None:
+        x = np.asarray(x).astype(dtypes.checked(dtype))
+    value = as_variable(x, name)
     if not isinstance(value, Constant):
         raise TypeError(f"constant needs a number or an array, not the variable {value}")
     return value

@@ -1,7 +1,5 @@
-"""Pooling, where Theano has it."""
+"""Pooling, under the module path that Theano gives it."""
 
 from symfx.ops import pool_2d, pool_3d
 
-__all__ = [
-    "pool_2d", "pool_3d",
-]  # fmt: skip
+__all__ = ["pool_2d", "pool_3d"]
