@@ -7,13 +7,13 @@ for `function`. A learning rate is a number, a symbolic scalar, or a list with o
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from symfx import ops
 from symfx.gradient import grad
-from symfx.graph import Variable, as_variable
+from symfx.graph import TensorLike, Variable, as_variable
 from symfx.graph.shared import SharedVariable, shared
 from symfx.tensor.random import RandomStreams
 
@@ -23,7 +23,12 @@ __all__ = [
 ]  # fmt: skip
 
 Updates = dict[SharedVariable, Variable]
-Terms = list[tuple[SharedVariable, Variable, Any]]
+LossOrGradients = Variable | Sequence[Variable]
+LearningRate = Variable | float | Sequence[Variable | float]
+Terms = list[tuple[SharedVariable, Variable, Variable | float]]
+
+Time = TypeVar("Time", float, Variable)
+"""A schedule gives a number for a number, and a variable for a variable."""
 
 
 def _terms(loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any) -> Terms:
@@ -34,62 +39,80 @@ def _terms(loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any) -> T
             raise TypeError(f"parameters must be shared variables, not {p!r}")
     if len(set(params)) < len(params):
         raise ValueError(f"a parameter is listed twice in {params}")
-    many = (list, tuple)
-    grads = loss_or_grads if isinstance(loss_or_grads, many) else grad(loss_or_grads, params)
-    rates = rate if isinstance(rate, many) else [rate] * len(params)
-    for what, items in (("gradients", grads), ("learning rates", rates)):
-        if len(items) != len(params):
-            raise ValueError(f"there are {len(items)} {what} for {len(params)} parameters")
+    has_gradients = isinstance(loss_or_grads, (list, tuple))
+    grads = loss_or_grads if has_gradients else grad(loss_or_grads, params)
+    rates = rate if isinstance(rate, (list, tuple)) else [rate] * len(params)
+    if len(grads) != len(params):
+        raise ValueError(f"there are {len(grads)} gradients for {len(params)} parameters")
+    if len(rates) != len(params):
+        raise ValueError(f"there are {len(rates)} learning rates for {len(params)} parameters")
     return list(zip(params, grads, rates, strict=True))
 
 
 def _state(p: SharedVariable, what: str, start: float = 0) -> SharedVariable:
+    """Make a shared variable like `p`, in which a rule keeps something for each weight."""
     value = np.full_like(p.get_value(), start)
     return shared(value, f"{p.name or 'param'}.{what}", broadcastable=p.broadcastable)
 
 
-def sgd(loss_or_grads: Any, params: Sequence[SharedVariable], learning_rate: Any = 0.01) -> Updates:
-    """`p -= learning_rate * g`"""
+def sgd(
+    loss_or_grads: LossOrGradients,
+    params: Sequence[SharedVariable],
+    learning_rate: LearningRate = 0.01,
+) -> Updates:
+    """Plain gradient descent: `p -= learning_rate * g`."""
     return {p: p - rate * g for p, g, rate in _terms(loss_or_grads, params, learning_rate)}
 
 
 def momentum(
-    loss_or_grads: Any,
+    loss_or_grads: LossOrGradients,
     params: Sequence[SharedVariable],
-    learning_rate: Any = 0.01,
-    momentum: Any = 0.9,
+    learning_rate: LearningRate = 0.01,
+    momentum: Variable | float = 0.9,
 ) -> Updates:
-    """`v = momentum * v - learning_rate * g`, then `p += v`. Each `v` starts at zero."""
-    return _with_velocity(_terms(loss_or_grads, params, learning_rate), momentum, ahead=False)
+    """Gradient descent with classical momentum.
+
+    `v = momentum * v - learning_rate * g`, then `p += v`. Each velocity `v` starts at zero.
+    """
+    return _with_velocity(_terms(loss_or_grads, params, learning_rate), momentum, look_ahead=False)
 
 
 def nesterov(
-    loss_or_grads: Any,
+    loss_or_grads: LossOrGradients,
     params: Sequence[SharedVariable],
-    learning_rate: Any = 0.01,
-    momentum: Any = 0.9,
+    learning_rate: LearningRate = 0.01,
+    momentum: Variable | float = 0.9,
 ) -> Updates:
-    """`v = momentum * v - learning_rate * g`, then `p += momentum * v - learning_rate * g`."""
-    return _with_velocity(_terms(loss_or_grads, params, learning_rate), momentum, ahead=True)
+    """Gradient descent with Nesterov's momentum.
+
+    `v = momentum * v - learning_rate * g`, then `p += momentum * v - learning_rate * g`.
+    """
+    return _with_velocity(_terms(loss_or_grads, params, learning_rate), momentum, look_ahead=True)
 
 
-def _with_velocity(terms: Terms, momentum: Any, ahead: bool) -> Updates:
+def _with_velocity(terms: Terms, momentum: Variable | float, look_ahead: bool) -> Updates:
+    """The updates of both rules with momentum. Nesterov's moves by the next velocity."""
     updates: Updates = {}
     for p, g, rate in terms:
         velocity = _state(p, "velocity")
-        new = updates[velocity] = ops.cast(momentum * velocity - rate * g, p.dtype)
-        updates[p] = p + (momentum * new - rate * g if ahead else new)
+        new_velocity = ops.cast(momentum * velocity - rate * g, p.dtype)
+        step = momentum * new_velocity - rate * g if look_ahead else new_velocity
+        updates[velocity] = new_velocity
+        updates[p] = p + step
     return updates
 
 
 def rmsprop(
-    loss_or_grads: Any,
+    loss_or_grads: LossOrGradients,
     params: Sequence[SharedVariable],
-    learning_rate: Any = 0.001,
-    rho: Any = 0.9,
+    learning_rate: LearningRate = 0.001,
+    rho: Variable | float = 0.9,
     epsilon: float = 1e-8,
 ) -> Updates:
-    """`v = rho * v + (1 - rho) * g**2`, then `p -= learning_rate * g / (sqrt(v) + epsilon)`."""
+    """RMSProp, which divides each gradient by the root of a running mean of its square.
+
+    `v = rho * v + (1 - rho) * g**2`, then `p -= learning_rate * g / (sqrt(v) + epsilon)`.
+    """
     updates: Updates = {}
     for p, g, rate in _terms(loss_or_grads, params, learning_rate):
         v = _state(p, "square")
@@ -99,33 +122,33 @@ def rmsprop(
 
 
 def sarprop(
-    loss_or_grads: Any,
+    loss_or_grads: LossOrGradients,
     params: Sequence[SharedVariable],
     rng: RandomStreams | None = None,
     initial_step: float = 1e-4,
-    increase: Any = 1.2,
-    decrease: Any = 0.5,
-    min_step: Any = 1e-7,
-    max_step: Any = 0.01,
-    max_noise: Any = 1.0,
-    l1: Any = 0.0,
-    l2: Any = 0.0,
+    increase: Variable | float = 1.2,
+    decrease: Variable | float = 0.5,
+    min_step: Variable | float = 1e-7,
+    max_step: Variable | float = 0.01,
+    max_noise: Variable | float = 1.0,
+    l1: Variable | float = 0.0,
+    l2: Variable | float = 0.0,
 ) -> Updates:
-    """Noisy Rprop, without annealing. Each weight has a step.
+    """SARPROP without annealing: a noisy Rprop, in which each weight has a step size of its own.
 
     Where the gradient keeps its sign, the step grows, and the weight moves by it, times a uniform
     draw below `max_noise` if there is an `rng`. Elsewhere the step shrinks, and the weight rests.
     Then each weight moves `l1` towards 0, and is multiplied by `1 - l2`.
     """
     updates: Updates = {}
-    for p, g, _ in _terms(loss_or_grads, params, None):
-        step, previous = _state(p, "step", initial_step), _state(p, "previous")
+    for p, g, _ in _terms(loss_or_grads, params, rate=0):
+        step = _state(p, "step", initial_step)
+        previous = _state(p, "previous")
         agrees = ops.sgn(g) * ops.sgn(previous) > 0
-        grown, shrunk = (
-            ops.minimum(step * increase, max_step),
-            ops.maximum(step * decrease, min_step),
-        )
-        updates[step], updates[previous] = ops.switch(agrees, grown, shrunk), as_variable(g)
+        grown = ops.minimum(step * increase, max_step)
+        shrunk = ops.maximum(step * decrease, min_step)
+        updates[step] = ops.switch(agrees, grown, shrunk)
+        updates[previous] = as_variable(g)
         noise = 1 if rng is None else rng.uniform(p.shape, 0, max_noise, dtype=p.dtype)
         moved = p - ops.gate(agrees, ops.sgn(g) * grown * noise)
         updates[p] = (moved - ops.clip(moved, -l1, l1)) * (1 - l2)
@@ -133,31 +156,40 @@ def sarprop(
 
 
 def adam(
-    loss_or_grads: Any,
+    loss_or_grads: LossOrGradients,
     params: Sequence[SharedVariable],
-    learning_rate: Any = 0.001,
+    learning_rate: LearningRate = 0.001,
     beta1: float = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-8,
 ) -> Updates:
-    """Kingma and Ba's rule: `p -= learning_rate * m / (sqrt(v) + epsilon)`, with `m` and `v` the
-    running means of the gradient and of its square, corrected for starting at zero."""
+    """Adam (Kingma and Ba): `p -= learning_rate * m / (sqrt(v) + epsilon)`.
+
+    `m` and `v` are the running means of the gradient and of its square, corrected for starting at
+    zero.
+    """
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise ValueError(f"adam: the betas must be at least 0 and below 1, not {beta1}, {beta2}")
-    terms, updates = _terms(loss_or_grads, params, learning_rate), Updates()
-    weights = shared(np.zeros(2, "float32"), "adam.weights")  # 1 - beta**steps, for each mean
-    updates[weights] = weights + (1 - weights) * np.array([1 - beta1, 1 - beta2], "float32")
+    terms = _terms(loss_or_grads, params, learning_rate)
+
+    # The bias correction `1 - beta**steps` of each mean is itself the running mean of the number 1.
+    corrections = shared(np.zeros(2, "float32"), "adam.weights")
+    new_corrections = corrections + (1 - corrections) * np.array([1 - beta1, 1 - beta2], "float32")
+    updates: Updates = {corrections: new_corrections}
     for p, g, rate in terms:
-        m, v = _state(p, "mean"), _state(p, "square")
+        m = _state(p, "mean")
+        v = _state(p, "square")
         updates[m] = ops.cast(beta1 * m + (1 - beta1) * g, p.dtype)
         updates[v] = ops.cast(beta2 * v + (1 - beta2) * g * g, p.dtype)
-        spread = ops.sqrt(updates[v] / updates[weights][1]) + epsilon
-        updates[p] = p - updates[m] * (rate / updates[weights][0]) / spread
+        denominator = ops.sqrt(updates[v] / new_corrections[1]) + epsilon
+        updates[p] = p - updates[m] * (rate / new_corrections[0]) / denominator
     return updates
 
 
-def max_norm(w: Any, limit: Any, axis: Any = 0) -> Variable:
-    """`w`, with each slice whose L2 norm over `axis` exceeds `limit` scaled down to it.
+def max_norm(
+    w: TensorLike, limit: Variable | float, axis: int | Sequence[int] | None = 0
+) -> Variable:
+    """Scale down each slice of `w` whose L2 norm over `axis` exceeds `limit`, to that limit.
 
     The other slices are unchanged, bit for bit. For filters, use `axis=(1, 2, 3)`.
     """
@@ -168,24 +200,30 @@ def max_norm(w: Any, limit: Any, axis: Any = 0) -> Variable:
     return ops.cast(w * ops.switch(norm > limit, limit / norm, 1), w.dtype)
 
 
-def _share(t: Any, length: float) -> Any:
+def _progress(t: Time, length: float) -> Time:
+    """The share of a schedule that has passed, which is at most 1."""
     if not length > 0:
         raise ValueError(f"a schedule's length must be positive, not {length}")
-    return ops.minimum(t / length, 1) if isinstance(t, Variable) else min(t / length, 1)
+    if isinstance(t, Variable):
+        return ops.minimum(t / length, 1)
+    return min(t / length, 1)
 
 
-def linear_schedule(t: Any, start: float, end: float, length: float) -> Any:
-    """From `start` at `t = 0` to `end` at `length`, and constant after. `t` may be symbolic.
+def linear_schedule(t: Time, start: float, end: float, length: float) -> Time:
+    """A value that goes in a straight line from `start` at `t = 0` to `end` at `length`, and stays.
+
+    `t` may be symbolic.
 
     >>> [linear_schedule(epoch, 1.0, 0.5, 2) for epoch in range(4)]
     [1.0, 0.75, 0.5, 0.5]
     """
-    share = _share(t, length)
-    return start * (1 - share) + end * share
+    progress = _progress(t, length)
+    return start * (1 - progress) + end * progress
 
 
-def exponential_schedule(t: Any, start: float, end: float, length: float) -> Any:
-    """As `linear_schedule`, but by the same factor in each step."""
+def exponential_schedule(t: Time, start: float, end: float, length: float) -> Time:
+    """A value like that of `linear_schedule`, but which changes by the same factor in each step."""
     if not (start > 0 and end > 0):
         raise ValueError(f"an exponential schedule needs positive ends, not {start} and {end}")
-    return start * (end / start) ** _share(t, length)
+    factor: Time = (end / start) ** _progress(t, length)
+    return start * factor

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from symfx import ops
-from symfx.graph import TensorType, Variable, as_variable
+from symfx.graph import TensorLike, TensorType, Variable, as_variable
 from symfx.graph.shared import SharedVariable, shared
 from symfx.tensor.random import RandomStreams, dropout
 from symfx.util.checks import check_integer
@@ -18,12 +17,15 @@ from symfx.util.dtypes import Array
 from symfx.util.settings import config
 
 Shape = tuple[int, ...]
-"""Of one example."""
+"""The shape of one example, which has no batch axis."""
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`activate(linear(x, W, b))`. In training, the share `dropout` of its inputs is dropped."""
+    """The base class of layers, which hold no parameters and compute `activate(linear(x, W, b))`.
+
+    In training, the share `dropout` of its inputs is dropped.
+    """
 
     dropout: float = field(default=0.0, kw_only=True)
 
@@ -32,27 +34,32 @@ class Layer:
         raise NotImplementedError
 
     def linear(self, x: Variable, W: Variable, b: Variable) -> Variable:
+        """The part before the nonlinearity. By default it is `x @ W + b`, of flattened examples."""
         return ops.dot(ops.flatten(x, 2), W) + b
 
     def activate(self, z: Variable) -> Variable:
+        """Apply the nonlinearity to the result of `linear`."""
         raise NotImplementedError
 
     def output_shape(self, shape: Shape) -> Shape:
+        """The shape of one example's output, given that of its input."""
         raise NotImplementedError
 
     def _check(self, *names: str) -> None:
+        """Check that these fields are positive integers."""
         for name in names:
             check_integer(name, getattr(self, name), 1, 2**31)
 
 
 def _glorot(rng: np.random.RandomState, shape: Shape, fans: int) -> Array:
+    """Draw uniform weights by Glorot and Bengio's rule. `fans` is the fan-in plus the fan-out."""
     bound = math.sqrt(6 / fans)
     return rng.uniform(-bound, bound, shape)
 
 
 @dataclass(frozen=True)
 class Maxout(Layer):
-    """`units` maxima, each of `pieces` linear functions of the flattened input."""
+    """A dense maxout layer. Each of its `units` is the maximum of `pieces` affine functions."""
 
     units: int
     pieces: int
@@ -61,7 +68,8 @@ class Maxout(Layer):
         self._check("units", "pieces")
 
     def initial(self, shape: Shape, rng: np.random.RandomState) -> tuple[Array, Array]:
-        rows, columns = math.prod(shape), self.units * self.pieces
+        rows = math.prod(shape)
+        columns = self.units * self.pieces
         return _glorot(rng, (rows, columns), rows + columns), np.zeros(columns)
 
     def activate(self, z: Variable) -> Variable:
@@ -73,7 +81,7 @@ class Maxout(Layer):
 
 @dataclass(frozen=True)
 class SoftmaxLayer(Layer):
-    """Probabilities of `classes` classes. Its weights start at zero."""
+    """A dense layer that gives probabilities of `classes` classes. Its weights start at zero."""
 
     classes: int
 
@@ -92,9 +100,11 @@ class SoftmaxLayer(Layer):
 
 @dataclass(frozen=True)
 class ConvMaxout(Layer):
-    """Correlation with square filters, max pooling, a bias, and maxout across channels.
+    """A convolutional maxout layer: correlation, max pooling, a bias, and maxout across channels.
 
-    Pooling windows start every `pool_stride` (default: `pool`), and the last may overhang.
+    It gives `maps` feature maps, each from `pieces` filters of `size` by `size`. Pooling windows
+    start every `pool_stride` (default: `pool`), and the last may overhang. `ties` gives the
+    gradient to the "first" of a window's maxima, or to "all".
     """
 
     maps: int
@@ -109,11 +119,12 @@ class ConvMaxout(Layer):
         self._check("maps", "pieces", "size", "pool")
 
     def initial(self, shape: Shape, rng: np.random.RandomState) -> tuple[Array, Array]:
-        filters, area = self._filters(shape), self.size**2
-        fans = shape[0] * area + self.maps * area // self.pool**2
-        return _glorot(rng, filters, fans), np.zeros(filters[0])
+        filter_shape = self._filter_shape(shape)
+        fan_in = shape[0] * self.size**2
+        fan_out = self.maps * self.size**2 // self.pool**2
+        return _glorot(rng, filter_shape, fan_in + fan_out), np.zeros(self.maps * self.pieces)
 
-    def _filters(self, shape: Shape) -> Shape:
+    def _filter_shape(self, shape: Shape) -> Shape:
         if len(shape) != 3:
             raise ValueError(f"{self} needs inputs of (channels, height, width), not {shape}")
         return self.maps * self.pieces, shape[0], self.size, self.size
@@ -128,7 +139,10 @@ class ConvMaxout(Layer):
         return ops.maxout(z, self.pieces, axis=1)
 
     def output_shape(self, shape: Shape) -> Shape:
-        x, W, b = (TensorType(None, s)() for s in ((1, *shape), self._filters(shape), (1,)))
+        # The ops know the shape, so they are applied to a batch of one.
+        W = TensorType("floatX", self._filter_shape(shape))()
+        x = TensorType("floatX", (1, *shape))()
+        b = TensorType("floatX", (1,))()
         return self.maps, *self.linear(x, W, b).static_shape[2:]
 
 
@@ -136,7 +150,7 @@ Softmax = SoftmaxLayer  # Within symfx, `Softmax` is the op.
 
 
 class Sequential:
-    """Layers, one after the other, with parameters named W1, b1, W2 and so on.
+    """A network of layers, one after the other, with parameters named W1, b1, W2 and so on.
 
     `shape` is that of one example. `seed` decides the first weights and the dropout masks.
 
@@ -146,7 +160,9 @@ class Sequential:
     """
 
     def __init__(self, shape: Sequence[int], layers: Sequence[Layer], seed: int | None = None):
-        self.layers, rng, shape = list(layers), np.random.RandomState(seed), tuple(shape)
+        self.layers = list(layers)
+        rng = np.random.RandomState(seed)
+        shape = tuple(shape)
         self.weights: list[SharedVariable] = []
         self.biases: list[SharedVariable] = []
         for number, layer in enumerate(self.layers, 1):
@@ -158,10 +174,11 @@ class Sequential:
 
     @property
     def params(self) -> list[SharedVariable]:
+        """All the parameters, in the order W1, b1, W2 and so on."""
         return [p for pair in zip(self.weights, self.biases, strict=True) for p in pair]
 
-    def __call__(self, x: Any, training: bool = False) -> Variable:
-        """The last layer's output for a batch."""
+    def __call__(self, x: TensorLike, training: Variable | bool = False) -> Variable:
+        """The last layer's output for a batch. Dropout applies only in `training`."""
         y = as_variable(x)
         for layer, W, b in zip(self.layers, self.weights, self.biases, strict=True):
             y = dropout(y, layer.dropout, self.streams, active=training)

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from symfx import ops
-from symfx.graph import Variable, as_variable
+from symfx.graph import TensorLike, Variable, as_variable
 from symfx.tensor.expecting import Expect
 from symfx.tensor.random import RandomStreams
 
 
-def gaussian_dropout(x: Any, rng: RandomStreams, std: Any = 1.0, active: Any = True) -> Variable:
-    """`x * (1 + std * normal)`, with a draw for each element; or `x`, unless `active`."""
+def gaussian_dropout(
+    x: TensorLike, rng: RandomStreams, std: TensorLike = 1.0, active: Variable | bool = True
+) -> Variable:
+    """Multiply each element by a normal draw of its own, with mean 1 and deviation `std`.
+
+    Unless `active`, which may be symbolic, the result is `x`.
+    """
     x = as_variable(x)
     if not isinstance(active, Variable) and not active:
         return x
     factor = rng.normal(x.shape, 1, std, dtype=x.dtype)
-    return x * (ops.switch(active, factor, 1) if isinstance(active, Variable) else factor)
+    if isinstance(active, Variable):
+        factor = ops.switch(active, factor, 1)
+    return x * factor
 
 
-def fractional_regions(rng: RandomStreams, sizes: Any, factor: float, length: Any) -> Variable:
-    """The window ends `(B, length)` of `fractional_max_pool_2d` for one axis, new in each call.
+def fractional_regions(
+    rng: RandomStreams, sizes: TensorLike, factor: float, length: Variable | int
+) -> Variable:
+    """Draw the window ends `(B, length)` of `fractional_max_pool_2d` for one axis, in each call.
 
     A size `s` gets `min(ceil(s / factor), s - 1)` ends, in steps of 1 and 2 in a random order up to
     `s - 1`, and then -1. It is an IndexError if `length` has no room for them.
@@ -29,11 +36,16 @@ def fractional_regions(rng: RandomStreams, sizes: Any, factor: float, length: An
         raise ValueError(
             f"fractional_regions: the factor must be above 1 and at most 2, not {factor}"
         )
-    s = Expect("fractional_regions")("sizes", sizes, "B", integer=True).astype("int64")[:, None]
-    count = ops.clip(
-        ops.ceil(s.astype("float64") / factor).astype("int64"), 0, ops.maximum(s - 1, 0)
-    )
-    count = ops.arange(length + 1)[count]
-    used = ops.arange(length) < count
-    order = ops.argsort(ops.switch(used, rng.uniform(used.shape, dtype="float64"), 2))
-    return ops.switch(used, ops.cumsum(1 + (order < s - 1 - count).astype("int64"), 1), -1)
+    expect = Expect("fractional_regions")
+    sizes = expect("sizes", sizes, "B", integer=True).astype("int64")[:, None]
+    count = ops.ceil(sizes.astype("float64") / factor).astype("int64")
+    count = ops.clip(count, 0, ops.maximum(sizes - 1, 0))
+    count = ops.arange(length + 1)[count]  # Indexing checks that there is room.
+    is_used = ops.arange(length) < count
+
+    # The unused places sort after every draw, so the used ones hold a random permutation.
+    keys = ops.switch(is_used, rng.uniform(is_used.shape, dtype="float64"), 2)
+    order = ops.argsort(keys)
+    long_steps = sizes - 1 - count
+    steps = 1 + (order < long_steps).astype("int64")
+    return ops.switch(is_used, ops.cumsum(steps, 1), -1)
