@@ -32,4 +32,5 @@ def install(precision: Precision | None = None, round_away: bool = False) -> Non
         promotion.apply_to_operators(contents["theano.tensor"])
         Operators.evaluator = functions.for_eval  # type: ignore[method-assign, assignment]
         sys.meta_path.insert(0, Finder(contents))
-    config.precision, config.round_away = precision, round_away
+    config.precision = precision
+    config.round_away = round_away

@@ -1,4 +1,7 @@
-"""python -m symfx.compat [options] (script.py | -m module) [arguments]"""
+"""Run a Theano program on symfx.
+
+python -m symfx.compat [options] (script.py | -m module) [arguments]
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ from symfx.formats import DynamicFixed, Fixed, number_format
 from symfx.formats.names import NAMES
 from symfx.precision import Precision
 
-# The formats of computing and of storing. The paper moves ranges every 100 steps, which works only
-# after whole epochs of calibration.
+# Each entry has the format of computing, and that of storing. Ranges move after every step here.
+# The paper moves them every 100 steps, which works only after whole epochs of calibration.
 PAPER = {
     "dfxp": (DynamicFixed(10, interval=1), DynamicFixed(12, interval=1)),
     "fixed": (Fixed(20, 14), Fixed(20, 14)),
@@ -21,12 +24,16 @@ PAPER = {
 
 
 def _precision(name: str | None) -> Precision | None:
+    """The precision that `--format` asks for."""
     if name is None or name == "float32":
         return None
-    return Precision(*PAPER[name]) if name in PAPER else Precision(number_format(name))
+    if name in PAPER:
+        return Precision(*PAPER[name])
+    return Precision(number_format(name))
 
 
 def main() -> None:
+    """Install Theano's names, run the program, and print the report of its precision, if any."""
     parser = argparse.ArgumentParser(
         "python -m symfx.compat", description="Run a Theano program on symfx.", allow_abbrev=False
     )
@@ -35,23 +42,26 @@ def main() -> None:
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     args = parser.parse_args()
-    words = [*(args.module or ()), *args.script]
-    if not words or not (args.module or os.path.exists(words[0])):
-        parser.error(
-            f"there is no file {words[0]}" if words else "give a script, or -m and a module"
-        )
+    command = [*(args.module or ()), *args.script]
+    if not command:
+        parser.error("give a script, or -m and a module")
+    program = command[0]
+    if not args.module and not os.path.exists(program):
+        parser.error(f"there is no file {program}")
+
     precision = _precision(args.format)
     try:
         install(precision, args.round_away)
     except ValueError as error:
         parser.error(str(error))
-    sys.argv = words
+
+    sys.argv = command
     try:
         if args.module:
-            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+            runpy.run_module(program, run_name="__main__", alter_sys=True)
         else:
-            sys.path[0] = os.path.dirname(os.path.abspath(words[0]))
-            runpy.run_path(words[0], run_name="__main__")
+            sys.path[0] = os.path.dirname(os.path.abspath(program))
+            runpy.run_path(program, run_name="__main__")
     finally:
         if precision is not None:
             report = precision.report() if precision.sites else "--format matched no function."

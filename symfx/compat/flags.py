@@ -1,4 +1,4 @@
-"""`theano.config`."""
+"""The object that programs know as `theano.config`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,26 @@ from symfx.precision import Precision
 from symfx.util import settings
 
 
-class Config(SimpleNamespace):
-    """`floatX` and `device` have their effect. Theano's other settings tuned what symfx lacks."""
+class TheanoConfig(SimpleNamespace):
+    """Theano's settings, and the options of `install`.
+
+    `floatX`, `device` and `on_unused_input` have their effect. The others tuned what symfx lacks.
+    """
 
     def __init__(self) -> None:
-        super().__init__(mode="Mode", optimizer="fast_run", linker="cvm", cxx="", profile=False)
-        vars(self).update(compute_test_value="off", exception_verbosity="low", openmp=False)
-        vars(self).update(on_unused_input="raise", allow_gc=True, cast_policy="custom")
+        super().__init__(
+            mode="Mode",
+            optimizer="fast_run",
+            linker="cvm",
+            cxx="",
+            profile=False,
+            compute_test_value="off",
+            exception_verbosity="low",
+            openmp=False,
+            on_unused_input="raise",
+            allow_gc=True,
+            cast_policy="custom",
+        )
         for group in ("blas", "dnn", "gcc", "lib", "nvcc", "scan", "traceback", "warn"):
             setattr(self, group, SimpleNamespace())
         self.device = "cpu"
@@ -26,6 +39,7 @@ class Config(SimpleNamespace):
 
     @property
     def floatX(self) -> str:
+        """The default float dtype. It is symfx's own setting."""
         return settings.config.floatX
 
     @floatX.setter
@@ -34,7 +48,7 @@ class Config(SimpleNamespace):
 
     @property
     def target(self) -> str:
-        """symfx's name for `device`."""
+        """The name that symfx has for `device`. It is a ValueError if there is none."""
         if self.device not in ("cpu", "numpy", "gpu", "gpu0", "cuda", "cuda0"):
             raise ValueError(
                 f"device must be cpu, gpu or cuda, not {self.device!r}; "
@@ -43,16 +57,19 @@ class Config(SimpleNamespace):
         return self.device if self.device in ("cpu", "numpy") else "cuda"
 
     def read(self, flags: str) -> None:
-        """Take in THEANO_FLAGS."""
-        pairs = (item.partition("=") for item in flags.split(","))
-        given = {name.strip(): value.strip().strip("'\"") for name, _, value in pairs}
+        """Take the settings from the text of THEANO_FLAGS, such as "floatX=float32,device=cuda"."""
+        given = {}
+        for item in flags.split(","):
+            name, _, value = item.partition("=")
+            given[name.strip()] = value.strip().strip("'\"")
         self.device = given.get("device", "cpu")
         self.on_unused_input = given.get("on_unused_input", "raise")
-        _ = self.target
+        _ = self.target  # This refuses an unknown device at once.
         self.floatX = given.get("floatX", "float64")
 
     @contextmanager
     def change_flags(self, **flags: Any) -> Iterator[None]:
+        """Change some settings for the length of a block."""
         old = {name: getattr(self, name, None) for name in flags}
         try:
             for name, value in flags.items():
@@ -63,4 +80,8 @@ class Config(SimpleNamespace):
                 setattr(self, name, value)
 
 
-config = Config()
+# Programs and their pickles know the class by this name.
+TheanoConfig.__name__ = TheanoConfig.__qualname__ = "Config"
+Config = TheanoConfig
+
+config = TheanoConfig()

@@ -1,7 +1,8 @@
-"""`theano.function`, and the classes that describe its inputs and outputs."""
+"""Theano's `function`, and the classes that describe its inputs and outputs."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ from symfx.graph import Variable
 from symfx.precision.placement import NoMatchError
 
 CALIBRATION_STEPS = 10
+"""How many steps on the first batch set the ranges of dynamic fixed point."""
 
 
 @dataclass
@@ -31,22 +33,30 @@ class In:
 
 
 def Param(variable: Variable, default: Any = None, name: str | None = None, **options: Any) -> In:
+    """The old form of `In`, which has the default before the name."""
     return In(variable, name, default, **options)
 
 
 def Out(variable: Variable, borrow: bool = False) -> Variable:
+    """Describe an output. `borrow` has no effect, so this is the variable itself."""
     return variable
 
 
-class Function:
-    """A compiled function with defaults. Whatever else it is asked for is that of `compiled`."""
+class TheanoFunction:
+    """A compiled function whose inputs may have defaults.
+
+    It passes on to `compiled` any request for an attribute that it lacks.
+    """
 
     def __init__(self, compiled: sx.Function, inputs: list[In]) -> None:
-        self.compiled, self.inputs = compiled, inputs
-        moving = compiled.precision and isinstance(compiled.precision.compute, sx.DynamicFixed)
-        self.uncalibrated = bool(moving and compiled.trains)
+        self.compiled = compiled
+        self.inputs = inputs
+        precision = compiled.precision
+        has_ranges = precision is not None and isinstance(precision.compute, sx.DynamicFixed)
+        self.uncalibrated = bool(has_ranges and compiled.trains)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """Call the function. Inputs may be given by name, or left to their defaults."""
         given = list(args)
         for x in self.inputs[len(args) :]:
             name = x.name or x.variable.name
@@ -60,24 +70,35 @@ class Function:
         return self.compiled(*given)
 
     def _calibrate(self, arguments: list[Any]) -> None:
-        """A program knows nothing of ranges, so its first batch sets them. That is then undone."""
-        assert self.compiled.precision is not None
-        if not any(site.steps for site in self.compiled.precision.sites.values()):
-            with self.compiled.precision.calibrating():
+        """Set the ranges by training on the first batch, since a program knows nothing of them.
+
+        The training itself is then undone.
+        """
+        precision = self.compiled.precision
+        assert precision is not None
+        if not any(site.steps for site in precision.sites.values()):
+            with precision.calibrating():
                 for _ in range(CALIBRATION_STEPS):
                     self.compiled(*arguments)
         self.uncalibrated = False
 
     @property
     def maker(self) -> SimpleNamespace:
+        """The object through which programs reach the graph, as `f.maker.fgraph`."""
         return SimpleNamespace(fgraph=self.compiled.graph)
 
     def __getattr__(self, name: str) -> Any:
+        # While the function is being unpickled, `self.compiled` would recurse without end.
         return getattr(object.__getattribute__(self, "compiled"), name)
 
 
+# Programs and their pickles know the class by this name.
+TheanoFunction.__name__ = TheanoFunction.__qualname__ = "Function"
+Function = TheanoFunction
+
+
 def function(
-    inputs: Any,
+    inputs: Sequence[Variable | In],
     outputs: Any = None,
     mode: Any = None,
     updates: Any = None,
@@ -89,14 +110,21 @@ def function(
     allow_input_downcast: bool | None = None,
     profile: Any = None,
     on_unused_input: str | None = None,
-) -> Function:
+) -> TheanoFunction:
+    """Compile a function lazily, for the device and the precision in `theano.config`.
+
+    Of the modes, only `NanGuardMode` has an effect. `accept_inplace`, `rebuild_strict` and
+    `profile` have none.
+    """
     if not isinstance(inputs, (list, tuple)):
         raise TypeError(f"inputs must be a list of variables, not {inputs!r}")
     described = [x if isinstance(x, In) else In(x) for x in inputs]
     if any(x.update is not None for x in described):
         raise NotImplementedError("symfx does not support In(update=...); use a shared variable")
-    graph = [x.variable for x in described], outputs, updates, givens
+    variables = [x.variable for x in described]
     options: dict[str, Any] = dict(
+        updates=updates,
+        givens=givens,
         device=config.target,
         name=name,
         no_default_updates=no_default_updates,
@@ -106,26 +134,29 @@ def function(
         lazy=True,
     )
     try:
-        return Function(sx.function(*graph, config.precision, **options), described)
-    except NoMatchError:  # it has no weights, so there is nothing to round
-        return Function(sx.function(*graph, **options), described)
+        compiled = sx.function(variables, outputs, precision=config.precision, **options)
+    except NoMatchError:  # It has no weights, so there is nothing to round.
+        compiled = sx.function(variables, outputs, **options)
+    return TheanoFunction(compiled, described)
 
 
-def for_eval(output: Variable, inputs: Any) -> Function:
+def for_eval(output: Variable, inputs: Sequence[Variable]) -> TheanoFunction:
+    """Compile the function that `output.eval` calls."""
     return function(inputs, output, on_unused_input="ignore")
 
 
 class Mode:
-    """Theano's modes chose rewrites and linkers, which change no result here."""
+    """A mode of compiling. Theano's chose rewrites and linkers, which change no result here."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
 
     def including(self, *tags: str) -> Mode:
+        """Return this mode, whatever rewrites the tags name."""
         return self
 
     excluding = requiring = including
 
 
 class NanGuardMode(Mode):
-    """Stands for `check_finite=True`."""
+    """The mode that looks for NaN and infinities. It stands for `check_finite=True`."""

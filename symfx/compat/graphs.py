@@ -2,53 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import symfx as sx
 from symfx import ops
-from symfx.compat.functions import Function
+from symfx.compat.functions import TheanoFunction
 from symfx.compat.promotion import as_tensor
-from symfx.graph import Apply, Variable, operands, producer
+from symfx.graph import Apply, TensorLike, Variable, operands
 from symfx.graph.rewrite import merging, rebuild, remake
 
 
 def debugprint(
     obj: Any, depth: int = -1, print_type: bool = False, file: Any = None, **_: Any
 ) -> Any:
-    return sx.dprint(obj.compiled if isinstance(obj, Function) else obj, file=file)
+    """Print a graph or a function as `dprint` does. Of the options, only `file` has an effect."""
+    if isinstance(obj, TheanoFunction):
+        obj = obj.compiled
+    return sx.dprint(obj, file=file)
 
 
 def pprint(x: Variable) -> str:
+    """The listing of a variable's graph, as a string."""
     return str(sx.dprint(x, file="str"))
 
 
-def graph_inputs(variable_list: Any, blockers: Any = None) -> list[Variable]:
-    """In Theano's order, on which Lasagne relies: the last variable first, each from the left."""
-    pending, seen = list(variable_list), dict[Variable, None]()
+def graph_inputs(
+    variable_list: Iterable[Variable], blockers: Collection[Variable] | None = None
+) -> list[Variable]:
+    """The leaves of a graph, without those that lie only behind `blockers`.
+
+    They are in Theano's order, on which Lasagne relies: the last variable first, each from the
+    left.
+    """
+    pending = list(variable_list)
+    seen: dict[Variable, None] = {}  # A dict keeps the order, which a set would not.
     while pending:
-        if (x := pending.pop()) not in seen:
-            seen[x] = None
-            pending += [] if x in (blockers or ()) else operands(x)[::-1]
+        x = pending.pop()
+        if x in seen:
+            continue
+        seen[x] = None
+        if not blockers or x not in blockers:
+            pending += reversed(operands(x))
     return [x for x in seen if x.owner is None]
 
 
-def equal_computations(xs: Any, ys: Any, in_xs: Any = None, in_ys: Any = None) -> bool:
-    """Whether merging equal nodes makes each of `xs` one with its twin."""
-    xs, ys = ([as_tensor(x) for x in own] for own in (xs, ys))
-    ys = sx.clone(ys, list(zip(in_ys or (), in_xs or (), strict=True)))
+def equal_computations(
+    xs: Iterable[TensorLike],
+    ys: Iterable[TensorLike],
+    in_xs: Sequence[Variable] | None = None,
+    in_ys: Sequence[Variable] | None = None,
+) -> bool:
+    """Whether merging equal nodes makes each of `xs` the same variable as its partner in `ys`.
 
-    def folded(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        return (
-            inputs[:1] if type(producer(node.outputs[0])) is ops.Identity else remake(node, inputs)
-        )
+    Each of `in_ys` counts as its partner in `in_xs`.
+    """
+    left = [as_tensor(x) for x in xs]
+    right = [as_tensor(y) for y in ys]
+    right = sx.clone(right, list(zip(in_ys or (), in_xs or (), strict=True)))
 
-    plain = rebuild([*xs, *ys], folded)
-    roots = [ops.Identity()(plain.get(x, x)) for x in (*xs, *ys)]  # so that constants merge too
-    merged = rebuild(roots, merging())
-    return [merged[x] for x in roots[: len(xs)]] == [merged[y] for y in roots[len(xs) :]]
+    def skip_identity(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        return inputs[:1] if type(node.op) is ops.Identity else remake(node, inputs)
+
+    plain = rebuild([*left, *right], skip_identity)
+    # Constants are merged only where a node reads them, so each root gets such a node.
+    roots = [ops.Identity()(plain.get(x, x)) for x in (*left, *right)]
+    new = rebuild(roots, merging())
+    merged = [new[root] for root in roots]
+    return merged[: len(left)] == merged[len(left) :]
 
 
 def is_same_graph(var1: Variable, var2: Variable, givens: Any = None) -> bool:
+    """Whether two variables are computed alike, after the replacements in `givens`."""
     a, b = sx.clone([var1, var2], givens)
     return equal_computations([a], [b])

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Finder(MetaPathFinder, Loader):
-    """`modules` has the contents of each module by its full name."""
+    """An import hook that makes Theano's modules. `modules` has their contents by full name."""
 
     def __init__(self, modules: Mapping[str, Mapping[str, Any]]) -> None:
         self.modules = modules
@@ -25,13 +25,17 @@ class Finder(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         def missing(name: str) -> Any:
-            if (path := f"{module.__name__}.{name}") in self.modules:
+            """Import a submodule when it is first used, or say that a name is not supported."""
+            path = f"{module.__name__}.{name}"
+            if path in self.modules:
                 return importlib.import_module(path)
             raise AttributeError(f"symfx does not support {path}")
 
-        vars(module).update(self.modules[module.__name__], __getattr__=missing)
-        children = (path.rpartition(".") for path in self.modules)
-        below = [name for parent, _, name in children if parent == module.__name__]
-        vars(module)["__all__"] = [
-            x for x in (*self.modules[module.__name__], *below) if x[0] != "_"
-        ]
+        contents = self.modules[module.__name__]
+        names = list(contents)
+        for path in self.modules:
+            parent, _, child = path.rpartition(".")
+            if parent == module.__name__:
+                names.append(child)
+        public = [name for name in names if not name.startswith("_")]
+        vars(module).update(contents, __getattr__=missing, __all__=public)

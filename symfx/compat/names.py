@@ -1,8 +1,12 @@
-"""Theano's modules, old ones included, and what stands for each name in them."""
+"""Theano's modules, old ones included, and what stands for each name in them.
+
+`modules`, at the end, is the table of modules. Each function before it gives the names in one.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
+from types import ModuleType
 from typing import Any
 
 import symfx as sx
@@ -11,203 +15,319 @@ from symfx.compat import adapters, functions, graphs, operations, scalars
 from symfx.compat.adapters import adapted, unavailable
 from symfx.compat.flags import config
 from symfx.compat.promotion import as_tensor, promoting
-from symfx.tensor.inputs import SHAPES, TYPED
+from symfx.tensor.inputs import PREFIXES, SHAPES
 from symfx.tensor.scan import Updates
 from symfx.util import dtypes
 
 Names = dict[str, Any]
-PLURALS = dict(scalar="scalars", vector="vectors", matrix="matrices", row="rows", col="cols")
-BINARY = "add sub mul true_div int_div mod pow power maximum minimum clip arctan2 and_ or_ xor"
+"""The contents of one module."""
+
+PROMOTING_ELEMWISE = (
+    "add", "and_", "arctan2", "clip", "int_div", "maximum", "minimum", "mod", "mul", "or_", "pow",
+    "power", "sub", "true_div", "xor",
+)  # fmt: skip
+"""The functions whose positional arguments are all promoted by Theano's dtype rules."""
+
+PROMOTING_PRODUCTS = ("batched_dot", "batched_tensordot", "dot", "outer", "tensordot")
+"""The functions whose first two arguments are."""
+
+TENSOR_ALIASES = {
+    "as_tensor": "as_tensor_variable",
+    "bitwise_and": "and_",
+    "bitwise_not": "invert",
+    "bitwise_or": "or_",
+    "bitwise_xor": "xor",
+    "div_proxy": "true_div",
+    "floor_div": "int_div",
+    "largest": "maximum",
+    "second": "fill",
+    "smallest": "minimum",
+    "where": "switch",
+}
+"""The second names that functions have in `theano.tensor`."""
 
 
-def _public(module: Any) -> Names:
-    """Without submodules, which have entries of their own."""
+def _public(module: ModuleType) -> Names:
+    """The public names of a module, without its submodules, which have their own entries."""
     found = {name: getattr(module, name) for name in module.__all__}
-    return {name: x for name, x in found.items() if not isinstance(x, type(sx))}
-
-
-def _some(module: Any, names: str) -> Names:
-    return {name: getattr(module, name) for name in names.split()}
+    return {name: x for name, x in found.items() if not isinstance(x, ModuleType)}
 
 
 def _graph() -> Names:
-    classes = _some(sx, "Apply Constant Op Variable MissingInputError")
-    return classes | dict(
-        Type=T.TensorType, inputs=graphs.graph_inputs, is_same_graph=graphs.is_same_graph
-    )
+    return {
+        "Apply": sx.Apply,
+        "Constant": sx.Constant,
+        "MissingInputError": sx.MissingInputError,
+        "Op": sx.Op,
+        "Type": T.TensorType,
+        "Variable": sx.Variable,
+        "inputs": graphs.graph_inputs,
+        "is_same_graph": graphs.is_same_graph,
+    }
 
 
 def _gradient() -> Names:
-    return _public(sx.gradient) | dict(
-        grad=adapters.grad,
-        verify_grad=adapted(sx.verify_grad, "mode", "out_type", "cast_to_output_type"),
-        GradientError=sx.GradientError,
-        consider_constant=sx.gradient.zero_grad,
-        grad_not_implemented=sx.gradient.grad_undefined,
-        DisconnectedType=adapters.DisconnectedType,
-        disconnected_type=adapters.DisconnectedType(),
-    )
+    return {
+        **_public(sx.gradient),
+        "DisconnectedType": adapters.DisconnectedType,
+        "GradientError": sx.GradientError,
+        "consider_constant": sx.gradient.zero_grad,
+        "disconnected_type": adapters.DisconnectedType(),
+        "grad": adapters.grad,
+        "grad_not_implemented": sx.gradient.grad_undefined,
+        "verify_grad": adapted(sx.verify_grad, "mode", "out_type", "cast_to_output_type"),
+    }
+
+
+def _plurals() -> Names:
+    """The functions that make several inputs at once: `matrices`, `ivectors` and so on."""
+    names = {}
+    for prefix in ("", *PREFIXES):
+        for kind in SHAPES:
+            plural = "matrices" if kind == "matrix" else f"{kind}s"
+            names[prefix + plural] = adapters.several(getattr(T, prefix + kind))
+    return names
 
 
 def _tensor(gradient: Names) -> Names:
-    names = (
-        _public(T)
-        | _some(sx, "Apply Constant Op Variable")
-        | _some(adapters, "concatenate constant stack tensor")
-    )
-    names |= _some(T.extra_ops, "repeat") | {
-        k: gradient[k] for k in ("grad", "verify_grad", "consider_constant")
+    reduction_options = ("acc_dtype", "op", "no_zeros_in_input")
+    subtensor_options = ("inplace", "tolerate_inplace_aliasing")
+    names = {
+        **_public(T),
+        **_plurals(),
+        # Classes
+        "Apply": sx.Apply,
+        "Constant": sx.Constant,
+        "Elemwise": scalars.TheanoElemwise,
+        "Op": sx.Op,
+        "TensorConstant": sx.Constant,
+        "TensorSharedVariable": sx.SharedVariable,
+        "TensorVariable": adapters.TensorVariable,
+        "Variable": sx.Variable,
+        # Functions with Theano's dtype rules
+        **{name: promoting(getattr(T, name)) for name in PROMOTING_ELEMWISE},
+        **{name: promoting(getattr(T, name), count=2) for name in PROMOTING_PRODUCTS},
+        "as_tensor_variable": as_tensor,
+        "concatenate": adapters.concatenate,
+        "constant": adapters.constant,
+        "stack": adapters.stack,
+        "switch": promoting(T.switch, first=1),
+        # Functions with Theano's arguments
+        "flatten": adapted(T.flatten, outdim="ndim"),
+        "grad": gradient["grad"],
+        "inc_subtensor": adapted(T.inc_subtensor, *subtensor_options),
+        "iround": adapters.iround,
+        "mean": adapted(T.mean, *reduction_options),
+        "prod": adapted(T.prod, *reduction_options),
+        "round": adapters.round_,
+        "set_subtensor": adapted(T.set_subtensor, *subtensor_options),
+        "sum": adapted(T.sum, *reduction_options),
+        # Functions that symfx.tensor lacks
+        "consider_constant": gradient["consider_constant"],
+        "get_vector_length": adapters.get_vector_length,
+        "join": adapters.join,
+        "tensor": adapters.tensor,
+        "tensor_copy": adapters.tensor_copy,
+        "verify_grad": gradient["verify_grad"],
+        # Settings, and lists of dtypes
+        "config": config,
+        "continuous_dtypes": list(dtypes.FLOATS),
+        "discrete_dtypes": ["bool", *dtypes.SIGNED, *dtypes.UNSIGNED],
+        "float_dtypes": list(dtypes.FLOATS),
+        "int_dtypes": list(dtypes.SIGNED),
+        "integer_dtypes": [*dtypes.SIGNED, *dtypes.UNSIGNED],
+        "uint_dtypes": list(dtypes.UNSIGNED),
     }
-    names |= {name: promoting(names[name]) for name in BINARY.split()}
-    products = "dot outer tensordot batched_dot batched_tensordot"
-    names |= {name: promoting(names[name], count=2) for name in products.split()}
-    names |= {
-        name: adapted(names[name], "acc_dtype", "op", "no_zeros_in_input")
-        for name in ("sum", "prod", "mean")
-    }
-    names |= {
-        name: adapted(names[name], "inplace", "tolerate_inplace_aliasing")
-        for name in ("set_subtensor", "inc_subtensor")
-    }
-    for kind in [*SHAPES, *TYPED]:
-        stem = kind if kind in SHAPES else kind[1:]
-        names[kind.removesuffix(stem) + PLURALS.get(stem, f"{stem}s")] = adapters.several(
-            names[kind]
-        )
-    aliases = dict(
-        floor_div="int_div",
-        div_proxy="true_div",
-        largest="maximum",
-        smallest="minimum",
-        second="fill",
-    )
-    aliases |= dict(bitwise_and="and_", bitwise_or="or_", bitwise_xor="xor", bitwise_not="invert")
-    names |= {alias: names[name] for alias, name in aliases.items()}
-    return names | dict(
-        dict.fromkeys(["switch", "where"], promoting(T.switch, first=1)),
-        **dict.fromkeys(["as_tensor", "as_tensor_variable"], as_tensor),
-        TensorVariable=adapters.TensorVariable,
-        TensorConstant=sx.Constant,
-        TensorSharedVariable=sx.SharedVariable,
-        Elemwise=scalars.Elemwise,
-        config=config,
-        flatten=adapted(T.flatten, outdim="ndim"),
-        round=adapters.round_,
-        iround=lambda a, mode=None: adapters.round_(a, mode).astype("int64"),
-        join=lambda axis, *tensors: adapters.concatenate(tensors, axis),
-        tensor_copy=lambda x: x.copy(),
-        get_vector_length=lambda x: len(list(as_tensor(x))),
-        float_dtypes=list(dtypes.FLOATS),
-        int_dtypes=list(dtypes.SIGNED),
-        uint_dtypes=list(dtypes.UNSIGNED),
-        integer_dtypes=[*dtypes.SIGNED, *dtypes.UNSIGNED],
-        discrete_dtypes=["bool", *dtypes.SIGNED, *dtypes.UNSIGNED],
-        continuous_dtypes=list(dtypes.FLOATS),
-    )
+    del names["TensorLike"]  # Theano has no such name, and `import *` would bring it in.
+    return names | {alias: names[name] for alias, name in TENSOR_ALIASES.items()}
 
 
-def _convolutions() -> Names:
-    parts = {"": "", "_gradInputs": "inputs", "_gradWeights": "weights"}
-    return _public(T.nnet.abstract_conv) | {
-        f"AbstractConv{rank}d{suffix}": adapters.convolution_class(rank, part)
-        for rank in (2, 3)
-        for suffix, part in parts.items()
-    }
-
-
-def _gpu(name: str, flags: str) -> dict[str, Names]:
-    """Programs ask these whether to use Theano's own GPU ops. symfx needs none on a GPU."""
-    basic = dict.fromkeys(
-        ["gpu_contiguous", "as_cuda_ndarray_variable", "host_from_gpu"], as_tensor
-    )
+def _compile() -> Names:
     return {
-        name: dict.fromkeys(flags.split(), False),
-        f"{name}.basic_ops": basic,
-        f"{name}.blas": {"GpuCorrMM": unavailable(f"{name}.blas.GpuCorrMM")},
-        f"{name}.dnn": dict.fromkeys(["dnn_available", "dnn_present"], lambda *args: False),
+        "Function": functions.TheanoFunction,
+        "In": functions.In,
+        "Mode": functions.Mode,
+        "OpFromGraph": operations.OpFromGraph,
+        "Out": functions.Out,
+        "Param": functions.Param,
+        "SharedVariable": sx.SharedVariable,
+        "UnusedInputError": sx.UnusedInputError,
+        "as_op": operations.as_op,
+        "function": functions.function,
+        "get_default_mode": functions.Mode,
+        "get_mode": functions.Mode,
+        "shared": adapters.shared,
     }
+
+
+def _scan() -> Names:
+    return {
+        "clone": adapted(sx.clone, copy_inputs="share_inputs"),
+        "equal_computations": graphs.equal_computations,
+        "foldl": sx.foldl,
+        "foldr": sx.foldr,
+        "map": sx.map,
+        "reduce": sx.reduce,
+        "scan": sx.scan,
+        "until": sx.until,
+    }
+
+
+def _scalar() -> Names:
+    return {
+        "BinaryScalarOp": scalars.ScalarOp,
+        "ScalarOp": scalars.ScalarOp,
+        "UnaryScalarOp": scalars.ScalarOp,
+        "same_out": scalars.same_out,
+        "same_out_nocomplex": scalars.same_out,
+        "upcast": scalars.same_out,
+        "upcast_out": scalars.same_out,
+        "upgrade_to_float": scalars.upgrade_to_float,
+        "upgrade_to_float_no_complex": scalars.upgrade_to_float,
+    }
+
+
+def _printing() -> Names:
+    return {
+        "Print": operations.Print,
+        "debugprint": graphs.debugprint,
+        "pp": graphs.pprint,
+        "pprint": graphs.pprint,
+        "pydotprint": unavailable("printing.pydotprint"),
+    }
+
+
+def _nnet() -> Names:
+    conv2d_transpose = adapted(
+        T.nnet.abstract_conv.conv2d_grad_wrt_inputs, input="output_grad", output_shape="input_shape"
+    )
+    return {**_public(T.nnet), "conv2d_transpose": conv2d_transpose}
+
+
+def _abstract_conv() -> Names:
+    return {
+        **_public(T.nnet.abstract_conv),
+        "AbstractConv2d": adapters.convolution_class(2),
+        "AbstractConv2d_gradInputs": adapters.convolution_class(2, wrt="inputs"),
+        "AbstractConv2d_gradWeights": adapters.convolution_class(2, wrt="weights"),
+        "AbstractConv3d": adapters.convolution_class(3),
+        "AbstractConv3d_gradInputs": adapters.convolution_class(3, wrt="inputs"),
+        "AbstractConv3d_gradWeights": adapters.convolution_class(3, wrt="weights"),
+    }
+
+
+def _pool() -> Names:
+    old_keywords = {"ds": "ws", "st": "stride", "padding": "pad"}
+    pool_2d = adapted(T.signal.pool.pool_2d, **old_keywords)
+    pool_3d = adapted(T.signal.pool.pool_3d, **old_keywords)
+    return {"max_pool_2d": pool_2d, "pool_2d": pool_2d, "pool_3d": pool_3d}
+
+
+def _gpu_basic_ops() -> Names:
+    return {
+        "as_cuda_ndarray_variable": as_tensor,
+        "gpu_contiguous": as_tensor,
+        "host_from_gpu": as_tensor,
+    }
+
+
+def _gpu_dnn() -> Names:
+    return {"dnn_available": adapters.never, "dnn_present": adapters.never}
 
 
 def modules() -> dict[str, Names]:
     """The contents of each module, by its full name."""
-    graph, gradient = _graph(), _gradient()
+    # Several modules share each of these, so that a name is the same object in all of them.
+    compile = _compile()
+    gradient = _gradient()
+    graph = _graph()
+    nnet = _nnet()
+    pool = _pool()
+    scalar = _scalar()
+    scan = _scan()
+    settings = {"change_flags": config.change_flags, "config": config}
     tensor = _tensor(gradient)
-    compile = _some(functions, "function In Out Param Mode Function") | _some(adapters, "shared")
-    compile |= _some(operations, "as_op OpFromGraph")
-    compile |= _some(sx, "SharedVariable UnusedInputError")
-    compile |= dict.fromkeys(["get_default_mode", "get_mode"], functions.Mode)
-    loops = _some(sx, "scan map reduce foldl foldr until") | dict(
-        clone=adapted(sx.clone, copy_inputs="share_inputs"),
-        equal_computations=graphs.equal_computations,
-    )
-    old_names = dict(ds="ws", st="stride", padding="pad")
-    pool = {name: adapted(x, **old_names) for name, x in _public(T.signal.pool).items()}
-    pool["max_pool_2d"] = pool["pool_2d"]
-    nnet = _public(T.nnet) | dict(
-        conv2d_transpose=adapted(
-            T.nnet.abstract_conv.conv2d_grad_wrt_inputs,
-            input="output_grad",
-            output_shape="input_shape",
-        )
-    )
-    scalar: Names = dict.fromkeys(["ScalarOp", "UnaryScalarOp", "BinaryScalarOp"], scalars.ScalarOp)
-    scalar |= dict.fromkeys(
-        ["same_out", "same_out_nocomplex", "upcast_out", "upcast"], scalars.same_out
-    )
-    scalar |= dict.fromkeys(
-        ["upgrade_to_float", "upgrade_to_float_no_complex"], scalars.upgrade_to_float
-    )
-    printing = _some(graphs, "debugprint pprint") | dict(
-        Print=operations.Print, pp=graphs.pprint, pydotprint=unavailable("printing.pydotprint")
-    )
-    top = graph | compile | loops | _some(sx, "Lop Rop") | dict(
-        __version__="1.0.5",
-        config=config,
-        change_flags=config.change_flags,
-        grad=adapters.grad,
-        dot=tensor["dot"],
-        pp=graphs.pprint,
-        pprint=graphs.pprint,
-        dprint=graphs.debugprint,
-        OrderedUpdates=Updates,
-        TensorType=T.TensorType,
-    )  # fmt: skip
-    contents: dict[str, Names] = {
-        "compile compile.function_module compile.sharedvalue compile.mode compile.io": compile,
-        "compile.ops compile.builders": compile,
-        "compile.nanguardmode": _some(functions, "NanGuardMode"),
-        "compat compat.python2x": dict(OrderedDict=OrderedDict),
-        "configparser configdefaults": dict(config=config, change_flags=config.change_flags),
-        "gof gof.graph gof.op gof.fg": graph,
-        "gradient": gradient,
-        "ifelse": _some(sx, "ifelse"),
-        "printing": printing,
-        "sandbox tests tensor.signal": {},
-        "sandbox.rng_mrg": _some(adapters, "MRG_RandomStreams"),
-        "scalar scalar.basic": scalar,
-        "scan_module scan_module.scan_utils scan_module.scan_views": loops,
-        "tensor tensor.basic tensor.subtensor tensor.type tensor.var tensor.elemwise": tensor,
-        "tensor.sharedvar": dict(
-            TensorSharedVariable=sx.SharedVariable, ScalarSharedVariable=sx.SharedVariable
-        ),
-        "tensor.extra_ops": _public(T.extra_ops) | dict(cpu_contiguous=as_tensor),
-        "tensor.nnet tensor.nnet.nnet tensor.nnet.sigm": nnet,
-        "tensor.nnet.abstract_conv": _convolutions(),
-        "tensor.fft": _public(T.fft),
-        "tensor.nnet.blocksparse sandbox.blocksparse": _public(T.nnet.blocksparse),
-        "tensor.nnet.bn": _public(T.nnet.bn),
-        "tensor.nnet.ctc": _public(T.nnet.ctc),
-        "tensor.slinalg": _public(T.slinalg),
-        "tensor.nnet.conv": dict(conv2d=adapters.old_conv2d),
-        "tensor.opt": dict(Assert=operations.Assert, assert_op=operations.Assert()),
-        "tensor.shared_randomstreams": _some(sx, "RandomStreams"),
-        "tensor.signal.conv": dict(conv2d=adapters.image_conv2d),
-        "tensor.signal.pool tensor.signal.downsample": pool,
-        "tests.unittest_tools": dict(verify_grad=gradient["verify_grad"]),
-        "updates": dict(OrderedUpdates=Updates),
-        **_gpu("sandbox.cuda", "cuda_available cuda_enabled"),
-        **_gpu("gpuarray", "pygpu_activated"),
-    }
-    return {"theano": top} | {
-        f"theano.{path}": names for paths, names in contents.items() for path in paths.split()
+    return {
+        "theano": {
+            **compile,
+            **graph,
+            **scan,
+            **settings,
+            "Lop": sx.Lop,
+            "OrderedUpdates": Updates,
+            "Rop": sx.Rop,
+            "TensorType": T.TensorType,
+            "__version__": "1.0.5",
+            "dot": tensor["dot"],
+            "dprint": graphs.debugprint,
+            "grad": adapters.grad,
+            "pp": graphs.pprint,
+            "pprint": graphs.pprint,
+        },
+        "theano.compat": {"OrderedDict": OrderedDict},
+        "theano.compat.python2x": {"OrderedDict": OrderedDict},
+        "theano.compile": compile,
+        "theano.compile.builders": compile,
+        "theano.compile.function_module": compile,
+        "theano.compile.io": compile,
+        "theano.compile.mode": compile,
+        "theano.compile.nanguardmode": {"NanGuardMode": functions.NanGuardMode},
+        "theano.compile.ops": compile,
+        "theano.compile.sharedvalue": compile,
+        "theano.configdefaults": settings,
+        "theano.configparser": settings,
+        "theano.gof": graph,
+        "theano.gof.fg": graph,
+        "theano.gof.graph": graph,
+        "theano.gof.op": graph,
+        "theano.gradient": gradient,
+        "theano.ifelse": {"ifelse": sx.ifelse},
+        "theano.printing": _printing(),
+        "theano.sandbox": {},
+        "theano.sandbox.blocksparse": _public(T.nnet.blocksparse),
+        "theano.sandbox.rng_mrg": {"MRG_RandomStreams": adapters.MRG_RandomStreams},
+        "theano.scalar": scalar,
+        "theano.scalar.basic": scalar,
+        "theano.scan_module": scan,
+        "theano.scan_module.scan_utils": scan,
+        "theano.scan_module.scan_views": scan,
+        "theano.tensor": tensor,
+        "theano.tensor.basic": tensor,
+        "theano.tensor.elemwise": tensor,
+        "theano.tensor.extra_ops": {**_public(T.extra_ops), "cpu_contiguous": as_tensor},
+        "theano.tensor.fft": _public(T.fft),
+        "theano.tensor.nnet": nnet,
+        "theano.tensor.nnet.abstract_conv": _abstract_conv(),
+        "theano.tensor.nnet.blocksparse": _public(T.nnet.blocksparse),
+        "theano.tensor.nnet.bn": _public(T.nnet.bn),
+        "theano.tensor.nnet.conv": {"conv2d": adapters.old_conv2d},
+        "theano.tensor.nnet.ctc": _public(T.nnet.ctc),
+        "theano.tensor.nnet.nnet": nnet,
+        "theano.tensor.nnet.sigm": nnet,
+        "theano.tensor.opt": {"Assert": operations.Assert, "assert_op": operations.Assert()},
+        "theano.tensor.shared_randomstreams": {"RandomStreams": sx.RandomStreams},
+        "theano.tensor.sharedvar": {
+            "ScalarSharedVariable": sx.SharedVariable,
+            "TensorSharedVariable": sx.SharedVariable,
+        },
+        "theano.tensor.signal": {},
+        "theano.tensor.signal.conv": {"conv2d": adapters.image_conv2d},
+        "theano.tensor.signal.downsample": pool,
+        "theano.tensor.signal.pool": pool,
+        "theano.tensor.slinalg": _public(T.slinalg),
+        "theano.tensor.subtensor": tensor,
+        "theano.tensor.type": tensor,
+        "theano.tensor.var": tensor,
+        "theano.tests": {},
+        "theano.tests.unittest_tools": {"verify_grad": gradient["verify_grad"]},
+        "theano.updates": {"OrderedUpdates": Updates},
+        # Programs ask these whether to use Theano's own GPU ops. symfx needs none on a GPU.
+        "theano.gpuarray": {"pygpu_activated": False},
+        "theano.gpuarray.basic_ops": _gpu_basic_ops(),
+        "theano.gpuarray.blas": {"GpuCorrMM": unavailable("gpuarray.blas.GpuCorrMM")},
+        "theano.gpuarray.dnn": _gpu_dnn(),
+        "theano.sandbox.cuda": {"cuda_available": False, "cuda_enabled": False},
+        "theano.sandbox.cuda.basic_ops": _gpu_basic_ops(),
+        "theano.sandbox.cuda.blas": {"GpuCorrMM": unavailable("sandbox.cuda.blas.GpuCorrMM")},
+        "theano.sandbox.cuda.dnn": _gpu_dnn(),
     }

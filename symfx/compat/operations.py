@@ -9,72 +9,84 @@ import numpy as np
 
 import symfx as sx
 from symfx.compat.promotion import as_tensor
-from symfx.graph import Apply, Op, Variable
+from symfx.graph import Apply, Op, TensorLike, Variable
+from symfx.util.dtypes import Array
 
 
 class FromFunction(Op):
+    """An op that calls a Python function of arrays on the host. `as_op` makes one."""
+
     def __init__(self, fn: Callable[..., Any], itypes: Any, otypes: Any) -> None:
         self.fn = fn
-        self.itypes, self.otypes = (
-            t if isinstance(t, (list, tuple)) else [t] for t in (itypes, otypes)
-        )
+        self.itypes = itypes if isinstance(itypes, (list, tuple)) else [itypes]
+        self.otypes = otypes if isinstance(otypes, (list, tuple)) else [otypes]
 
-    def perform(self, node: Apply, inputs: list[Any], output_storage: list[list[Any]]) -> None:
+    def perform(self, node: Apply, inputs: list[Array], output_storage: list[list[Any]]) -> None:
         results = self.fn(*inputs)
-        results = results if isinstance(results, (list, tuple)) else [results]
+        if not isinstance(results, (list, tuple)):
+            results = [results]
         for cell, result in zip(output_storage, results, strict=True):
             cell[0] = result
 
 
 def as_op(itypes: Any, otypes: Any, infer_shape: Any = None) -> Callable[..., Op]:
+    """A decorator that turns a function of arrays into an op with these input and output types."""
     return lambda fn: FromFunction(fn, itypes, otypes)
 
 
 class OpFromGraph:
-    """Each call is a copy of the graph."""
+    """A graph that can be called like an op. Each call makes a copy of it on the new inputs."""
 
     def __init__(
         self, inputs: list[Variable], outputs: list[Variable], inline: bool = False
     ) -> None:
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs = inputs
+        self.outputs = outputs
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: TensorLike) -> Any:
+        """Copy the graph, and return its output, or a list of several."""
         outputs = sx.clone(self.outputs, list(zip(self.inputs, inputs, strict=True)))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
 class Watch(Op):
-    """The first input, after the host has looked at all of them."""
+    """An op that gives its first input unchanged, after the host has looked at all of them."""
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: TensorLike) -> Apply:
         variables = [as_tensor(x) for x in inputs]
         return Apply(self, variables, [variables[0].type()])
 
-    def perform(self, node: Apply, inputs: list[Any], output_storage: list[list[Any]]) -> None:
+    def perform(self, node: Apply, inputs: list[Array], output_storage: list[list[Any]]) -> None:
         self.look(*inputs)
         output_storage[0][0] = inputs[0]
 
-    def look(self, value: Any, *others: Any) -> None:
+    def look(self, value: Array, *others: Array) -> None:
+        """Do what the op is for, with the values of its inputs."""
         raise NotImplementedError
 
     def grad(self, inputs: list[Variable], output_grads: list[Variable]) -> Sequence[Any]:
-        return [*output_grads, *[None] * (len(inputs) - 1)]
+        return [*output_grads, *(None for _ in inputs[1:])]
 
 
 class Print(Watch):
-    def __init__(self, message: str = "", attrs: Sequence[str] = ("__str__",)) -> None:
-        self.message, self.attrs = message, attrs
+    """An op that prints a message, and these attributes of its input, whenever it runs."""
 
-    def look(self, value: Any, *others: Any) -> None:
+    def __init__(self, message: str = "", attrs: Sequence[str] = ("__str__",)) -> None:
+        self.message = message
+        self.attrs = attrs
+
+    def look(self, value: Array, *others: Array) -> None:
         for name in self.attrs:
             found = getattr(value, name)
             print(self.message, name, "=", found() if callable(found) else found)
 
 
 class Assert(Watch):
+    """An op that raises AssertionError unless its inputs after the first are true throughout."""
+
     def __init__(self, msg: str = "Theano Assert failed!") -> None:
         self.msg = msg
 
-    def look(self, value: Any, *others: Any) -> None:
+    def look(self, value: Array, *others: Array) -> None:
         if not all(map(np.all, others)):
             raise AssertionError(self.msg)
