@@ -9,21 +9,43 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import nn, optim
 
-UNITS, BATCH = 16, 50
-rng, ((images, labels), test) = np.random.default_rng(0), sample()
-x, y = T.tensor3("x"), T.ivector("y")
-shapes = dict(W=(4, 16, 5 * UNITS), V_h=(4, UNITS, 5 * UNITS), V_v=(4, UNITS, 5 * UNITS))
-*recurrent, W_out = params = weights(shapes | dict(b=(4, 5 * UNITS), W_out=(4 * UNITS, 10)), 0.2)
+DIRECTIONS = 4
+CHANNELS = 16
+UNITS = 16
+STEPS = 800
+BATCH = 50
 
-blocks = x.reshape((-1, 7, 4, 7, 4)).transpose(0, 2, 4, 1, 3).reshape((-1, 16, 7, 7))
-features = nn.lstm_2d(blocks, *recurrent).sum((3, 4)).swapaxes(0, 1).flatten(2)
-logits = features / 4 @ W_out
+rng = np.random.default_rng(0)
+(images, labels), (test_images, test_labels) = sample()
+
+x = T.tensor3("x")
+y = T.ivector("y")
+
+shapes = {
+    "W": (DIRECTIONS, CHANNELS, 5 * UNITS),
+    "V_h": (DIRECTIONS, UNITS, 5 * UNITS),
+    "V_v": (DIRECTIONS, UNITS, 5 * UNITS),
+    "b": (DIRECTIONS, 5 * UNITS),
+    "W_out": (DIRECTIONS * UNITS, 10),
+}
+params = weights(shapes, scale=0.2)
+W, V_h, V_v, b, W_out = params
+
+# Each block of 4 by 4 pixels becomes the channels of one cell, in an image of 7 by 7.
+blocks = x.reshape((-1, 7, 4, 7, 4)).transpose(0, 2, 4, 1, 3).reshape((-1, CHANNELS, 7, 7))
+outputs = nn.lstm_2d(blocks, W, V_h, V_v, b)  # The shape is (DIRECTIONS, BATCH, UNITS, 7, 7).
+features = outputs.sum(axis=(3, 4)).swapaxes(0, 1).flatten(2)
+logits = (features / 4) @ W_out
 loss = nn.softmax_cross_entropy(logits, y).mean()
 
 precision = precision_named(*sys.argv[1:])
-train = sx.function([x, y], loss, optim.adam(loss, params, 0.01), precision=precision)
+updates = optim.adam(loss, params, learning_rate=0.01)
+train = sx.function([x, y], loss, updates, precision=precision)
 errors = sx.function([x, y], nn.class_errors(logits, y), precision=precision)
-for chosen in rng.integers(len(labels), size=(800, BATCH)):
-    train(images[chosen], labels[chosen])
-batches = zip(*(np.split(part, len(part) // BATCH) for part in test), strict=True)
-print(f"test error {np.mean([errors(*batch) for batch in batches]):.1%}")
+
+for rows in rng.integers(len(labels), size=(STEPS, BATCH)):
+    train(images[rows], labels[rows])
+
+test_batches = np.arange(len(test_labels)).reshape(-1, BATCH)
+error = np.mean([errors(test_images[rows], test_labels[rows]) for rows in test_batches])
+print(f"test error {error:.1%}")

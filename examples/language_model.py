@@ -13,48 +13,77 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import nn, optim
 
-WORDS, WIDTH, BATCH, STEPS = 10_000, 32, 128, 1500
+CLASSES = 100
+WORDS_PER_CLASS = 100
+WORDS = CLASSES * WORDS_PER_CLASS
+WIDTH = 32
+STEPS = 1500
+BATCH = 128
+
 rng = np.random.default_rng(0)
-successor, frequency = rng.permutation(WORDS), np.arange(1, WORDS + 1) ** -1.5
-word, following = T.lvector("word"), T.lvector("following")
+successor = rng.permutation(WORDS)
+frequency = np.arange(1, WORDS + 1) ** -1.5
+
+word = T.lvector("word")
+following = T.lvector("following")
 
 
 def pairs():
+    """Draw a batch of words, and those that follow them. One in ten takes another's successor."""
     words = rng.choice(WORDS, BATCH, p=frequency / frequency.sum())
-    return words, np.where(
-        rng.random(BATCH) < 0.9, successor[words], rng.permutation(successor[words])
-    )
+    is_usual = rng.random(BATCH) < 0.9
+    usual = successor[words]
+    return words, np.where(is_usual, usual, rng.permutation(usual))
 
 
 def report(name, scores, precision):
-    guess = sx.function([word], scores.argmax(1), precision=precision)
-    wrong = np.mean([guess(words) != targets for words, targets in (pairs() for _ in range(20))])
+    """Print how often the word with the highest score is not the next one."""
+    guess = sx.function([word], scores.argmax(axis=1), precision=precision)
+    batches = [pairs() for _ in range(20)]
+    wrong = np.mean([guess(words) != targets for words, targets in batches])
     print(f"{name}: {wrong:.1%} of the next words are guessed wrongly")
 
 
 def hierarchical(precision):
-    shapes = dict(W1=(WIDTH, 100), b1=(100,), W2=(100, WIDTH, 100), b2=(100, 100))
-    table, *levels = params = weights(dict(table=(WORDS, WIDTH)) | shapes)
-    arguments = T.tanh(table[word]), BATCH, WORDS, 100, 100, *levels
-    loss = -T.log(T.nnet.h_softmax(*arguments, following)).mean()
-    train = sx.function(
-        [word, following], loss, optim.adam(loss, params, 0.01), precision=precision
-    )
+    """Train a model that chooses a class of words first, and then a word within it."""
+    shapes = {
+        "table": (WORDS, WIDTH),
+        "W1": (WIDTH, CLASSES),
+        "b1": (CLASSES,),
+        "W2": (CLASSES, WIDTH, WORDS_PER_CLASS),
+        "b2": (CLASSES, WORDS_PER_CLASS),
+    }
+    params = weights(shapes)
+    table, W1, b1, W2, b2 = params
+    H = T.tanh(table[word])
+
+    def probabilities(target=None):
+        return T.nnet.h_softmax(H, BATCH, WORDS, CLASSES, WORDS_PER_CLASS, W1, b1, W2, b2, target)
+
+    loss = -T.log(probabilities(following)).mean()
+    updates = optim.adam(loss, params, learning_rate=0.01)
+    train = sx.function([word, following], loss, updates, precision=precision)
+
     for _ in range(STEPS):
         train(*pairs())
-    report("hierarchical softmax", T.nnet.h_softmax(*arguments), precision)
+    report("hierarchical softmax", probabilities(), precision)
 
 
 def sparse_target(precision):
-    (table,) = weights(dict(table=(WORDS, WIDTH)), 0.2)
-    output, H = nn.FactoredOutput(np.zeros((WORDS, WIDTH), "float32")), T.tanh(table[word])
-    loss, grad_H, updates = output.step(H, following[:, None], T.ones((BATCH, 1)), 0.002)
-    updates |= optim.sgd(sx.grad(None, [table], known_grads={H: grad_H}), [table], 0.01)
+    """Train a model on the squared error against one-hot targets, with factored output weights."""
+    (table,) = weights({"table": (WORDS, WIDTH)}, scale=0.2)
+    output = nn.FactoredOutput(np.zeros((WORDS, WIDTH), "float32"))
+    H = T.tanh(table[word])
+
+    loss, grad_H, updates = output.step(H, following[:, None], T.ones((BATCH, 1)), lr=0.002)
+    grads = sx.grad(None, [table], known_grads={H: grad_H})
+    updates |= optim.sgd(grads, [table], learning_rate=0.01)
     train = sx.function([word, following], loss, updates, precision=precision)
     restart = sx.function([], updates=output.restart())
-    for step in range(STEPS):
+
+    for step in range(1, STEPS + 1):
         train(*pairs())
-        if step % 10 == 9:
+        if step % 10 == 0:
             restart()
     report("sparse target", H @ output.weights().T, precision)
 
