@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 class Layer:
     """The base class of layers, which hold no parameters and compute `activate(linear(x, W, b))`.
 
-    In training, the share `dropout` of its inputs is dropped.
+    In training, the share `dropout` of a layer's inputs is dropped.
     """
 
     dropout: float = field(default=0.0, kw_only=True)
