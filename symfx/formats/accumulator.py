@@ -11,8 +11,11 @@ from symfx.util.checks import check_choice, check_integer
 
 @dataclass(frozen=True)
 class Accumulator:
-    """Two's complement, in units of the product of the operands' steps. After every addition it
-    saturates, or wraps. With `bits=None` the sum is exact, in any order."""
+    """A two's complement register of `bits`, in which a product adds up its terms.
+
+    Its unit is the product of the operands' steps. After every addition it saturates, or wraps if
+    `overflow` is "wrap". With `bits=None` the sum is exact, in any order.
+    """
 
     bits: int | None
     overflow: str = "saturate"
@@ -23,7 +26,7 @@ class Accumulator:
         check_choice("overflow", self.overflow, ("saturate", "wrap"))
 
     def confine(self, total: Scalar) -> Scalar:
-        """Of a whole number in a float."""
+        """Saturate or wrap a sum, which is a whole number in a float, into the register's range."""
         assert self.bits is not None
         half = 2.0 ** (self.bits - 1)
         if self.overflow == "saturate":

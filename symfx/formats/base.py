@@ -1,4 +1,4 @@
-"""What all formats share."""
+"""The base class of number formats, and the helpers that they share."""
 
 from __future__ import annotations
 
@@ -24,13 +24,15 @@ _DETERMINISTIC: dict[str, Callable[[Scalar], Scalar]] = {
     "down": partial(apply, "floor"),
 }
 ROUNDINGS = (*_DETERMINISTIC, "stochastic")
+"""The ways to round. "even" and "away" round to the nearest value, and say where a tie goes."""
 
 
 def to_integer(x: Scalar, rounding: str, noise: Scalar | None) -> Scalar:
+    """Round a float to a whole number. Stochastic rounding needs `noise`, uniform from 0 to 1."""
     if rounding != "stochastic":
         return _DETERMINISTIC[rounding](x)
     assert noise is not None
-    whole = apply("floor", abs(x))  # of the magnitude, so that the fraction is exact
+    whole = apply("floor", abs(x))  # The magnitude is rounded, so that the fraction is exact.
     return apply("copysign", select(noise < abs(x) - whole, whole + 1, whole), x)
 
 
@@ -41,22 +43,32 @@ class Format:
     """
 
     bits: int
+    """The width of one number, with its sign."""
+
     rounding: str = "even"
+    """One of `ROUNDINGS`."""
+
     largest: float = math.inf
     """The largest finite number. A value that reaches it counts as an overflow."""
 
     def round(self, x: Variable, *noise: Variable) -> Variable:
-        """`x` rounded, by elementwise functions of `symfx.tensor`. If `rounding` is "stochastic",
-        a second argument is uniform between 0 and 1."""
+        """Round `x` to this format, using only elementwise functions of `symfx.tensor`.
+
+        If `rounding` is "stochastic", a second argument is uniform between 0 and 1.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define round(self, x)")
 
     @property
     def stochastic(self) -> bool:
+        """Whether rounding is stochastic, and so needs noise."""
         return self.rounding == "stochastic"
 
     @property
     def runtime_params(self) -> tuple[int, ...]:
-        """Integers that may change while a model trains. `formula` gets their current values."""
+        """The initial values of the integers that may change while a model trains, such as a range.
+
+        `formula` gets their current values.
+        """
         return ()
 
     @property
@@ -65,7 +77,10 @@ class Format:
         return ()
 
     def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
-        """`round` in the scalar IR, where the built-in formats are written."""
+        """Round one element in the scalar IR, given the run-time parameters and the scales.
+
+        The built-in formats define this method. By default it translates what `round` builds.
+        """
         values = {TensorType(v.dtype, [None])(): v for v in (x, noise) if v is not None}
         result = self.round(*values)
         if not isinstance(result, Variable):
@@ -85,29 +100,41 @@ class Format:
         return value(result).to(x.dtype)
 
     def limit(self, dtype: str, *params: Scalar) -> Scalar:
-        """`largest`, at run time."""
+        """The magnitude from which a value of `dtype` counts as an overflow, in the scalar IR."""
         return const(min(self.largest, float(np.finfo(dtype).max)), dtype)
 
     def largest_for(self, *params: Array) -> Array:
-        """`largest`, for these values of the run-time parameters and the scales."""
+        """The largest finite number, for these values of the run-time parameters and the scales."""
         return np.array(self.largest)
 
     def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
-        """The integers that hardware would hold for values of this format, and their scale."""
+        """The integers that hardware would hold for values of this format, and their scale.
+
+        The scale is a float, or an array if the format has `scales`.
+        """
         raise TypeError(f"{self} has no integer codes")
 
     def __str__(self) -> str:
         return type(self).__name__
 
 
-def container(bits: int, signed: bool) -> str:
-    return f"{'int' if signed else 'uint'}{max(8, 1 << (bits - 1).bit_length())}"
+def integer_dtype(bits: int, signed: bool) -> str:
+    """The narrowest integer dtype that holds a code of `bits`."""
+    width = max(8, 1 << (bits - 1).bit_length())
+    return f"int{width}" if signed else f"uint{width}"
+
+
+def with_fields(format: Any, **changes: object) -> Format:
+    """Copy a format that is a dataclass, with some fields changed."""
+    changed: Format = dataclasses.replace(format, **changes)
+    return changed
 
 
 def described(format: Any, *shown: str) -> str:
-    """As it would be written: the `shown` fields, then the others that are not at their defaults."""
+    """Write a dataclass as a call: the `shown` fields, then the others that are not at default."""
     parts = [str(getattr(format, name)) for name in shown]
     for field in dataclasses.fields(format):
-        if field.name not in shown and (value := getattr(format, field.name)) != field.default:
+        value = getattr(format, field.name)
+        if field.name not in shown and value != field.default:
             parts.append(f"{field.name}={value!r}")
     return f"{type(format).__name__}({', '.join(parts)})"

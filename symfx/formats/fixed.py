@@ -1,15 +1,15 @@
-"""Integer codes times a power of two."""
+"""Fixed-point formats, whose values are integer codes times a power of two."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from symfx.formats.base import ROUNDINGS, Format, container, described, to_integer
+from symfx.formats.base import ROUNDINGS, Format, described, integer_dtype, to_integer
 from symfx.ir.elementary import just_under_half, power_of_two
 from symfx.ir.scalar import Scalar, apply, clamp, const, select
 from symfx.util.checks import check_choice, check_integer
@@ -18,71 +18,100 @@ from symfx.util.dtypes import Array
 RANGE_LIMIT = 90
 """Moving ranges stay within ±90 bits, so that every scale is a normal float32."""
 
+Integer = TypeVar("Integer", int, Scalar)
+
 
 class FixedPoint(Format):
-    """The grid is (bits, range): values lie below 2**range."""
+    """The base of the formats whose run-time parameters are a width and a range.
+
+    A value is a code of `bits` times a step of `2**-frac_bits`, and lies below `2**range`.
+    """
 
     signed: bool
     overflow: str
     symmetric: bool
 
-    def frac_bits_at(self, bits: Any, range: Any) -> Any:
-        return bits - int(self.signed) - range
+    @property
+    def _sign_bits(self) -> int:
+        return 1 if self.signed else 0
+
+    def frac_bits_at(self, bits: Integer, range: Integer) -> Integer:
+        """The number of fraction bits at a given width and range."""
+        return bits - self._sign_bits - range
 
     def check_params(self, bits: int, range: int) -> None:
-        check_integer("bits", bits, 1 + self.signed, 64)
+        """Raise an error unless the format can have this width and range."""
+        check_integer("bits", bits, 1 + self._sign_bits, 64)
         check_integer("the range", range, -126, 127)
         check_integer("the number of fraction bits", self.frac_bits_at(bits, range), -126, 126)
 
     def code(self, x: Scalar, bits: Scalar, range: Scalar, noise: Scalar | None = None) -> Scalar:
-        """The integer that stands for `x`, as a float."""
+        """The integer code that stands for `x`, as a float in the scalar IR."""
         scaled = x * power_of_two(self.frac_bits_at(bits, range), x.dtype)
-        count = power_of_two(bits - int(self.signed), x.dtype)
-        top = count - 1
-        if self.rounding == "away" and self.symmetric:  # the same result in fewer operations
+        bound = power_of_two(bits - self._sign_bits, x.dtype)
+        highest = bound - 1
+        if self.rounding == "away" and self.symmetric:  # This gives the same in fewer operations.
             size = abs(scaled) + just_under_half(x.dtype)
-            return apply("copysign", apply("trunc", select(size > top, top, size)), x)
-        if self.rounding in ("up", "down"):  # underflow must not hide which side of 0 it is on
+            return apply("copysign", apply("trunc", select(size > highest, highest, size)), x)
+        if self.rounding in (
+            "up",
+            "down",
+        ):  # Underflow must not hide which side of 0 a value is on.
             scaled = select(scaled.eq(0), x, scaled)
         code = to_integer(scaled, self.rounding, noise)
-        low = -top if self.symmetric else -count if self.signed else const(0, x.dtype)
-        saturated = clamp(code, low, top)
+
+        if self.symmetric:
+            lowest = -highest
+        elif self.signed:
+            lowest = -bound
+        else:
+            lowest = const(0, x.dtype)
+        saturated = clamp(code, lowest, highest)
         if self.overflow == "saturate":
             return saturated
+
         period = power_of_two(bits, x.dtype)
         rest = code - apply("trunc", code / period) * period
-        rest = select(rest < low, rest + period, select(rest >= count, rest - period, rest))
-        return select(abs(x).eq(math.inf), saturated, select(abs(code).eq(math.inf), 0, rest))
+        wrapped = select(rest < lowest, rest + period, select(rest >= bound, rest - period, rest))
+        # A finite value whose code overflowed the float is a multiple of the period.
+        wrapped = select(abs(code).eq(math.inf), 0, wrapped)
+        return select(abs(x).eq(math.inf), saturated, wrapped)
 
     def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
         bits, range = params
-        return self.code(x, bits, range, noise) * power_of_two(-self.frac_bits_at(*params), x.dtype)
+        step = power_of_two(-self.frac_bits_at(bits, range), x.dtype)
+        return self.code(x, bits, range, noise) * step
 
     @property
     def largest(self) -> float:  # type: ignore[override]
-        return math.ldexp(
-            2 ** (self.bits - self.signed) - 1, -self.frac_bits_at(*self.runtime_params)
-        )
+        """The largest value, at the initial width and range."""
+        return self._largest_at(*self.runtime_params)
+
+    def _largest_at(self, bits: int, range: int) -> float:
+        highest_code = 2 ** (bits - self._sign_bits) - 1
+        return math.ldexp(highest_code, -self.frac_bits_at(bits, range))
 
     def largest_for(self, *params: Array) -> Array:
         bits, range = map(int, params)
-        return np.array(math.ldexp(2 ** (bits - self.signed) - 1, -self.frac_bits_at(bits, range)))
+        return np.array(self._largest_at(bits, range))
 
-    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, float]:
         bits, range = map(int, params)
         scale = math.ldexp(1, -self.frac_bits_at(bits, range))
-        return _codes(rounded, scale, container(bits, self.signed)), scale
+        return _codes(rounded, scale, integer_dtype(bits, self.signed)), scale
 
     def limit(self, dtype: str, *params: Scalar) -> Scalar:
-        top = power_of_two(params[0] - int(self.signed), dtype) - 1
-        return top * power_of_two(-self.frac_bits_at(*params), dtype)
+        bits, range = params
+        highest_code = power_of_two(bits - self._sign_bits, dtype) - 1
+        return highest_code * power_of_two(-self.frac_bits_at(bits, range), dtype)
 
 
 @dataclass(frozen=True)
 class Fixed(FixedPoint):
-    """Multiples of 2**-frac_bits in two's complement; `symmetric` drops the lowest code.
+    """Fixed point: multiples of `2**-frac_bits`, in two's complement unless it is unsigned.
 
-    Infinity saturates. With `overflow="wrap"`, finite values round first and then wrap around.
+    `symmetric` drops the lowest code. Infinity saturates. With `overflow="wrap"`, finite values
+    round first and then wrap around.
     """
 
     bits: int
@@ -93,7 +122,7 @@ class Fixed(FixedPoint):
     symmetric: bool = False
 
     def __post_init__(self) -> None:
-        check_integer("bits", self.bits, 1 + bool(self.signed), 64)
+        check_integer("bits", self.bits, 1 + self._sign_bits, 64)
         check_integer("frac_bits", self.frac_bits, -63, 126)
         check_choice("signed", self.signed, (True, False))
         check_choice("rounding", self.rounding, ROUNDINGS)
@@ -103,7 +132,8 @@ class Fixed(FixedPoint):
 
     @property
     def runtime_params(self) -> tuple[int, ...]:
-        return self.bits, self.bits - self.signed - self.frac_bits
+        """The width, and the range that leaves `frac_bits` for the fraction."""
+        return self.bits, self.bits - self._sign_bits - self.frac_bits
 
     def __str__(self) -> str:
         return described(self, "bits", "frac_bits")
@@ -133,10 +163,8 @@ class DynamicFixed(FixedPoint):
         check_choice("rounding", self.rounding, ROUNDINGS)
         if self.interval is not None:
             check_integer("interval", self.interval, 1, 2**62)
-        if (
-            not isinstance(self.max_overflow, numbers.Real)
-            or not 0 <= float(self.max_overflow) <= 1
-        ):
+        is_number = isinstance(self.max_overflow, numbers.Real)
+        if not is_number or not 0 <= float(self.max_overflow) <= 1:
             raise ValueError(f"max_overflow must be between 0 and 1, not {self.max_overflow!r}")
 
     def check_params(self, bits: int, range: int) -> None:
@@ -145,15 +173,17 @@ class DynamicFixed(FixedPoint):
 
     @property
     def runtime_params(self) -> tuple[int, ...]:
+        """The width and the initial range."""
         return self.bits, self.initial_range
 
     def __str__(self) -> str:
-        return f"DynamicFixed({self.bits}{f', rounding={self.rounding!r}' * (self.rounding != 'away')})"
+        rounding = "" if self.rounding == "away" else f", rounding={self.rounding!r}"
+        return f"DynamicFixed({self.bits}{rounding})"
 
 
 @dataclass(frozen=True)
 class Ternary(FixedPoint):
-    """-1, 0 and 1, times 2**-frac_bits."""
+    """The three values -1, 0 and 1, times `2**-frac_bits`."""
 
     frac_bits: int = 0
     rounding: str = "even"
@@ -169,6 +199,7 @@ class Ternary(FixedPoint):
 
     @property
     def runtime_params(self) -> tuple[int, ...]:
+        """The width, and the range that leaves `frac_bits` for the fraction."""
         return 2, 1 - self.frac_bits
 
     def __str__(self) -> str:
@@ -177,7 +208,10 @@ class Ternary(FixedPoint):
 
 @dataclass(frozen=True)
 class Binary(Format):
-    """-1 and 1, times 2**-frac_bits. Rounding to nearest, or towards zero, takes 0 upwards."""
+    """The two values -1 and 1, times `2**-frac_bits`.
+
+    Rounding to nearest, or towards zero, takes 0 upwards.
+    """
 
     frac_bits: int = 0
     rounding: str = "even"
@@ -190,21 +224,26 @@ class Binary(Format):
 
     @property
     def largest(self) -> float:  # type: ignore[override]
+        """The magnitude of both values."""
         return math.ldexp(1, -self.frac_bits)
 
     def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
         one = const(self.largest, x.dtype)
         if noise is not None:
             positive = (x > (noise * 2 - 1) * one) | (x >= one)
+        elif self.rounding == "up":
+            positive = x > -one
+        elif self.rounding == "down":
+            positive = x >= one
         else:
-            positive = {"up": x > -one, "down": x >= one}.get(self.rounding, x >= 0)
+            positive = x >= 0
         return select(positive, one, select(x.eq(x), -one, x))
 
     def limit(self, dtype: str, *params: Scalar) -> Scalar:
-        """Every value is at the limit, and that is no overflow."""
+        """The limit is infinite: every value has the largest magnitude, which is no overflow."""
         return const(math.inf, dtype)
 
-    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, float]:
         return _codes(rounded, self.largest, "int8"), self.largest
 
     def __str__(self) -> str:
@@ -212,6 +251,8 @@ class Binary(Format):
 
 
 def _codes(rounded: Array, scale: float, dtype: str) -> Array:
+    """The integers of `dtype` that give the rounded values when multiplied by `scale`."""
     if np.isnan(rounded).any():
         raise ValueError("NaN has no code")
-    return (rounded.astype("float64") / scale).astype(dtype)
+    codes: Array = rounded.astype("float64") / scale
+    return codes.astype(dtype)

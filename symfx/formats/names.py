@@ -1,11 +1,8 @@
-"""Formats by name, as the command takes them."""
+"""The names of formats, as `number_format` and the command's `--format` take them."""
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
-
-from symfx.formats.base import Format
+from symfx.formats.base import Format, with_fields
 from symfx.formats.fixed import Binary, Fixed, Ternary
 from symfx.formats.floats import NAMED
 from symfx.formats.scaled import MX, Scaled, SharedScale
@@ -25,20 +22,19 @@ NAMES: dict[str, Format] = {
     "binary": Binary(),
     "ternary": Ternary(),
 }
+"""Every format that has a name."""
 
 
 def number_format(name: str, rounding: str | None = None) -> Format:
-    """A named format, perhaps with another rounding.
+    """Look a format up by its name, such as "fp8" or "mxfp4", and change its `rounding` if given.
 
     >>> print(number_format("mxfp4", "stochastic"))
     MX(float4_e2m1fn(stochastic))
     """
     check_choice("the format's name", name, NAMES)
-    format: Any = NAMES[name]
+    format = NAMES[name]
     if rounding is None:
         return format
     if isinstance(format, SharedScale):
-        scaled: Any = format
-        element = dataclasses.replace(scaled.element, rounding=rounding)
-        return dataclasses.replace(scaled, element=element)
-    return dataclasses.replace(format, rounding=rounding)
+        return with_fields(format, element=with_fields(format.element, rounding=rounding))
+    return with_fields(format, rounding=rounding)

@@ -16,6 +16,12 @@ from symfx.ir.elementary import exponent_of, times_power_of_two
 from symfx.ir.scalar import Scalar, clamp, const, select
 from symfx.util.checks import check_choice
 
+E8M0_MAX_EXPONENT = 127
+"""An MX scale is a power of two whose exponent lies within plus or minus this."""
+
+BOOST = 60
+"""A peak below `2**-BOOST` may be subnormal, so it is first multiplied by `2**BOOST`."""
+
 
 @dataclass(frozen=True)
 class ScaleRule:
@@ -52,7 +58,7 @@ class ScaleRule:
 
 @dataclass(frozen=True)
 class FloatScale(ScaleRule):
-    """`peak * 2**margin / largest`, kept within the normal numbers."""
+    """The scale `peak * 2**margin / largest`, kept within the normal numbers."""
 
     largest: float
     margin: int = 0
@@ -67,7 +73,7 @@ class FloatScale(ScaleRule):
 
 @dataclass(frozen=True)
 class PowerOfTwoScale(ScaleRule):
-    """`2**(floor(log2(peak)) - emax)`, within what E8M0 holds. A NaN makes it NaN.
+    """The scale `2**(floor(log2(peak)) - emax)`, within what E8M0 holds. A NaN makes it NaN.
 
     The scale of zeros is 1, which is quicker to divide by than a subnormal number.
     """
@@ -77,9 +83,10 @@ class PowerOfTwoScale(ScaleRule):
     finite: ClassVar[bool] = False
 
     def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
-        is_tiny = peak < 2.0**-60  # It may be subnormal, so it is made larger first.
-        exponent = exponent_of(select(is_tiny, peak * 2.0**60, peak))
-        exponent = select(is_tiny, exponent - 60, exponent) - self.emax
-        exponent = select(peak.eq(math.inf), 127, clamp(exponent, -127, 127))
+        is_tiny = peak < 2.0**-BOOST
+        exponent = exponent_of(select(is_tiny, peak * 2.0**BOOST, peak))
+        exponent = select(is_tiny, exponent - BOOST, exponent) - self.emax
+        exponent = clamp(exponent, -E8M0_MAX_EXPONENT, E8M0_MAX_EXPONENT)
+        exponent = select(peak.eq(math.inf), E8M0_MAX_EXPONENT, exponent)
         scale = times_power_of_two(const(1, peak.dtype), exponent)
         return select(peak.eq(0), 1, select(peak.eq(peak), scale, peak))

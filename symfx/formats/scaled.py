@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from symfx.formats.base import Format, described
+from symfx.formats.base import Format, described, with_fields
 from symfx.formats.fixed import DynamicFixed, Fixed
 from symfx.formats.floats import Float
 from symfx.formats.scale_rules import FloatScale, PowerOfTwoScale, ScaleRule
@@ -19,7 +18,10 @@ from symfx.util.dtypes import Array
 
 
 class SharedScale(Format):
-    """A value is an `element`, which saturates, times a scale. A subclass says which, in `scales`."""
+    """The base of the formats whose values are an `element`, which saturates, times a shared scale.
+
+    A subclass says in `scales` how that scale is found, and which elements share it.
+    """
 
     element: Format
 
@@ -37,15 +39,17 @@ class SharedScale(Format):
 
     @property
     def bits(self) -> int:  # type: ignore[override]
+        """The width of an element. The scale is not counted."""
         return self.element.bits
 
     @property
     def rounding(self) -> str:  # type: ignore[override]
+        """The way in which an element is rounded."""
         return self.element.rounding
 
     @property
     def saturating(self) -> Format:
-        """The element, as it is used."""
+        """The element's format, changed so that it saturates if it is a `Float` or a `Fixed`."""
         if isinstance(self.element, Float):
             return dataclasses.replace(self.element, saturate=True)
         if isinstance(self.element, Fixed):
@@ -53,30 +57,37 @@ class SharedScale(Format):
         return self.element
 
     def unscaled(self, x: Scalar, noise: Scalar | None = None) -> Scalar:
+        """Round to an element a value that has been divided by its scale, in the scalar IR."""
         element = self.saturating
         if not isinstance(element, (Float, Fixed)):
             x = clamp(x, -element.largest, element.largest)
-        return element.formula(x, *(const(n, "int32") for n in element.runtime_params), noise=noise)
+        params = [const(n, "int32") for n in element.runtime_params]
+        return element.formula(x, *params, noise=noise)
 
     def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
-        return self.unscaled(x / params[0], noise) * params[0]
+        scale = params[0]
+        return self.unscaled(x / scale, noise) * scale
 
     def limit(self, dtype: str, *params: Scalar) -> Scalar:
-        """The scale puts the largest value at the element's limit, which is no overflow."""
+        """The limit is infinite: a scale puts the peak at the element's, which is no overflow."""
         return const(math.inf, dtype)
 
     def largest_for(self, *params: Array) -> Array:
+        scale = params[0].astype("float64")
         slack = 1 + 2.0**-22  # The scale is rounded, too.
-        return params[0].astype("float64") * self.element.largest * slack
+        largest: Array = scale * self.element.largest * slack
+        return largest
 
-    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Any]:
-        """The elements' codes. The scale broadcasts against them."""
-        nearest: Any = self.element
+    def encode(self, rounded: Array, *params: Array) -> tuple[Array, Array]:
+        """The codes of the elements, and a scale that broadcasts against them."""
+        scale = params[0]
+        # Dividing by the scale may not give an element exactly, so the nearest one is taken.
+        nearest = self.element
         if dataclasses.is_dataclass(nearest) and "rounding" in vars(nearest):
-            nearest = dataclasses.replace(nearest, rounding="even")  # type: ignore[type-var]
-        (elements,) = evaluate(Scaled(nearest).unscaled, np.asarray(rounded / params[0]))
+            nearest = with_fields(nearest, rounding="even")
+        (elements,) = evaluate(Scaled(nearest).unscaled, np.asarray(rounded / scale))
         codes, unit = self.element.encode(elements, *map(np.array, self.element.runtime_params))
-        return codes, params[0].astype("float64") * unit
+        return codes, scale.astype("float64") * unit
 
     def __str__(self) -> str:
         return described(self, "element")
@@ -100,13 +111,14 @@ class MX(SharedScale):
 
     @property
     def scales(self) -> tuple[ScaleRule, ...]:
+        """One power-of-two scale for each block."""
         emax = math.frexp(self.element.largest)[1] - 1
         return (PowerOfTwoScale(emax, per="block", block=self.block, axis=self.axis),)
 
 
 @dataclass(frozen=True)
 class Scaled(SharedScale):
-    """One scale for the tensor, or for each row: `max * 2**margin / element.largest`.
+    """Elements with one scale for the tensor or for each row: `max * 2**margin / element.largest`.
 
     With `history`, the maximum is that of so many earlier steps, and at first the current one.
     NaN and infinity pass, and do not count for the maximum.
@@ -125,6 +137,7 @@ class Scaled(SharedScale):
 
     @property
     def scales(self) -> tuple[ScaleRule, ...]:
+        """One float scale for the tensor, or for each row."""
         return (FloatScale(self.element.largest, self.margin, per=self.per, history=self.history),)
 
     def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
