@@ -1,4 +1,7 @@
-"""The built-in ops. Each family's file lists its own names. Programs use `symfx.tensor`."""
+"""The built-in ops, in one file for each family. Programs reach them through `symfx.tensor`.
+
+base.py explains how an op is described. Each file lists its own public names.
+"""
 
 # ruff: noqa: F403
 
@@ -6,6 +9,7 @@ from .accumulation import *
 from .axes import *
 from .base import *
 from .branching import *
+from .casts import *
 from .codes import *
 from .collectives import *
 from .conv_functions import *

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from symfx.formats import Accumulator, Float
-from symfx.graph import Apply
+from symfx.graph import Apply, Variable
 from symfx.ir.index import Index, Position, Reader, ravel, recurrence
 from symfx.ir.scalar import Scalar, const, select
 from symfx.util.dtypes import Array
@@ -27,7 +26,7 @@ __all__ = ["Accumulated", "OrderedDot"]
 class Accumulated(Primitive):
     """A product with a narrow accumulator. If that is stochastic, a last input has its two keys.
 
-    `symfx.passes.accumulators` replaces it, once the operands' grids are known.
+    `symfx.passes.accumulators` replaces it, once the operands' fixed-point types are known.
     """
 
     product: Contraction
@@ -37,10 +36,11 @@ class Accumulated(Primitive):
     def shape_inputs(self) -> tuple[int, ...]:
         return self.product.shape_inputs
 
-    def plain(self, *inputs: Any) -> Apply:
+    def plain(self, *inputs: Variable) -> Apply:
+        """Make the node of the same product without the accumulator, and so without the keys."""
         return self.product.make_node(*inputs[: 2 + len(self.shape_inputs)])
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         (y,) = self.plain(*inputs).outputs
         return self.node(inputs, y.dtype, y.type.shape)
 
@@ -49,17 +49,26 @@ class Accumulated(Primitive):
 
 
 def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
-    """`a + b`, with its last bit set if it is inexact, so that rounding it again rounds once."""
+    """Add two float64 numbers, and set the sum's last bit if it is inexact.
+
+    Rounding that to a narrower format then gives what rounding the exact sum would.
+    """
     total = a + b
-    part = total - a
-    error, word = (a - (total - part)) + (b - part), total.view("int64")
-    neighbour = select((error > 0).eq(total > 0), word + 1, word - 1)
-    return select((abs(error) > 0) & (word & 1).eq(0), neighbour, word).view(total.dtype)
+    # Knuth's TwoSum gives the rounding error exactly.
+    b_part = total - a
+    error = (a - (total - b_part)) + (b - b_part)
+    word = total.view("int64")
+    towards_exact = select((error > 0).eq(total > 0), word + 1, word - 1)
+    is_even = (word & 1).eq(0)
+    return select((abs(error) > 0) & is_even, towards_exact, word).view(total.dtype)
 
 
 @dataclass(frozen=True)
 class OrderedDot(Primitive):
-    """`Dot`, added up from zero in the order of `order`. The operands' dtype holds each term exactly."""
+    """A `Dot` whose sums start from zero and take their terms in `order`, through `accumulator`.
+
+    The operands' dtype holds each term exactly. A third input has the keys of stochastic rounding.
+    """
 
     accumulator: Accumulator | Float
     order: Terms
@@ -68,7 +77,7 @@ class OrderedDot(Primitive):
     def cost(self) -> int:
         return 40
 
-    def make_node(self, a: Any, b: Any, *keys: Any) -> Apply:
+    def make_node(self, a: Variable, b: Variable, *keys: Variable) -> Apply:
         return self.node([a, b, *keys], a.dtype, Dot().make_node(a, b).outputs[0].type.shape)
 
     def terms(self, node: Apply) -> int:
@@ -81,27 +90,31 @@ class OrderedDot(Primitive):
         return [rule for rule in Dot().axis_rules(node) if rule.output is not None]
 
     def _add(self, total: Scalar, term: Scalar, number: Scalar, *keys: Scalar) -> Scalar:
+        """Add one term to a sum. `number` identifies this addition, to draw its noise."""
         if isinstance(self.accumulator, Accumulator):
             return self.accumulator.confine(total + term)
         noise = dither(number, *keys).to(total.dtype) if keys else None
         return self.accumulator.formula(_sum_to_odd(total, term), noise=noise)
 
-    def compute(self, node: Apply, a: Array, b: Array, *keys: Array) -> Any:
-        (y,), words = node.outputs, [const(word, "uint32") for key in keys for word in key]
+    def compute(self, node: Apply, a: Array, b: Array, *keys: Array) -> Array:
+        (y,) = node.outputs
+        words = [const(word, "uint32") for key in keys for word in key]
         total = const(np.zeros(y.static_shape), y.dtype)
         first = np.arange(math.prod(y.static_shape)).reshape(y.static_shape) * self.terms(node)
-        for digits in np.ndindex(*self.order.loops):
-            k = self.order.index(list(map(Index, digits))).offset
+        for position in np.ndindex(*self.order.loops):
+            k = self.order.term_at([Index(i) for i in position]).offset
             term = const(a[..., :, k, None] * b[..., None, k, :], y.dtype)
-            total = self._add(total, term, const(first + k if keys else 0, "int64"), *words)
+            number = const(first + k if keys else 0, "int64")
+            total = self._add(total, term, number, *words)
         return total.evaluated()
 
     def element(self, node: Apply, at: Position, a: Reader, b: Reader, *keys: Reader) -> Scalar:
-        (*stack, row, column), (y,) = at, node.outputs
+        *stack, row, column = at
+        (y,) = node.outputs
         words = [key([Index(i)]) for key in keys for i in range(2)]
 
-        def step(total: Scalar, digits: Position) -> Scalar:
-            k = self.order.index(digits)
+        def step(total: Scalar, position: Position) -> Scalar:
+            k = self.order.term_at(position)
             number = ravel([*at, k], [*y.static_shape, self.terms(node)]).scalar()
             return self._add(total, a([*stack, row, k]) * b([*stack, k, column]), number, *words)
 

@@ -57,7 +57,7 @@ def broadcast_axes(inputs: Mapping[int, Variable], ndim: int, axis: int) -> dict
 
 
 def kept_axes(node: Apply, axes: Iterable[int], shape: int | None = None) -> Iterator[AxisRule]:
-    """The rules for axes that mean the same in the output and in all that it is computed from."""
+    """The rules for axes that have one number in the output and in the inputs that it reads."""
     sources = node.op.sources(node, 0)
     for axis in axes:
         yield AxisRule(dict.fromkeys(sources, axis), axis, shape)

@@ -1,53 +1,64 @@
-"""A choice of which only one side is computed."""
+"""Choosing between two tensors, of which only one is computed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from symfx.graph import Apply, Constant, Variable, as_variable
+from symfx.graph import Apply, Constant, TensorLike, Variable, as_variable
 
-from .base import Primitive
+from .base import Gradients, Primitive
+from .casts import operands_of
 from .creation import zeros_like
-from .elemwise import operands_of
 
 __all__ = ["IfElse", "ifelse"]
 
 
 @dataclass(frozen=True)
 class IfElse(Primitive):
-    """The condition counts as an extent: each of its values has a plan, with one branch in it."""
+    """Gives its second input if the first is not zero, and otherwise its third.
+
+    The condition counts as an extent: each of its values has a plan, with one branch in it.
+    """
 
     @property
     def shape_inputs(self) -> tuple[int, ...]:
         return (0,)
 
-    def make_node(self, condition: Any, yes: Any, no: Any) -> Apply:
+    def make_node(self, condition: Variable, yes: Variable, no: Variable) -> Apply:
         if (yes.dtype, yes.ndim) != (no.dtype, no.ndim):
             raise TypeError("the branches must have the same dtype and rank")
         shape = [a if a == b else None for a, b in zip(yes.type.shape, no.type.shape, strict=True)]
         return self.node([condition, yes, no], yes.dtype, shape)
 
-    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Gradients:
         condition, yes, no = inputs
         return [None, self(condition, g, zeros_like(yes)), self(condition, zeros_like(no), g)]
 
 
-def ifelse(condition: Any, then_branch: Any, else_branch: Any, name: str | None = None) -> Any:
-    """One of two tensors, or of two lists of them. Unlike in `switch`, their shapes may differ,
-    and the other one is not computed."""
+def ifelse(
+    condition: TensorLike, then_branch: TensorLike, else_branch: TensorLike, name: str | None = None
+) -> Any:
+    """Choose one of two tensors, or one of two lists of them, by a scalar condition.
+
+    Unlike in `switch`, their shapes may differ, and the other one is not computed.
+    """
     test = as_variable(condition)
     if test.ndim:
         raise TypeError(f"ifelse needs a scalar condition, not {test.type}; see T.switch")
-    many = isinstance(then_branch, (list, tuple))
-    sides = [list(x) if isinstance(x, (list, tuple)) else [x] for x in (then_branch, else_branch)]
-    if len(sides[0]) != len(sides[1]):
-        raise ValueError(f"ifelse has branches of {len(sides[0])} and {len(sides[1])} tensors")
-    pairs = [operands_of(*pair) for pair in zip(*sides, strict=True)]
+    thens, elses = _tensors_of(then_branch), _tensors_of(else_branch)
+    if len(thens) != len(elses):
+        raise ValueError(f"ifelse has branches of {len(thens)} and {len(elses)} tensors")
+    pairs = [operands_of(*pair) for pair in zip(thens, elses, strict=True)]
     if isinstance(test, Constant):
-        results = [pair[not test.data] for pair in pairs]
+        results = [yes if test.data else no for yes, no in pairs]
     else:
         test = test.astype("bool").astype("int64")
-        results = [IfElse()(test, *pair) for pair in pairs]
-    return type(then_branch)(results) if many else results[0]
+        results = [IfElse()(test, yes, no) for yes, no in pairs]
+    if isinstance(then_branch, (list, tuple)):
+        return type(then_branch)(results)
+    return results[0]
+
+
+def _tensors_of(branch: TensorLike) -> list[TensorLike]:
+    return list(branch) if isinstance(branch, (list, tuple)) else [branch]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from symfx.graph import Apply, Variable
+from symfx.graph import Apply, TensorLike, Variable
 from symfx.ir.elementary import times_power_of_two
 from symfx.ir.index import Position, Reader, Summing, product
 from symfx.ir.scalar import Scalar, from_half, select, to_half
@@ -21,10 +20,21 @@ __all__ = [
     "CodeDot", "Decode", "Encode", "JoinLimbs", "limb_products", "limbs",
 ]  # fmt: skip
 
+LIMB_BITS = 16
+"""A code that is too wide for an exact float64 product is split into limbs of this many bits."""
+
+LIMB_MASK = 2**LIMB_BITS - 1
+
+STICKY_BITS = 24
+"""The low bits that a sum too large for int64 gives up, before it is rounded to a narrow float."""
+
 
 @dataclass(frozen=True)
 class Encode(Pointwise):
-    """`x * 2**frac_bits`, which is a whole number, as int16, `HALF`, int64 or float64."""
+    """Gives the whole number `x * 2**frac_bits` as a code of int16, `HALF`, int64 or float64.
+
+    Integers cannot hold NaN or infinity, so these become `NO_CODE` in int16 and `POISON` in int64.
+    """
 
     dtype: str
 
@@ -49,7 +59,10 @@ class Encode(Pointwise):
 
 @dataclass(frozen=True)
 class Decode(Pointwise):
-    """`code * 2**-frac_bits`, rounded once. A `poisoned` code is a sum of int64 from `Encode`."""
+    """Gives the value `code * 2**-frac_bits`, rounded once to `dtype`.
+
+    If `poisoned`, the code is a sum of int64 from `Encode`, and gives NaN if it holds a `POISON`.
+    """
 
     dtype: str
     poisoned: bool = False
@@ -67,22 +80,29 @@ class Decode(Pointwise):
 
 
 def limbs(codes: Variable) -> list[Variable]:
-    """The high and the low 16 bits of float64 codes of up to 32."""
-    high = trunc(codes * 2.0**-16)
-    return [high, codes - high * 2.0**16]
+    """Split float64 codes of up to 32 bits into a high and a low limb."""
+    high = trunc(codes * 2.0**-LIMB_BITS)
+    return [high, codes - high * 2.0**LIMB_BITS]
 
 
 def limb_products(
     multiply: Callable[..., Variable], a: Sequence[Variable], b: Sequence[Variable]
 ) -> list[Variable]:
-    """The inputs of `JoinLimbs`. They are exact for up to 2**20 terms."""
-    (a1, a0), (b1, b0) = a, b
-    return [multiply(a1, b1), multiply(a1, b0) + multiply(a0, b1), multiply(a0, b0)]
+    """Multiply two pairs of limbs into the inputs of `JoinLimbs`, exactly for up to 2**20 terms."""
+    a_high, a_low = a
+    b_high, b_low = b
+    high = multiply(a_high, b_high)
+    middle = multiply(a_high, b_low) + multiply(a_low, b_high)
+    return [high, middle, multiply(a_low, b_low)]
 
 
 @dataclass(frozen=True)
 class JoinLimbs(Pointwise):
-    """`high * 2**32 + middle * 2**16 + low` of whole float64 numbers, rounded once to `dtype`."""
+    """Gives `high * 2**32 + middle * 2**16 + low` of whole float64 numbers, rounded once.
+
+    The sum may need more than 64 bits. So the carries are passed up in integers, which leaves an
+    upper part and 32 lower bits, and only the last step that joins those two rounds.
+    """
 
     dtype: str
 
@@ -94,32 +114,43 @@ class JoinLimbs(Pointwise):
         return [self.dtype]
 
     def formula(self, *parts: Scalar) -> Scalar:
+        is_number = parts[0].eq(parts[0])  # A NaN in either operand reaches all three parts.
         high, middle, low = (select(x.eq(x), x, 0).to("int64") for x in parts)
-        middle += low >> 16
-        high += middle >> 16
-        rest = (middle & 0xFFFF) << 16 | low & 0xFFFF
-        if self.dtype == "float64":
-            joined = high.to(self.dtype) * 2.0**32 + rest.to(self.dtype)
-            return select(parts[0].eq(parts[0]), joined, math.nan)
-        # What does not fit in 63 bits only has to show that it is not zero.
-        top = (high << 8 | rest >> 24 | (rest & 0xFFFFFF).ne(0).to("int64")).to(self.dtype)
-        whole = select(abs(high) < 2**31, (high << 32 | rest).to(self.dtype), top * 2.0**24)
-        return select(parts[0].eq(parts[0]), whole, math.nan)
+        middle += low >> LIMB_BITS
+        high += middle >> LIMB_BITS
+        rest = ((middle & LIMB_MASK) << LIMB_BITS) | (low & LIMB_MASK)
+        return select(is_number, self._rounded(high, rest), math.nan)
+
+    def _rounded(self, high: Scalar, rest: Scalar) -> Scalar:
+        """Round `high * 2**32 + rest` once to the dtype."""
+        rest_bits = 2 * LIMB_BITS
+        if self.dtype == "float64":  # It holds both parts exactly, so only their sum rounds.
+            return high.to(self.dtype) * 2.0**rest_bits + rest.to(self.dtype)
+        fits = abs(high) < 2 ** (63 - rest_bits)
+        whole = (high << rest_bits) | rest
+        # Otherwise the lowest bits only have to show whether they are zero, in one sticky bit.
+        sticky = (rest & (2**STICKY_BITS - 1)).ne(0).to("int64")
+        shortened = (high << (rest_bits - STICKY_BITS)) | (rest >> STICKY_BITS) | sticky
+        return select(fits, whole.to(self.dtype), shortened.to(self.dtype) * 2.0**STICKY_BITS)
 
 
 @dataclass(frozen=True)
 class CodeDot(Dot):
-    """The product of int16 or `HALF` codes, with sums of `dtype`."""
+    """Multiplies matrices of int16 or `HALF` codes, and adds in `dtype` as `how` says."""
 
     dtype: str
     how: Summing
 
-    def make_node(self, a: Any, b: Any) -> Apply:
-        return self.node([a, b], self.dtype, super().make_node(a, b).outputs[0].type.shape)
+    def make_node(self, a: TensorLike, b: TensorLike) -> Apply:
+        plain = super().make_node(a, b)
+        return self.node(plain.inputs, self.dtype, plain.outputs[0].type.shape)
 
-    def compute(self, node: Apply, a: Array, b: Array) -> Any:
-        a, b = ((x.view("float16") if x.dtype == HALF else x).astype("float64") for x in (a, b))
-        return a @ b
+    def compute(self, node: Apply, a: Array, b: Array) -> Array:
+        def widened(codes: Array) -> Array:
+            numbers = codes.view("float16") if codes.dtype == HALF else codes
+            return numbers.astype("float64")
+
+        return widened(a) @ widened(b)
 
     def element(self, node: Apply, at: Position, a: Reader, b: Reader) -> Scalar:
         *stack, row, column = at

@@ -1,12 +1,11 @@
-"""Where a tensor is divided among the ranks of an MPI job, and where their parts meet again."""
+"""The ops that divide a tensor among the ranks of an MPI job, and that join their parts again."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from symfx.graph import Apply
+from symfx.graph import Apply, Variable
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
@@ -20,14 +19,14 @@ __all__ = ["Divide", "Exchange"]
 
 @dataclass(frozen=True)
 class Divide(View):
-    """The tensor itself. Each rank works on one part of this axis."""
+    """Gives its input unchanged, and says that each rank works on one part of `axis`."""
 
     axis: int
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: Variable) -> Apply:
         return self.node([x], x.dtype, x.type.shape)
 
-    def compute(self, node: Apply, x: Array) -> Any:
+    def compute(self, node: Apply, x: Array) -> Array:
         return x
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
@@ -39,7 +38,7 @@ class Divide(View):
 
 @dataclass(frozen=True)
 class Exchange(Primitive):
-    """The "sum", "prod", "max" or "min" of all ranks' tensors; or to "gather" them into `rows`.
+    """Gives the "sum", "prod", "max" or "min" of all ranks' tensors, or "gather"s them into `rows`.
 
     It has no kernel: a plan is cut into stages at these nodes.
     """
@@ -47,11 +46,9 @@ class Exchange(Primitive):
     kind: str
     rows: int = 0
 
-    def make_node(self, x: Any) -> Apply:
-        gathers = self.kind == "gather"
-        return self.node(
-            [x], x.dtype, [self.rows, *x.static_shape[1:]] if gathers else x.static_shape
-        )
+    def make_node(self, x: Variable) -> Apply:
+        shape = (self.rows, *x.static_shape[1:]) if self.kind == "gather" else x.static_shape
+        return self.node([x], x.dtype, shape)
 
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,) if self.kind == "gather" else ()

@@ -14,71 +14,91 @@ from typing import Any
 
 import numpy as np
 
-from symfx.graph import Apply, Shape, Variable, as_variable, show_shape
+from symfx.graph import Apply, Shape, TensorLike, Variable, as_variable, show_shape
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
 from .axes import AxisRule
-from .base import common_extent
+from .base import ArrayOrVariable, Gradients, common_extent, known_shape
 from .products import Contraction, Dot, Multiply, Terms
-from .shapes import as_shape, known_extents
+from .shapes import ShapeLike, as_shape, known_extents
 from .views import Contiguous, reshape
 from .windows import Pad, Patches, Slide, flipped, taps
 
 __all__ = ["Conv", "ConvFilterGrad", "ConvInputGrad", "Geometry"]
 
+MANY_CHANNELS = 16
+"""From this many channels in a group, a cell of a window is a long enough run in memory."""
+
 
 @dataclass(frozen=True)
 class Geometry:
-    border: str | tuple[int, ...]  # "full", "half", or the zeros on each side of each axis
+    """The options of a convolution, which its two adjoints share."""
+
+    border: str | tuple[int, ...]
+    """Either "full", "half", or the number of zeros on each side of each axis."""
+
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+
     flip: bool
+    """Whether the filters are reversed, as in a true convolution and unlike in a correlation."""
 
     def slide(self, axis: int, size: int) -> Slide:
+        """How a filter of `size` cells slides along one axis of space."""
         bare = Slide(size, self.stride[axis], 0, self.dilation[axis])
         if isinstance(self.border, str):
             return bare._replace(pad=bare.reach - 1 if self.border == "full" else bare.reach // 2)
         return bare._replace(pad=self.border[axis])
 
     def slides(self, filters: Sequence[int]) -> list[Slide]:
+        """How filters of the given shape slide along each axis of space."""
         return [self.slide(axis, size) for axis, size in enumerate(filters[2:])]
 
     def output(self, images: Shape, filters: Shape) -> Shape:
-        """The result's shape, after checking the operands'."""
+        """Check the shapes of the images and the filters, and return that of the result."""
         rank = len(self.stride) + 2
         if (len(images), len(filters)) != (rank, rank):
             raise TypeError(f"images and filters must both have rank {rank}")
-        (batch, channels, *space), (count, depth, *window) = images, filters
+        batch, channels, *space = images
+        count, depth, *window = filters
         if count is not None and count % self.groups:
             raise ValueError(f"{count} filters do not divide into {self.groups} groups")
         if channels is not None and depth is not None and channels != depth * self.groups:
-            groups = f" in each of {self.groups} groups" * (self.groups > 1)
+            groups = f" in each of {self.groups} groups" if self.groups > 1 else ""
             raise ValueError(f"the images have {channels} channels, the filters {depth}{groups}")
-        counts = [
-            None if n is None or size is None else size and self.slide(axis, size).whole(n)
-            for axis, (n, size) in enumerate(zip(space, window, strict=True))
-        ]
-        if 0 in counts:
-            sizes = show_shape(tuple(window)), show_shape(tuple(space))
-            raise ValueError("a filter of size {} does not fit in an image of {}".format(*sizes))
-        return batch, count, *counts
+        extents: list[int | None] = []
+        for axis, (n, size) in enumerate(zip(space, window, strict=True)):
+            if n is None or size is None:
+                extents.append(None)
+            else:
+                extents.append(self.slide(axis, size).whole(n) if size else 0)
+        if 0 in extents:
+            raise ValueError(
+                f"a filter of size {show_shape(tuple(window))} does not fit "
+                f"in an image of {show_shape(tuple(space))}"
+            )
+        return batch, count, *extents
 
 
 def _channels_last(x: Variable) -> Variable:
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
-def _split(x: Any, axis: int, groups: int) -> Any:
-    """An array or a variable with one axis divided into groups."""
-    shape = x.static_shape if isinstance(x, Variable) else x.shape
-    return x.reshape((*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
+def _split(x: ArrayOrVariable, axis: int, groups: int) -> ArrayOrVariable:
+    """Divide one axis into two, of which the first counts the groups."""
+    shape: tuple[int, ...] = known_shape(x)
+    divided = (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+    return x.reshape(divided)
 
 
 @dataclass(frozen=True)
 class Convolving(Contraction):
-    """One of the three ways to contract two of (images, filters, result) into the other."""
+    """The base of a convolution and its adjoints.
+
+    Each contracts two of the images, the filters and the result into the third.
+    """
 
     geometry: Geometry
 
@@ -87,53 +107,63 @@ class Convolving(Contraction):
 
     def _taps(self, x: Array, w: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
         """For each cell of the filters, the views of the three arrays that it connects."""
-        groups, slides = self.geometry.groups, self.geometry.slides(w.shape)
+        groups = self.geometry.groups
+        slides = self.geometry.slides(w.shape)
         w = _split(flipped(w) if self.geometry.flip else w, 0, groups)
         for cell, windows, places in taps(slides, x.shape[2:], y.shape[2:]):
             yield _split(x, 1, groups)[places], w[cell], _split(y, 1, groups)[windows]
 
     def _operands(self, node: Apply, *arrays: Array) -> list[Array]:
-        """The first two arrays, and zeros for the output, all in its dtype."""
+        """The first two arrays, and zeros for the output, all in the output's dtype."""
         dtype = node.outputs[0].dtype
         a, b, *shape = arrays
+        # An adjoint is given its output's shape.
         extents: Any = shape[0] if shape else self.geometry.output(a.shape, b.shape)
         return [a.astype(dtype, copy=False), b.astype(dtype, copy=False), np.zeros(extents, dtype)]
 
     def _patches(
         self, x: Variable, pad: Pad, slides: Sequence[Slide]
     ) -> tuple[Variable, list[int]]:
-        """A matrix for each group, with a row for each window of the padded images; and the order
-        of the axes that its rows run through.
+        """Make a matrix for each group, with a row for each window of the padded images.
+
+        The second result lists the axes of `x` that the rows run through, outermost first.
 
         Where there is padding, the batch comes last, so that blocks of rows meet it together and
         products can skip it. That cuts a window's rows into cells, which needs many channels.
         """
-        x, space = _channels_last(x), range(1, x.ndim - 1)
-        padded, last = pad(x), x.ndim - 1
-        batch_last = (
-            padded.static_shape != x.static_shape
-            and x.static_shape[-1] >= 16 * self.geometry.groups
-        )
+        groups = self.geometry.groups
+        x = _channels_last(x)
+        channel_axis = x.ndim - 1
+        space = range(1, channel_axis)
+        padded = pad(x)
+        has_padding = padded.static_shape != x.static_shape
+        batch_last = has_padding and x.static_shape[-1] >= MANY_CHANNELS * groups
         order = [*space, 0] if batch_last else [0, *space]
-        stored = Contiguous()(padded.transpose(*order, last))
-        stored = stored.transpose(np.argsort([*order, last]))
-        patches = Patches(tuple(s._replace(pad=0) for s in slides))(stored)
-        patches = patches.transpose(*order, *range(last, patches.ndim))
+
+        stored = Contiguous()(padded.transpose(*order, channel_axis))
+        stored = stored.transpose(np.argsort([*order, channel_axis]))
+        patches = Patches(tuple(slide._replace(pad=0) for slide in slides))(stored)
+        patches = patches.transpose(*order, *range(len(order), patches.ndim))
+
         shape = patches.static_shape
-        rows, cells = math.prod(shape[:last]), math.prod(shape[last:-1])
-        groups, depth = self.geometry.groups, shape[-1] // self.geometry.groups
+        rows = math.prod(shape[: len(order)])
+        cells = math.prod(shape[len(order) : -1])
+        depth = shape[-1] // groups
         grouped = reshape(patches, [rows, cells, groups, depth]).transpose(2, 0, 1, 3)
-        return reshape(grouped, [groups, rows, cells * depth]), [a and a + 1 for a in order]
+        # The caller's images have their channels before the axes of space.
+        original_order = [0 if axis == 0 else axis + 1 for axis in order]
+        return reshape(grouped, [groups, rows, cells * depth]), original_order
 
     def _image_patches(self, x: Variable, filters: Sequence[int]) -> tuple[Variable, list[int]]:
+        """The `_patches` of images with the geometry's border, for filters of the given shape."""
         slides = self.geometry.slides(filters)
-        pads = zip(
-            [0, *(slide.pad for slide in slides), 0], _channels_last(x).static_shape, strict=True
-        )
-        return self._patches(x, Pad(tuple((pad, 1, n + 2 * pad) for pad, n in pads)), slides)
+        borders = [0, *(slide.pad for slide in slides), 0]
+        pairs = zip(borders, _channels_last(x).static_shape, strict=True)
+        pad = Pad(tuple((border, 1, n + 2 * border) for border, n in pairs))
+        return self._patches(x, pad, slides)
 
     @staticmethod
-    def _apply(
+    def _apply_filters(
         multiply: Multiply,
         patches: Variable,
         order: list[int],
@@ -141,33 +171,43 @@ class Convolving(Contraction):
         flip: bool,
         shape: Sequence[int],
     ) -> Variable:
-        """Images of `shape`, from filters that are `(groups, outputs, inputs, *window)` and have
-        been flipped if `flip`."""
+        """Multiply the results of `_patches` by filters, and make images of `shape` of the product.
+
+        The filters are `(groups, outputs, inputs, *window)`, and have been flipped if `flip`.
+        """
+        groups, _, depth = patches.static_shape
+        outputs = filters.static_shape[1]
         matrices = Contiguous()(filters.transpose(0, *range(3, filters.ndim), 2, 1))
-        (groups, _, terms), cells = patches.static_shape, tuple(range(filters.ndim - 3))
-        product = multiply(
-            patches,
-            reshape(matrices, [groups, terms, filters.static_shape[1]]),
-            Terms(matrices.static_shape[1:-1], (len(cells), *cells), cells if flip else ()),
+        # In memory the channels come last. A narrow accumulator takes the terms channel by channel,
+        # and a channel's cells in the order that they had before any flip.
+        window_axes = tuple(range(filters.ndim - 3))
+        channel_axis = len(window_axes)
+        terms = Terms(
+            shape=matrices.static_shape[1:-1],
+            axes=(channel_axis, *window_axes),
+            descending=window_axes if flip else (),
         )
+        product = multiply(patches, reshape(matrices, [groups, depth, outputs]), terms)
         pixels = reshape(product.transpose(1, 0, 2), [shape[axis] for axis in (*order, 1)])
         return pixels.transpose(np.argsort([*order, 1]))
 
 
 @dataclass(frozen=True)
 class Conv(Convolving):
-    def make_node(self, x: Any, w: Any) -> Apply:
+    """Convolves images with filters."""
+
+    def make_node(self, x: TensorLike, w: TensorLike) -> Apply:
         x, w = as_variable(x), as_variable(w)
         shape = self.geometry.output(x.type.shape, w.type.shape)
         return self.node([x, w], dtypes.promote([x.dtype, w.dtype]), shape)
 
-    def compute(self, node: Apply, *arrays: Array) -> Any:
+    def compute(self, node: Apply, *arrays: Array) -> Array:
         x, w, y = self._operands(node, *arrays)
         for image, cell, result in self._taps(x, w, y):
             result += np.einsum("bgc...,gfc->bgf...", image, cell, optimize=True)
         return y
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, w: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, w: Variable) -> Gradients:
         return [
             ConvInputGrad(self.geometry)(g, w, x.shape),
             ConvFilterGrad(self.geometry)(x, g, w.shape),
@@ -180,28 +220,30 @@ class Conv(Convolving):
         return tuple(range(1, ndim))
 
     def groups(self, operand: int) -> int:
-        return 1 if operand else self.geometry.groups
+        return self.geometry.groups if operand == 0 else 1
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
-        (x, w), (y,) = node.inputs, node.outputs
-        filters = _split(flipped(w) if self.geometry.flip else w, 0, self.geometry.groups)
-        patches = self._image_patches(x, w.static_shape)
-        return self._apply(multiply, *patches, filters, self.geometry.flip, y.static_shape)
+        x, w = node.inputs
+        shape = node.outputs[0].static_shape
+        flip = self.geometry.flip
+        filters = _split(flipped(w) if flip else w, 0, self.geometry.groups)
+        patches, order = self._image_patches(x, w.static_shape)
+        return self._apply_filters(multiply, patches, order, filters, flip, shape)
 
 
 @dataclass(frozen=True)
 class ConvAdjoint(Convolving):
-    """Its third input is its output's shape, which a stride would hide."""
+    """The base of the two adjoints. The third input is the output's shape, which a stride hides."""
 
     @property
     def shape_inputs(self) -> tuple[int, ...]:
         return (2,)
 
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
-        """The shapes of the images, the filters and the convolution's result."""
+        """Put this op's shapes in the order of the convolution's: images, filters and result."""
         raise NotImplementedError
 
-    def make_node(self, a: Any, b: Any, shape: Any) -> Apply:
+    def make_node(self, a: TensorLike, b: TensorLike, shape: ShapeLike) -> Apply:
         a, b, shape = as_variable(a), as_variable(b), as_shape(shape)
         images, filters, result = self.roles(a.type.shape, b.type.shape, known_extents(shape))
         expected = self.geometry.output(images, filters)
@@ -216,18 +258,18 @@ class ConvAdjoint(Convolving):
 
 @dataclass(frozen=True)
 class ConvInputGrad(ConvAdjoint):
-    """The transposed convolution, of a result's gradient and the filters."""
+    """Gives the images' gradient, by transposed convolution of the result's with the filters."""
 
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
         return output, b, a
 
-    def compute(self, node: Apply, *arrays: Array) -> Any:
+    def compute(self, node: Apply, *arrays: Array) -> Array:
         g, w, x = self._operands(node, *arrays)
         for image, cell, result in self._taps(x, w, g):
             image += np.einsum("bgf...,gfc->bgc...", result, cell, optimize=True)
         return x
 
-    def pullback(self, h: Variable, x: Variable, *inputs: Variable) -> Sequence[Any]:
+    def pullback(self, h: Variable, x: Variable, *inputs: Variable) -> Gradients:
         g, w, _ = inputs
         return [Conv(self.geometry)(h, w), ConvFilterGrad(self.geometry)(h, g, w.shape)]
 
@@ -241,34 +283,37 @@ class ConvInputGrad(ConvAdjoint):
         return self.geometry.groups
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
-        (g, w, _), shape = node.inputs, node.outputs[0].static_shape
+        """Spread the gradient out by the stride, and convolve it with the filters reversed."""
+        g, w, _ = node.inputs
+        shape = node.outputs[0].static_shape
         slides = self.geometry.slides(w.static_shape)
         places = [
-            (s.reach - 1 - s.pad, s.stride, n + s.reach - 1)
-            for s, n in zip(slides, shape[2:], strict=True)
+            (slide.reach - 1 - slide.pad, slide.stride, n + slide.reach - 1)
+            for slide, n in zip(slides, shape[2:], strict=True)
         ]
         spread = Pad(((0, 1, shape[0]), *places, (0, 1, w.static_shape[0])))
-        patches = self._patches(g, spread, [s._replace(stride=1) for s in slides])
-        filters = _split(w if self.geometry.flip else flipped(w), 0, self.geometry.groups)
+        patches, order = self._patches(g, spread, [slide._replace(stride=1) for slide in slides])
+        flip = not self.geometry.flip
+        filters = _split(flipped(w) if flip else w, 0, self.geometry.groups)
         filters = filters.transpose(0, 2, 1, *range(3, filters.ndim))
-        return self._apply(multiply, *patches, filters, not self.geometry.flip, shape)
+        return self._apply_filters(multiply, patches, order, filters, flip, shape)
 
 
 @dataclass(frozen=True)
 class ConvFilterGrad(ConvAdjoint):
-    """The filters' gradient, of the images and a result's gradient."""
+    """Gives the filters' gradient, from the images and the result's gradient."""
 
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
         return a, output, b
 
-    def compute(self, node: Apply, *arrays: Array) -> Any:
+    def compute(self, node: Apply, *arrays: Array) -> Array:
         x, g, w = self._operands(node, *arrays)
         space = "xyz"[: x.ndim - 2]
         for image, cell, result in self._taps(x, w, g):
             cell += np.einsum(f"bgf{space},bgc{space}->gfc", result, image, optimize=True)
         return w
 
-    def pullback(self, h: Variable, w: Variable, *inputs: Variable) -> Sequence[Any]:
+    def pullback(self, h: Variable, w: Variable, *inputs: Variable) -> Gradients:
         x, g, _ = inputs
         return [ConvInputGrad(self.geometry)(g, h, x.shape), Conv(self.geometry)(x, h)]
 
@@ -279,15 +324,18 @@ class ConvFilterGrad(ConvAdjoint):
         return 0, *range(2, ndim)
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
-        (x, g, _), shape = node.inputs, node.outputs[0].static_shape
-        (patches, order), groups = self._image_patches(x, shape), self.geometry.groups
-        pixels = reshape(
-            g.transpose(*order, 1), [patches.static_shape[1], groups, shape[0] // groups]
-        )
+        x, g, _ = node.inputs
+        shape = node.outputs[0].static_shape
+        count, depth, *window = shape
+        groups = self.geometry.groups
+        patches, order = self._image_patches(x, shape)
+        pixels = reshape(g.transpose(*order, 1), [patches.static_shape[1], groups, count // groups])
+        # A narrow accumulator takes the terms image by image, whatever their order in memory.
         terms = Terms(
-            tuple(g.static_shape[a] for a in order), tuple(map(order.index, sorted(order)))
+            shape=tuple(g.static_shape[axis] for axis in order),
+            axes=tuple(order.index(axis) for axis in sorted(order)),
         )
         product = multiply(patches.transpose(0, 2, 1), pixels.transpose(1, 0, 2), terms)
-        cells = reshape(product, [groups, *shape[2:], shape[1], shape[0] // groups])
-        w = reshape(cells.transpose(0, -1, -2, *range(1, len(shape) - 1)), shape)
+        cells = reshape(product, [groups, *window, depth, count // groups])
+        w = reshape(cells.transpose(0, -1, -2, *range(1, len(window) + 1)), shape)
         return flipped(w) if self.geometry.flip else w

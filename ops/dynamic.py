@@ -1,4 +1,4 @@
-"""Which of a node's extents depend on values, and so are not known along with the shapes."""
+"""Finding the extents that depend on values, and not only on the arguments' shapes."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from .shapes import Pack, ShapeOf
 __all__ = ["dynamic_extents", "is_irregular"]
 
 
-def _is_static(x: Variable) -> bool:
+def _is_static(value: Variable) -> bool:
     """Whether a value is known as soon as shapes are."""
-    pending, seen = [x], set()
+    pending = [value]
+    seen = set()
     while pending:
         x = pending.pop()
         op = producer(x)
@@ -31,18 +32,24 @@ def dynamic_extents(node: Apply) -> list[Variable]:
     """The integers on which a node's shapes depend, and that its inputs' shapes do not tell."""
     if not isinstance(node.op, Primitive):
         return []
-    shapes = [node.inputs[i] for i in node.op.shape_inputs]
-    items = [n for x in shapes for n in (operands(x) if producer(x) == Pack() else [x])]
-    return [n for n in items if isinstance(node.op, IfElse) or not _is_static(n)]
+    extents = []
+    for position in node.op.shape_inputs:
+        shape = node.inputs[position]
+        extents += operands(shape) if producer(shape) == Pack() else [shape]
+    if isinstance(node.op, IfElse):  # A branch is chosen before any shape is worked out.
+        return extents
+    return [n for n in extents if not _is_static(n)]
 
 
 def is_irregular(loop: Loop) -> bool:
-    """Whether a shape in the body may differ between steps."""
+    """Whether a shape in a loop's body may differ between steps."""
     for node in toposort(loop.results):
-        if loop.step in node.outputs[0].loops and (
-            not isinstance(node.op, Primitive)
-            or (isinstance(node.op, Scan) and node.op.stops)
-            or any(loop.step in n.loops for n in dynamic_extents(node))
-        ):
+        if loop.step not in node.outputs[0].loops:
+            continue
+        if not isinstance(node.op, Primitive):
+            return True
+        if isinstance(node.op, Scan) and node.op.stops:
+            return True
+        if any(loop.step in n.loops for n in dynamic_extents(node)):
             return True
     return False

@@ -1,6 +1,6 @@
 """Elementwise arithmetic, with NumPy's broadcasting.
 
-An op is one line: its NumPy function, its scalar formula, and its derivative.
+Each op is a row of the table below: its NumPy function, its scalar formula and its derivative.
 """
 
 from __future__ import annotations
@@ -14,16 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
+from symfx.graph import Apply, Constant, TensorLike, Variable, as_variable, operands, producer
 from symfx.ir import elementary, scalar
 from symfx.ir.scalar import Scalar, select
 from symfx.util import dtypes
 from symfx.util.dtypes import FLOATS, Array
 from symfx.util.settings import config
 
-from .base import Pointwise
+from .base import Gradients, Pointwise
+from .casts import Cast, cast, operands_of
 from .views import sum_to
 
+# Programs and pickles also look for the names of casts.py here.
 __all__ = [
     "Cast", "Elemwise", "abs_", "add", "add_all", "and_", "cast", "ceil", "clip", "cos", "eq",
     "exp", "expm1", "floor", "gate", "ge", "gt", "int_div", "inv", "invert", "isinf", "isnan", "le",
@@ -33,39 +35,41 @@ __all__ = [
 ]  # fmt: skip
 
 
-def operands_of(*values: Any) -> list[Variable]:
-    """The values as variables. Python numbers take the dtype of the tensors beside them."""
-    given = [value if dtypes.is_weak(value) else as_variable(value) for value in values]
-    strong = [x.dtype for x in given if isinstance(x, Variable)]
-    beside = dtypes.promote(strong) if strong else None
-    with np.errstate(over="ignore"):
-        return [
-            x if isinstance(x, Variable) else Constant(np.array(x, dtypes.literal_dtype(x, beside)))
-            for x in given
-        ]
+Derivative = Callable[..., Variable | Gradients]
+"""Takes `(g, y, *inputs)`, and gives the gradient of the one input, or a tuple of them."""
 
 
 @dataclass(frozen=True)
 class Elemwise(Pointwise):
-    """`derivative(g, y, *inputs)` gives the gradient of the one input, or a tuple of them.
+    """An elementwise function that is known by its `name`.
 
-    `kind` says which dtype the operands are converted to, and which the result has:
-    "any" and "number" promote (the second refuses booleans), "bits" refuses floats, "float" and
-    "ratio" turn integers into floats, "test" gives booleans, and "choice" has a condition first.
+    `numpy` computes it on arrays, and `lower` in the scalar IR, in about `operations` steps.
+    Without a `derivative`, its gradient is zero. `doc` becomes the instance's docstring.
+
+    `kind` says to which dtype the operands are converted, and the result usually has that too.
+
+    - "any" promotes them to a common dtype.
+    - "number" does too, but refuses booleans; "bits" refuses floats.
+    - "float" turns integers into floats by their width, and "ratio" turns them into floatX.
+    - "test" promotes as NumPy does, and gives booleans.
+    - "choice" takes a condition first, and promotes the others.
     """
 
     name: str
-    numpy: Callable[..., Any] = field(compare=False, repr=False)
+    numpy: Callable[..., Array] = field(compare=False, repr=False)
     lower: Callable[..., Scalar] = field(compare=False, repr=False)
-    derivative: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    derivative: Derivative | None = field(default=None, compare=False, repr=False)
     kind: str = field(default="number", compare=False, repr=False)
     arity: int = field(default=1, compare=False, repr=False)
     operations: int = field(default=1, compare=False, repr=False)
+    doc: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "__doc__", self.doc)
         _BY_NAME[self.name] = self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[[str], Elemwise], tuple[str]]:
+        """Pickle the op by its name, since its functions may be lambdas."""
         return _named, (self.name,)
 
     @property
@@ -73,43 +77,49 @@ class Elemwise(Pointwise):
         return self.operations
 
     def working(self, *inputs: str) -> list[str]:
-        """The dtype in which each operand is used."""
+        """The dtype to which each operand is converted, given their own dtypes."""
         if self.kind == "choice":
-            return ["bool", *[dtypes.promote(inputs[1:])] * (len(inputs) - 1)]
+            values = inputs[1:]
+            return ["bool"] + [dtypes.promote(values)] * len(values)
         dtype = np.result_type(*inputs).name if self.kind == "test" else dtypes.promote(inputs)
-        if self.kind == "ratio" and dtype not in FLOATS:
+        is_float = dtype in FLOATS
+        if self.kind == "ratio" and not is_float:
             dtype = config.floatX
-        elif self.kind == "float" and dtype not in FLOATS:
+        elif self.kind == "float" and not is_float:
             dtype = "float32" if np.dtype(dtype).itemsize <= 2 else "float64"
-        elif (self.kind, dtype) == ("number", "bool") or (self.kind == "bits" and dtype in FLOATS):
+        elif (self.kind == "number" and dtype == "bool") or (self.kind == "bits" and is_float):
             raise TypeError(f"{self} is not defined for {dtype}")
         return [dtype] * len(inputs)
 
     def dtypes(self, *inputs: str) -> Sequence[str]:
         return ["bool" if self.kind == "test" else self.working(*inputs)[-1]]
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: TensorLike) -> Apply:
         if len(inputs) != self.arity:
             raise TypeError(f"{self} takes {self.arity} inputs, not {len(inputs)}")
-        lead = int(self.kind == "choice")
-        variables = [*map(as_variable, inputs[:lead]), *operands_of(*inputs[lead:])]
+        if self.kind == "choice":
+            variables = [as_variable(inputs[0]), *operands_of(*inputs[1:])]
+        else:
+            variables = operands_of(*inputs)
         if self.kind == "ratio" and not any(x.dtype in FLOATS for x in variables):
-            variables[0] = cast(variables[0], None)  # now, since floatX may change
+            # The cast is made now, since floatX may change before the graph is compiled.
+            variables[0] = cast(variables[0], config.floatX)
         return super().make_node(*variables)
 
-    def compute(self, node: Apply, *arrays: Array) -> Any:
+    def compute(self, node: Apply, *arrays: Array) -> Array:
         working = self.working(*(x.dtype for x in node.inputs))
-        return self.numpy(*(a.astype(d, copy=False) for a, d in zip(arrays, working, strict=True)))
+        pairs = zip(arrays, working, strict=True)
+        return self.numpy(*(array.astype(dtype, copy=False) for array, dtype in pairs))
 
     def formula(self, *inputs: Scalar) -> Scalar:
         working = self.working(*(x.dtype for x in inputs))
         return self.lower(*(x.to(dtype) for x, dtype in zip(inputs, working, strict=True)))
 
-    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Gradients:
         if self.derivative is None:
             return []
         grads = self.derivative(g, y, *inputs)
-        if self.arity == 1:
+        if isinstance(grads, Variable):
             return [grads]
         return [
             grad if grad is None or _sets_the_shape(x, inputs) else sum_to(grad, x.shape)
@@ -124,8 +134,11 @@ class Elemwise(Pointwise):
         return None
 
     def picks_from(self, node: Apply) -> Sequence[int]:
-        picks = self.kind == "choice" or self in (neg, abs_, rectify, maximum, minimum, clip)
-        return range(self.kind == "choice", self.arity) if picks else ()
+        if self.kind == "choice":
+            return range(1, self.arity)
+        if self in (neg, abs_, rectify, maximum, minimum, clip):
+            return range(self.arity)
+        return ()
 
     def __str__(self) -> str:
         return self.name
@@ -139,101 +152,121 @@ def _named(name: str) -> Elemwise:
 
 
 def _sets_the_shape(x: Variable, inputs: Sequence[Variable]) -> bool:
+    """Whether the result is known to have the shape of `x`, so that its gradient needs no sum."""
     return all(
         other is x or (other.ndim <= x.ndim and all(other.broadcastable)) for other in inputs
     )
-
-
-@dataclass(frozen=True)
-class Cast(Pointwise):
-    dtype: str
-
-    def dtypes(self, *inputs: str) -> Sequence[str]:
-        return [self.dtype]
-
-    def compute(self, node: Apply, *arrays: Array) -> Any:
-        return arrays[0].astype(self.dtype)
-
-    def picks_from(self, node: Apply) -> Sequence[int]:
-        return (0,)
-
-    def formula(self, x: Scalar) -> Scalar:
-        return x.to(self.dtype)
-
-    def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
-        return [g]
-
-    def __str__(self) -> str:
-        return f"Cast{{{self.dtype}}}"
-
-
-def cast(x: Any, dtype: Any) -> Variable:
-    """Convert as NumPy's `astype` does: floats truncate towards zero."""
-    dtype = dtypes.checked(dtype)
-    if dtypes.is_weak(x):
-        return Constant(np.array(x).astype(dtype))
-    x = as_variable(x)
-    return x if x.dtype == dtype else Cast(dtype)(x)
 
 
 def _primitive(name: str) -> Callable[..., Scalar]:
     return functools.partial(scalar.apply, name)
 
 
-def _real(name: str, derivative: Callable[..., Any]) -> Elemwise:
-    """A function that NumPy and the scalar IR both know by this name."""
+def _real(name: str, derivative: Derivative, *, doc: str) -> Elemwise:
+    """A function that NumPy and the scalar IR both know by this name.
+
+    Where `ir.elementary` has a formula of its own, that is used in place of the math library's.
+    """
     lower = getattr(elementary, name, _primitive(name))
-    return Elemwise(name, getattr(np, name), lower, derivative, "float", operations=20)
+    numpy = getattr(np, name)
+    return Elemwise(name, numpy, lower, derivative, kind="float", operations=20, doc=doc)
 
 
-def _rounding(name: str, numpy: Callable[[Array], Any], lower: Callable[..., Scalar]) -> Elemwise:
+def _rounding(
+    name: str, numpy: Callable[[Array], Array], lower: Callable[..., Scalar], *, doc: str = ""
+) -> Elemwise:
+    """A function that rounds floats to whole numbers, and leaves other dtypes as they are."""
     return Elemwise(
         name,
         lambda x: numpy(x) if x.dtype.kind == "f" else x,
         lambda x: lower(x) if x.is_float else x,
         kind="any",
+        doc=doc,
     )
 
 
-def _operator(name: str, lower: Callable[..., Scalar], kind: str) -> Elemwise:
-    return Elemwise(name, getattr(operator, name.replace("neq", "ne")), lower, None, kind, 2)
+def _operator(name: str, function: Callable[..., Any], *, kind: str, doc: str) -> Elemwise:
+    """A binary operator of Python that means the same for arrays and in the scalar IR."""
+    return Elemwise(name, function, function, kind=kind, arity=2, doc=doc)
 
 
-def _power(a: Array, b: Array) -> Any:
+def _power(a: Array, b: Array) -> Array:
+    """`a ** b`. NumPy refuses negative powers of integers, and here they truncate towards zero."""
     if a.dtype.kind != "i":
         return a**b
-    return np.where(b < 0, np.where(abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
+    truncated = np.where(abs(a) == 1, a ** (b & 1), 0)
+    return np.where(b < 0, truncated, a ** np.maximum(b, 0))
 
 
-def _power_derivative(g: Variable, y: Variable, a: Variable, b: Variable) -> Any:
+def _power_derivative(g: Variable, y: Variable, a: Variable, b: Variable) -> Gradients:
     a, b = cast(a, y.dtype), cast(b, y.dtype)
-    lower = a if isinstance(b, Constant) and (b.data == 2).all() else a ** switch(b, b - 1, 0)
-    return g * b * lower, g * y * log(switch(a, a, 1))
+    is_square = isinstance(b, Constant) and (b.data == 2).all()
+    # The two switches keep a zero exponent or base from giving 0 * inf.
+    one_power_less = a if is_square else a ** switch(b, b - 1, 0)
+    return g * b * one_power_less, g * y * log(switch(a, a, 1))
 
 
-def _clip_derivative(g: Variable, y: Variable, x: Variable, low: Variable, high: Variable) -> Any:
+def _clip_derivative(
+    g: Variable, y: Variable, x: Variable, low: Variable, high: Variable
+) -> Gradients:
     return gate((x >= low) & (x <= high), g), gate(x < low, g), gate((x >= low) & (x > high), g)
 
 
 def _sign(x: Scalar) -> Scalar:
-    return select(x > 0, 1, select(x < 0, -scalar.const(1, x.dtype), select(x.eq(0), 0, x)))
+    zero_or_nan = select(x.eq(0), 0, x)
+    return select(x > 0, 1, select(x < 0, -scalar.const(1, x.dtype), zero_or_nan))
 
 
-def _round_away(x: Array) -> Any:
+def _round_away(x: Array) -> Array:
     whole = np.trunc(x)
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-add: Elemwise = Elemwise("add", np.add, operator.add, lambda g, y, a, b: (g, g), "any", 2)
-sub: Elemwise = Elemwise("sub", np.subtract, operator.sub, lambda g, y, a, b: (g, -g), arity=2)
+# In a derivative, `g` is the gradient of the result `y`. The annotations let mypy check the rows
+# that refer to later ones.
+
+add: Elemwise = Elemwise(
+    "add",
+    np.add,
+    operator.add,
+    lambda g, y, a, b: (g, g),
+    kind="any",
+    arity=2,
+    doc="The sum `a + b`.",
+)
+sub: Elemwise = Elemwise(
+    "sub",
+    np.subtract,
+    operator.sub,
+    lambda g, y, a, b: (g, -g),
+    arity=2,
+    doc="The difference `a - b`.",
+)
 mul: Elemwise = Elemwise(
-    "mul", np.multiply, operator.mul, lambda g, y, a, b: (g * b, g * a), "any", 2
+    "mul",
+    np.multiply,
+    operator.mul,
+    lambda g, y, a, b: (g * b, g * a),
+    kind="any",
+    arity=2,
+    doc="The product `a * b`.",
 )
 true_div: Elemwise = Elemwise(
-    "true_div", np.divide, operator.truediv, lambda g, y, a, b: (g / b, -g * y / b), "ratio", 2
+    "true_div",
+    np.divide,
+    operator.truediv,
+    lambda g, y, a, b: (g / b, -g * y / b),
+    kind="ratio",
+    arity=2,
+    doc="The quotient `a / b`, which is floatX for two integers.",
 )
 int_div: Elemwise = Elemwise(
-    "int_div", np.floor_divide, lambda a, b: elementary.divide_floor(a, b)[0], arity=2, operations=8
+    "int_div",
+    np.floor_divide,
+    lambda a, b: elementary.divide_floor(a, b)[0],
+    arity=2,
+    operations=8,
+    doc="The quotient `a // b`, rounded down; an integer divided by 0 gives 0.",
 )
 mod: Elemwise = Elemwise(
     "mod",
@@ -242,71 +275,140 @@ mod: Elemwise = Elemwise(
     lambda g, y, a, b: (g, -g * (a // b)),
     arity=2,
     operations=8,
+    doc="The remainder `a % b`, which has the sign of `b`.",
 )
-pow: Elemwise = Elemwise("pow", _power, elementary.power, _power_derivative, arity=2, operations=8)
-neg: Elemwise = Elemwise("neg", np.negative, operator.neg, lambda g, y, x: -g)
-abs_: Elemwise = Elemwise("abs", np.abs, operator.abs, lambda g, y, x: g * sgn(x))
-sgn: Elemwise = Elemwise("sgn", np.sign, _sign, operations=6)
-sqr = Elemwise("sqr", lambda x: x * x, lambda x: x * x, lambda g, y, x: g * x * 2, "any")
+pow: Elemwise = Elemwise(
+    "pow",
+    _power,
+    elementary.power,
+    _power_derivative,
+    arity=2,
+    operations=8,
+    doc="The power `a ** b`; for integers, a negative power is truncated towards zero.",
+)
+neg: Elemwise = Elemwise(
+    "neg", np.negative, operator.neg, lambda g, y, x: -g, doc="The negation `-x`."
+)
+abs_: Elemwise = Elemwise(
+    "abs", np.abs, operator.abs, lambda g, y, x: g * sgn(x), doc="The absolute value."
+)
+sgn: Elemwise = Elemwise(
+    "sgn", np.sign, _sign, operations=6, doc="The sign: -1, 0 or 1, and NaN for NaN."
+)
+sqr: Elemwise = Elemwise(
+    "sqr",
+    lambda x: x * x,
+    lambda x: x * x,
+    lambda g, y, x: g * x * 2,
+    kind="any",
+    doc="The square `x * x`.",
+)
 inv: Elemwise = Elemwise(
-    "inv", lambda x: 1 / x, lambda x: 1 / x, lambda g, y, x: -g * y * y, "ratio"
+    "inv",
+    lambda x: 1 / x,
+    lambda x: 1 / x,
+    lambda g, y, x: -g * y * y,
+    kind="ratio",
+    doc="The reciprocal `1 / x`, which is floatX for an integer.",
 )
-sqrt: Elemwise = Elemwise("sqrt", np.sqrt, _primitive("sqrt"), lambda g, y, x: g / (2 * y), "float")
+sqrt: Elemwise = Elemwise(
+    "sqrt",
+    np.sqrt,
+    _primitive("sqrt"),
+    lambda g, y, x: g / (2 * y),
+    kind="float",
+    doc="The square root, which is NaN below 0.",
+)
 
-exp: Elemwise = _real("exp", lambda g, y, x: g * y)
-expm1 = _real("expm1", lambda g, y, x: g * exp(x))
-log: Elemwise = _real("log", lambda g, y, x: g / x)
-log1p = _real("log1p", lambda g, y, x: g / (1 + x))
-log2 = _real("log2", lambda g, y, x: g / (x * math.log(2)))
-log10 = _real("log10", lambda g, y, x: g / (x * math.log(10)))
-sin: Elemwise = _real("sin", lambda g, y, x: g * cos(x))
-cos: Elemwise = _real("cos", lambda g, y, x: -g * sin(x))
-tan = _real("tan", lambda g, y, x: g * (1 + y * y))
-tanh = _real("tanh", lambda g, y, x: g * (1 - y * y))
+exp: Elemwise = _real("exp", lambda g, y, x: g * y, doc="The exponential function.")
+expm1: Elemwise = _real(
+    "expm1", lambda g, y, x: g * exp(x), doc="`exp(x) - 1`, accurate also near 0."
+)
+log: Elemwise = _real(
+    "log", lambda g, y, x: g / x, doc="The natural logarithm: -inf at 0, and NaN below."
+)
+log1p: Elemwise = _real(
+    "log1p", lambda g, y, x: g / (1 + x), doc="`log(1 + x)`, accurate also near 0."
+)
+log2: Elemwise = _real(
+    "log2", lambda g, y, x: g / (x * math.log(2)), doc="The logarithm to base 2."
+)
+log10: Elemwise = _real(
+    "log10", lambda g, y, x: g / (x * math.log(10)), doc="The logarithm to base 10."
+)
+sin: Elemwise = _real("sin", lambda g, y, x: g * cos(x), doc="The sine of an angle in radians.")
+cos: Elemwise = _real("cos", lambda g, y, x: -g * sin(x), doc="The cosine of an angle in radians.")
+tan: Elemwise = _real(
+    "tan", lambda g, y, x: g * (1 + y * y), doc="The tangent of an angle in radians."
+)
+tanh: Elemwise = _real("tanh", lambda g, y, x: g * (1 - y * y), doc="The hyperbolic tangent.")
 sigmoid: Elemwise = Elemwise(
     "sigmoid",
     lambda x: np.where(x < 0, np.exp(x), 1) / (1 + np.exp(-abs(x))),
     elementary.sigmoid,
     lambda g, y, x: g * y * (1 - y),
-    "float",
+    kind="float",
     operations=24,
+    doc="The logistic function `1 / (1 + exp(-x))`.",
 )
-softplus = Elemwise(
+softplus: Elemwise = Elemwise(
     "softplus",
     lambda x: np.logaddexp(x, 0),
     elementary.softplus,
     lambda g, y, x: g * sigmoid(x),
-    "float",
+    kind="float",
     operations=24,
+    doc="`log(1 + exp(x))`, computed so that it does not overflow.",
 )
-rectify = Elemwise(  # Theano's gradient at 0 is one half
+rectify: Elemwise = Elemwise(
     "relu",
     lambda x: np.maximum(x, 0),
     lambda x: select(x < 0, 0, x),
     lambda g, y, x: g * ((sgn(x) + 1) / 2),
+    doc="`max(x, 0)`, whose gradient at 0 is one half, as in Theano.",
 )
 
-floor = _rounding("floor", np.floor, _primitive("floor"))
-ceil = _rounding("ceil", np.ceil, _primitive("ceil"))
-trunc = _rounding("trunc", np.trunc, _primitive("trunc"))
+floor: Elemwise = _rounding(
+    "floor", np.floor, _primitive("floor"), doc="Round down, keeping the dtype."
+)
+ceil: Elemwise = _rounding("ceil", np.ceil, _primitive("ceil"), doc="Round up, keeping the dtype.")
+trunc: Elemwise = _rounding(
+    "trunc", np.trunc, _primitive("trunc"), doc="Round towards 0, keeping the dtype."
+)
 _ROUND = {
     "half_to_even": _rounding("round_half_to_even", np.rint, _primitive("rint")),
     "half_away_from_zero": _rounding("round_half_away", _round_away, elementary.round_away),
 }
 
-lt: Elemwise = _operator("lt", operator.lt, "test")
-le: Elemwise = _operator("le", operator.le, "test")
-gt: Elemwise = _operator("gt", operator.gt, "test")
-ge: Elemwise = _operator("ge", operator.ge, "test")
-eq: Elemwise = _operator("eq", Scalar.eq, "test")
-neq: Elemwise = _operator("neq", Scalar.ne, "test")
-and_: Elemwise = _operator("and_", operator.and_, "bits")
-or_: Elemwise = _operator("or_", operator.or_, "bits")
-xor: Elemwise = _operator("xor", operator.xor, "bits")
-invert: Elemwise = Elemwise("invert", np.invert, operator.invert, kind="bits")
-isnan: Elemwise = Elemwise("isnan", np.isnan, lambda x: x.ne(x), kind="test")
+lt: Elemwise = _operator("lt", operator.lt, kind="test", doc="Whether `a < b`.")
+le: Elemwise = _operator("le", operator.le, kind="test", doc="Whether `a <= b`.")
+gt: Elemwise = _operator("gt", operator.gt, kind="test", doc="Whether `a > b`.")
+ge: Elemwise = _operator("ge", operator.ge, kind="test", doc="Whether `a >= b`.")
+eq: Elemwise = Elemwise(
+    "eq", operator.eq, Scalar.eq, kind="test", arity=2, doc="Whether `a` equals `b`."
+)
+neq: Elemwise = Elemwise(
+    "neq", operator.ne, Scalar.ne, kind="test", arity=2, doc="Whether `a` differs from `b`."
+)
+and_: Elemwise = _operator("and_", operator.and_, kind="bits", doc="The bitwise and, `a & b`.")
+or_: Elemwise = _operator("or_", operator.or_, kind="bits", doc="The bitwise or, `a | b`.")
+xor: Elemwise = _operator("xor", operator.xor, kind="bits", doc="The exclusive or, `a ^ b`.")
+invert: Elemwise = Elemwise(
+    "invert",
+    np.invert,
+    operator.invert,
+    kind="bits",
+    doc="The bitwise not, which for booleans is logical.",
+)
+isnan: Elemwise = Elemwise(
+    "isnan", np.isnan, lambda x: x.ne(x), kind="test", doc="Whether `x` is NaN."
+)
 isinf: Elemwise = Elemwise(
-    "isinf", np.isinf, lambda x: abs(x).eq(math.inf) if x.is_float else x.ne(x), kind="test"
+    "isinf",
+    np.isinf,
+    lambda x: abs(x).eq(math.inf) if x.is_float else x.ne(x),
+    kind="test",
+    doc="Whether `x` is infinite, of either sign.",
 )
 
 switch: Elemwise = Elemwise(
@@ -314,50 +416,66 @@ switch: Elemwise = Elemwise(
     np.where,
     select,
     lambda g, y, c, a, b: (None, gate(c, g), gate(eq(c, 0), g)),
-    "choice",
-    3,
+    kind="choice",
+    arity=3,
+    doc="`switch(condition, a, b)` is `a` where the condition is not zero, and `b` elsewhere.",
 )
-gate: Elemwise = Elemwise(  # `switch(c, g, 0)` in a backward graph
+gate: Elemwise = Elemwise(
     "gate",
     lambda c, x: np.where(c, x, 0),
     lambda c, x: select(c, x, 0),
     lambda g, y, c, x: (None, gate(c, g)),
-    "choice",
-    2,
+    kind="choice",
+    arity=2,
+    doc="`gate(condition, g)` stands for `switch(condition, g, 0)` in a backward graph.",
 )
-maximum = Elemwise(  # the first input wins a tie
+maximum: Elemwise = Elemwise(
     "maximum",
     np.maximum,
     scalar.maximum,
     lambda g, y, a, b: (gate(eq(y, a), g), gate(neq(y, a), g)),
-    "any",
-    2,
-    4,
+    kind="any",
+    arity=2,
+    operations=4,
+    doc="The larger of `a` and `b`, or NaN if either is; in a tie, `a` gets the gradient.",
 )
-minimum = Elemwise("minimum", np.minimum, scalar.minimum, maximum.derivative, "any", 2, 4)
-clip = Elemwise(
+minimum: Elemwise = Elemwise(
+    "minimum",
+    np.minimum,
+    scalar.minimum,
+    maximum.derivative,
+    kind="any",
+    arity=2,
+    operations=4,
+    doc="The smaller of `a` and `b`, or NaN if either is; in a tie, `a` gets the gradient.",
+)
+clip: Elemwise = Elemwise(
     "clip",
     lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
     scalar.clamp,
     _clip_derivative,
-    "any",
-    3,
-    4,
+    kind="any",
+    arity=3,
+    operations=4,
+    doc="`clip(x, low, high)` bounds `x`, which gets the gradient also at a bound; NaN passes.",
 )
 
 
-def round(a: Any, mode: str = "half_to_even") -> Variable:
-    """To the nearest integer. `mode` may also be "half_away_from_zero"."""
+def round(a: TensorLike, mode: str = "half_to_even") -> Variable:
+    """Round to the nearest whole number, keeping the dtype.
+
+    Ties go to the even one, unless `mode` is "half_away_from_zero".
+    """
     if mode not in _ROUND:
         raise ValueError(f"round: mode must be one of {', '.join(_ROUND)}, not {mode!r}")
     return _ROUND[mode](a)
 
 
-def add_all(*terms: Any) -> Variable:
-    """The sum, from left to right."""
+def add_all(*terms: TensorLike) -> Variable:
+    """The elementwise sum of one or more tensors, added from left to right."""
     return as_variable(functools.reduce(add, terms))
 
 
-def mul_all(*factors: Any) -> Variable:
-    """The product, from left to right."""
+def mul_all(*factors: TensorLike) -> Variable:
+    """The elementwise product of one or more tensors, multiplied from left to right."""
     return as_variable(functools.reduce(mul, factors))

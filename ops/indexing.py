@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
+from symfx.graph import Apply, Constant, TensorLike, Variable, operands, producer
 from symfx.ir.extent import which_dynamic
 from symfx.ir.index import Index, Position, Reader, broadcast, loops
 from symfx.ir.scalar import Scalar, clamp, const, select
@@ -16,9 +16,9 @@ from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
 from .axes import NEW_AXIS, AxisRule, broadcast_axes
-from .base import Primitive, broadcast_shapes
+from .base import Gradients, Primitive, broadcast_shapes
+from .casts import operands_of
 from .creation import Iota, is_zero, zeros_like
-from .elemwise import operands_of
 from .shapes import as_shape, known_extents, static_int
 from .views import broadcast_to, sum_to
 
@@ -26,82 +26,134 @@ __all__ = ["IncSubtensor", "Scatter", "Subtensor", "inc_subtensor", "set_subtens
 
 
 class Scatter(NamedTuple):
-    """Values to store or add. Only iterations of `serial` may hit one target twice."""
+    """What `Primitive.scatter` returns: a nest of loops that writes `value` at `target`."""
 
     serial: list[Scalar]
+    """The loops that must run in order. Only their iterations may hit one target twice."""
+
     parallel: list[Scalar]
+    """The loops whose iterations are independent."""
+
     target: Position
     value: Scalar
+
     add: bool
+    """Whether the value is added to what is there, and not stored in its place."""
 
 
 class Entry(NamedTuple):
-    """One entry of a key: "new" (None), "all" (:), "slice" or "index"."""
+    """One entry of a key.
+
+    `extent`, `step` and `length` are integers, or None until shapes are known. They are typed as
+    `Any`, since most code that reads them runs after that.
+    """
 
     kind: str
-    axis: int  # of the tensor
-    extent: Any  # of that axis
-    place: int  # the axis of the selection, except for an index
-    operand: int  # which of the operands holds the index, or the slice's start
+    """One of "new" (None), "all" (:), "slice" and "index"."""
+
+    axis: int
+    """The axis of the tensor that it selects from."""
+
+    extent: Any
+    """The length of that axis."""
+
+    place: int
+    """The axis that it makes in the selection. An index makes none of its own."""
+
+    operand: int
+    """Which of the key's `parts` holds the index, or the slice's start."""
+
     step: Any
     length: Any
 
 
-class Key:
-    """How a selection lies in a tensor.
+def _block_start(kinds: Sequence[str]) -> int:
+    """The axis of the selection at which the block of the indices starts."""
+    indexed = [i for i, kind in enumerate(kinds) if kind == "index"]
+    if not indexed:
+        return 0
+    first, last = indexed[0], indexed[-1]
+    are_adjacent = last - first < len(indexed)
+    return first - kinds[:first].count("gap") if are_adjacent else 0
 
-    `layout` holds the step and the length of each slice. The indices broadcast to one block of
-    axes, which stands where they do if they are adjacent, and otherwise first.
+
+class Key:
+    """A decoded subscript, which maps positions between a tensor and the selection from it.
+
+    `kinds` has the kind of each entry, and "gap" for an ellipsis that stands for no axis. `layout`
+    holds the step and the length of each slice. `parts` has each slice's start and each index.
+
+    The indices broadcast to one *block* of the selection's axes. As in NumPy, it stands where they
+    do if they are adjacent, and otherwise first.
     """
 
     def __init__(
         self, kinds: Sequence[str], x: Variable, layout: Variable, parts: Sequence[Variable]
-    ):
+    ) -> None:
         self.parts = parts
-        indexed = [i for i, kind in enumerate(kinds) if kind == "index"]
-        with_operand = [kind for kind in kinds if kind in ("slice", "index")]
-        shapes = [p.type.shape for p, k in zip(parts, with_operand, strict=True) if k == "index"]
-        self.block_shape: Any = broadcast_shapes(*shapes)
-        start = indexed[0] if indexed and indexed[-1] - indexed[0] < len(indexed) else 0
-        start -= kinds[:start].count("gap")
+        part_kinds = [kind for kind in kinds if kind in ("slice", "index")]
+        pairs = zip(parts, part_kinds, strict=True)
+        index_shapes = [part.type.shape for part, kind in pairs if kind == "index"]
+        self.block_shape = broadcast_shapes(*index_shapes)
+        start = _block_start(kinds)
         self.block = range(start, start + len(self.block_shape))
+
         self.entries: list[Entry] = []
         self.shape: list[Any] = []
-        numbers, axis, operand = iter(known_extents(layout)), 0, 0
-        for kind in (kind for kind in kinds if kind != "gap"):
+        """The shape of the selection. Its extents are None until they are known."""
+        numbers = iter(known_extents(layout))
+        axis = 0
+        operand = 0
+        for kind in kinds:
+            if kind == "gap":
+                continue
             extent = 1 if kind == "new" else x.type.shape[axis]
-            step, length = (next(numbers), next(numbers)) if kind == "slice" else (1, extent)
+            step = next(numbers) if kind == "slice" else 1
+            length = next(numbers) if kind == "slice" else extent
             if step == 0:
                 raise ValueError("the step of a slice must not be 0")
-            place = len(self.shape) + len(self.block) * (len(self.shape) >= start)
+            place = len(self.shape)
+            if place >= start:
+                place += len(self.block)
             self.entries.append(Entry(kind, axis, extent, place, operand, step, length))
-            self.shape += [length] * (kind != "index")
-            axis += kind != "new"
-            operand += kind in ("slice", "index")
+            if kind != "index":
+                self.shape.append(length)
+            if kind != "new":
+                axis += 1
+            if kind in ("slice", "index"):
+                operand += 1
         self.shape[start:start] = self.block_shape
         self.indices = [entry for entry in self.entries if entry.kind == "index"]
 
     def check_constants(self) -> None:
+        """Raise an IndexError if a constant index is known to be out of bounds."""
         for entry in self.indices:
-            index, n = self.parts[entry.operand], entry.extent
-            if isinstance(index, Constant) and n is not None:
-                n = int(n)  # NumPy 2.0 would cast a `DynamicDim` to the index's dtype
-                for bad in index.data[(index.data < -n) | (index.data >= n)][:1]:
-                    raise IndexError(
-                        f"index {bad} is out of bounds for axis {entry.axis} with size {n}"
-                    )
+            index = self.parts[entry.operand]
+            if not isinstance(index, Constant) or entry.extent is None:
+                continue
+            n = int(entry.extent)  # NumPy 2.0 would cast a `DynamicDim` to the index's dtype.
+            bad = index.data[(index.data < -n) | (index.data >= n)]
+            if bad.size:
+                raise IndexError(
+                    f"index {bad[0]} is out of bounds for axis {entry.axis} with size {n}"
+                )
 
     def faults(self) -> list[Variable]:
+        """For each index that must be checked at run time, where it is out of bounds."""
         found = []
         for entry in self.indices:
-            index, n = self.parts[entry.operand], as_shape([entry.extent])[0]
+            index = self.parts[entry.operand]
+            n = as_shape([entry.extent])[0]
             counts_up = isinstance(producer(index), Iota) and index.static_shape[0] <= entry.extent
             if not isinstance(index, Constant) and not counts_up and 0 not in self.block_shape:
                 found.append((index < -n) | (index >= n))
         return found
 
     def _index(self, entry: Entry, block: Position, parts: Sequence[Reader]) -> Index:
-        """An index counted from the start. A bad one is clamped here, and reported by `faults`."""
+        """Read an index at a position in the block, and count it from the start of its axis.
+
+        One that is out of bounds is clamped here, and reported by `faults`.
+        """
         value = parts[entry.operand](broadcast(block, self.parts[entry.operand].static_shape))
         if (affine := Index.if_affine(value)) is not None:
             low, high = affine.bounds()
@@ -118,15 +170,14 @@ class Key:
             if entry.kind == "index":
                 position.append(self._index(entry, [at[axis] for axis in self.block], parts))
             elif entry.kind == "slice":
-                position.append(
-                    Index.of(parts[entry.operand](()), entry.extent) + at[entry.place] * entry.step
-                )
+                start = Index.of(parts[entry.operand](()), entry.extent)
+                position.append(start + at[entry.place] * entry.step)
             elif entry.kind == "all":
                 position.append(at[entry.place])
         return position
 
     def counter(self) -> Entry | None:
-        """An index that runs 0, 1, 2, ... over the whole block, as in x[arange(n), y]."""
+        """The first index that runs 0, 1, 2, ... over the whole block, as in `x[arange(n), y]`."""
         for entry in self.indices:
             index = self.parts[entry.operand]
             if isinstance(producer(index), Iota) and index.static_shape == self.block_shape:
@@ -142,46 +193,56 @@ class Key:
         """The indices by their positions among a node's inputs, where the parts start at `first`."""
         return {first + entry.operand: self.parts[entry.operand] for entry in self.indices}
 
-    def _block(self, entry: Entry) -> int | None:
-        """If a slice is one of equal parts of its axis: which. Kernels then loop part by part."""
+    def _tile(self, entry: Entry) -> int | None:
+        """Which tile a slice is, if equal tiles of its length fill its axis; or else None.
+
+        Kernels can then loop tile by tile.
+        """
         start = static_int(self.parts[entry.operand])
-        if (
-            start is None
-            or entry.step != 1
-            or any(which_dynamic([start, entry.length, entry.extent]))
-        ):
+        length: int = entry.length
+        if start is None or entry.step != 1 or any(which_dynamic([start, length, entry.extent])):
             return None
-        is_part = entry.length > 1 and not start % entry.length and not entry.extent % entry.length
-        return start // entry.length if is_part else None
+        is_tile = length > 1 and start % length == 0 and entry.extent % length == 0
+        return start // length if is_tile else None
 
     def is_whole(self) -> bool:
-        """Whether the selection is the tensor."""
-        kept = (e.kind in ("all", "slice") and e.step == 1 for e in self.entries)
-        return all(kept) and all(e.length == e.extent for e in self.entries)
+        """Whether the selection is the whole tensor, unchanged."""
+        return all(
+            entry.kind in ("all", "slice") and entry.step == 1 and entry.length == entry.extent
+            for entry in self.entries
+        )
 
     def inverse(self, at: Position, parts: Sequence[Reader]) -> tuple[Scalar, list[Index]]:
-        """Whether a position in the tensor is selected, and where. It needs no block, or a counter."""
-        inside, position, counter = const(True, "bool"), [Index()] * len(self.shape), self.counter()
+        """Whether a position in the tensor is selected, and its position in the selection.
 
-        def within(place: int, index: Scalar) -> Scalar:
-            position[place] = Index.of(clamp(index, 0, self.shape[place] - 1), self.shape[place])
-            return (index >= 0) & (index < self.shape[place])
+        The key must have a `counter`, or no index arrays. Then no element is selected twice.
+        """
+        inside = const(True, "bool")
+        position = [Index()] * len(self.shape)
 
+        def set_position(place: int, index: Scalar) -> Scalar:
+            """Set one axis of `position` to the nearest valid index; return whether it was one."""
+            length: int = self.shape[place]
+            position[place] = Index.of(clamp(index, 0, length - 1), length)
+            return (index >= 0) & (index < length)
+
+        counter = self.counter()
         if counter is not None and self.block_shape[0] == counter.extent:
             position[self.block[0]] = at[counter.axis]
         elif counter is not None:
-            inside = within(self.block[0], at[counter.axis].scalar())
+            inside = set_position(self.block[0], at[counter.axis].scalar())
         for entry in self.entries:
             if entry.kind == "all":
                 position[entry.place] = at[entry.axis]
-            elif entry.kind == "slice" and (block := self._block(entry)) is not None:
+            elif entry.kind == "slice" and (tile := self._tile(entry)) is not None:
                 position[entry.place] = at[entry.axis] % entry.length
-                inside &= (at[entry.axis] // entry.length).scalar().eq(block)
+                inside &= (at[entry.axis] // entry.length).scalar().eq(tile)
             elif entry.kind == "slice":
-                distance = at[entry.axis].scalar() - parts[entry.operand](())
-                distance = distance if entry.step > 0 else -distance
-                steps = distance // abs(entry.step) if abs(entry.step) > 1 else distance
-                inside &= within(entry.place, steps) & (steps * abs(entry.step)).eq(distance)
+                offset = at[entry.axis].scalar() - parts[entry.operand](())
+                distance = offset if entry.step > 0 else -offset
+                stride = abs(entry.step)
+                steps = distance // stride if stride > 1 else distance
+                inside &= set_position(entry.place, steps) & (steps * stride).eq(distance)
             elif entry.kind == "index" and entry is not counter:
                 index = self._index(entry, [position[axis] for axis in self.block], parts)
                 inside &= index.scalar().eq(at[entry.axis].scalar())
@@ -189,19 +250,30 @@ class Key:
 
 
 _PLAIN = {"new": None, "all": slice(None), "gap": ...}
+"""The NumPy entry for each kind that has no operand."""
 
 
 def _numpy_key(kinds: Sequence[str], layout: Array, parts: Sequence[Array]) -> tuple[Any, ...]:
+    """The subscript with which NumPy makes the same selection."""
     key: list[Any] = []
-    numbers, rest = iter(layout.tolist()), iter(parts)
+    numbers = iter(layout.tolist())
+    remaining = iter(parts)
     for kind in kinds:
         if kind == "slice":
-            start, step, length = int(next(rest)), next(numbers), next(numbers)
-            stop = start + step * length
-            key.append(slice(start, stop if stop >= 0 else None, step) if length else slice(0))
+            step, length = next(numbers), next(numbers)
+            key.append(_numpy_slice(int(next(remaining)), step, length))
+        elif kind == "index":
+            key.append(next(remaining))
         else:
-            key.append(next(rest) if kind == "index" else _PLAIN[kind])
+            key.append(_PLAIN[kind])
     return tuple(key)
+
+
+def _numpy_slice(start: int, step: int, length: int) -> slice:
+    if not length:
+        return slice(0)
+    stop = start + step * length
+    return slice(start, stop if stop >= 0 else None, step)  # A negative stop would wrap around.
 
 
 def _show(kinds: Sequence[str]) -> str:
@@ -210,7 +282,10 @@ def _show(kinds: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Subtensor(Primitive):
-    """`x[key]`. The inputs after `x` are those of a `Key`; `gathers` says that one is an array."""
+    """Selects `x[key]`. The inputs are `x`, then the `layout` and the `parts` of a `Key`.
+
+    `gathers` says that one of the indices is an array.
+    """
 
     kinds: tuple[str, ...]
     gathers: bool
@@ -228,17 +303,19 @@ class Subtensor(Primitive):
         return 8 if "index" in self.kinds else 1
 
     def key(self, inputs: Sequence[Variable]) -> Key:
-        return Key(self.kinds, inputs[0], inputs[1], inputs[2:])
+        """Decode the key of a node with these inputs."""
+        x, layout, *parts = inputs
+        return Key(self.kinds, x, layout, parts)
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         key = self.key(inputs)
         key.check_constants()
         return self.node(inputs, inputs[0].dtype, key.shape)
 
-    def compute(self, node: Apply, x: Array, layout: Array, *parts: Array) -> Any:
-        return x[_numpy_key(self.kinds, layout, parts)]
+    def compute(self, node: Apply, x: Array, layout: Array, *parts: Array) -> Array:
+        return np.asarray(x[_numpy_key(self.kinds, layout, parts)])
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, *key: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, *key: Variable) -> Gradients:
         return [IncSubtensor(self, add=True)(zeros_like(x), g, *key)]
 
     @property
@@ -272,7 +349,7 @@ class Subtensor(Primitive):
         return (0,)
 
     def element(self, node: Apply, at: Position, x: Reader, _: Reader, *parts: Reader) -> Scalar:
-        if 0 in node.inputs[0].static_shape:  # then every index is a fault
+        if 0 in node.inputs[0].static_shape:  # Every index is then out of bounds.
             return const(0, node.inputs[0].dtype)
         return x(self.key(node.inputs).source(at, parts))
 
@@ -282,7 +359,11 @@ class Subtensor(Primitive):
 
 @dataclass(frozen=True)
 class IncSubtensor(Primitive):
-    """`x` with `y` added to, or put in, a selection. Repeated indices add up, or the last wins."""
+    """Gives `x` with `y` added to a selection, or put in its place.
+
+    The inputs are `x` and `y`, then the `layout` and the `parts` of a `Key`. Where an index is
+    repeated, its values add up, or the last one is kept.
+    """
 
     selection: Subtensor
     add: bool
@@ -296,15 +377,18 @@ class IncSubtensor(Primitive):
         return 12
 
     def key(self, inputs: Sequence[Variable]) -> Key:
-        return Key(self.selection.kinds, inputs[0], inputs[2], inputs[3:])
+        """Decode the key of a node with these inputs."""
+        x, _, layout, *parts = inputs
+        return Key(self.selection.kinds, x, layout, parts)
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         x, y, *key = inputs
-        broadcast_to(y, self.selection(x, *key).shape)  # checks the shapes
+        broadcast_to(y, self.selection(x, *key).shape)  # This is built only to check the shapes.
         return self.node(inputs, x.dtype, x.type.shape)
 
-    def compute(self, node: Apply, x: Array, y: Array, layout: Array, *parts: Array) -> Any:
-        result, key = x.copy(), _numpy_key(self.selection.kinds, layout, parts)
+    def compute(self, node: Apply, x: Array, y: Array, layout: Array, *parts: Array) -> Array:
+        result = x.copy()
+        key = _numpy_key(self.selection.kinds, layout, parts)
         if self.add:
             np.add.at(result, key, y)
         else:
@@ -313,7 +397,7 @@ class IncSubtensor(Primitive):
 
     def pullback(
         self, g: Variable, _: Variable, x: Variable, y: Variable, *key: Variable
-    ) -> Sequence[Any]:
+    ) -> Gradients:
         kept = g if self.add else self(g, Constant(np.zeros((), g.dtype)), *key)
         return [kept, sum_to(self.selection(g, *key), y.shape)]
 
@@ -351,7 +435,8 @@ class IncSubtensor(Primitive):
         self, node: Apply, at: Position, x: Reader, y: Reader, _: Reader, *parts: Reader
     ) -> Scalar:
         inside, position = self.key(node.inputs).inverse(at, parts)
-        old, new = x(at), y(broadcast(position, node.inputs[1].static_shape))
+        old = x(at)
+        new = y(broadcast(position, node.inputs[1].static_shape))
         return select(inside, old + new if self.add else new, old)
 
     def scatter(
@@ -368,7 +453,8 @@ class IncSubtensor(Primitive):
         return f"{'Inc' if self.add else 'Set'}Subtensor{{{_show(self.selection.kinds)}}}"
 
 
-def _change(selected: Variable, y: Any, add: bool) -> Variable:
+def _change(selected: Variable, y: TensorLike, add: bool) -> Variable:
+    """Add `y` to the part of a tensor that `selected` is, or put it there."""
     selection = producer(selected)
     if not isinstance(selection, Subtensor):
         raise TypeError(f"expected a part of a tensor, such as x[1:], not {selected}")
@@ -376,15 +462,20 @@ def _change(selected: Variable, y: Any, add: bool) -> Variable:
     value = operands_of(x, y)[1]
     if value.dtype in dtypes.FLOATS and x.dtype not in dtypes.FLOATS:
         raise TypeError(f"cannot put {value.dtype} values in a tensor of {x.dtype}")
-    result: Variable = IncSubtensor(selection, add)(x, as_variable(value).astype(x.dtype), *key)
-    return result
+    return IncSubtensor(selection, add)(x, value.astype(x.dtype), *key)
 
 
-def set_subtensor(x: Variable, y: Any) -> Variable:
-    """Given `x = t[key]`, a copy of `t` with that part replaced by `y`."""
+def set_subtensor(x: Variable, y: TensorLike) -> Variable:
+    """Given `x = t[key]`, return a copy of `t` with that part replaced by `y`, which broadcasts.
+
+    Where an index is repeated, the last value is kept.
+    """
     return _change(x, y, add=False)
 
 
-def inc_subtensor(x: Variable, y: Any) -> Variable:
-    """Given `x = t[key]`, a copy of `t` with `y` added to that part."""
+def inc_subtensor(x: Variable, y: TensorLike) -> Variable:
+    """Given `x = t[key]`, return a copy of `t` with `y`, which broadcasts, added to that part.
+
+    Where an index is repeated, all its values are added.
+    """
     return _change(x, y, add=True)

@@ -1,17 +1,15 @@
-"""Linear systems."""
+"""Solving linear systems."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from symfx.graph import Apply, Variable
 from symfx.util.dtypes import Array
 
-from .base import Primitive, common_extent
+from .base import Gradients, Primitive, common_extent
 from .creation import arange
 from .elemwise import eq, isinf, isnan, switch
 from .joins import concatenate
@@ -23,22 +21,26 @@ __all__ = ["Solve"]
 
 @dataclass(frozen=True)
 class Solve(Primitive):
-    """The `x` of `a @ x = b`, for matrices of one dtype, by Gauss-Jordan with partial pivoting."""
+    """Gives the `x` of `a @ x = b`, for matrices of one dtype.
 
-    def make_node(self, a: Any, b: Any) -> Apply:
+    Kernels use Gauss-Jordan elimination with partial pivoting.
+    """
+
+    def make_node(self, a: Variable, b: Variable) -> Apply:
         n = common_extent([*a.type.shape, b.type.shape[0]])
         return self.node([a, b], a.dtype, [n, b.type.shape[1]])
 
-    def compute(self, node: Apply, a: Array, b: Array) -> Any:
+    def compute(self, node: Apply, a: Array, b: Array) -> Array:
         return np.linalg.solve(a, b)
 
-    def pullback(self, g: Variable, x: Variable, a: Variable, b: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, x: Variable, a: Variable, b: Variable) -> Gradients:
         back = self(a.T, g)
         return [-dot(back, x.T), back]
 
     def faults(self, node: Apply) -> list[Variable]:
-        a, b, x = ((isnan(z) | isinf(z)).any() for z in (*node.inputs, *node.outputs))
-        return [x & ~a & ~b]
+        """The matrix counts as singular if finite inputs give a solution that is not finite."""
+        bad_a, bad_b, bad_x = ((isnan(z) | isinf(z)).any() for z in (*node.inputs, *node.outputs))
+        return [bad_x & ~bad_a & ~bad_b]
 
     def fault(self, suffix: str) -> Exception:
         return np.linalg.LinAlgError(f"Singular matrix{suffix}")
@@ -50,10 +52,13 @@ class Solve(Primitive):
         rows = arange(a.shape[0])
 
         def eliminate(table: Variable, k: Variable) -> list[Variable]:
-            best = switch(rows < k, -1, abs(table[:, k])).argmax()
-            row = table[best] / table[best, k]
-            swapped = switch(eq(rows, best)[:, None], table[k], table)
-            factors = switch(eq(rows, best), table[k, k], table[:, k])
-            return [switch(eq(rows, k)[:, None], row, swapped - factors[:, None] * row)]
+            """Swap the pivot's row into row `k`, and clear column `k` in all the others."""
+            pivot = switch(rows < k, -1, abs(table[:, k])).argmax()
+            pivot_row = table[pivot] / table[pivot, k]
+            swapped = switch(eq(rows, pivot)[:, None], table[k], table)
+            factors = switch(eq(rows, pivot), table[k, k], table[:, k])
+            cleared = swapped - factors[:, None] * pivot_row
+            return [switch(eq(rows, k)[:, None], pivot_row, cleared)]
 
-        return recur(eliminate, [concatenate([a, b], 1)], [rows])[0][:, a.shape[0] :]
+        (reduced,) = recur(eliminate, [concatenate([a, b], 1)], [rows])
+        return reduced[:, a.shape[0] :]

@@ -1,4 +1,4 @@
-"""Loops. A body is no graph of its own: it is whatever depends on the loop's `Step`.
+"""Symbolic loops. A body is no graph of its own: it is whatever depends on the loop's `Step`.
 
 So passes see through loops, and a value that is the same in every step lies outside already.
 `Variable.loops` holds the steps that a value depends on.
@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.graph import Apply, TensorType, Variable, operands, producer, show_shape, toposort
+from symfx.graph import (
+    Apply,
+    TensorLike,
+    TensorType,
+    Variable,
+    operands,
+    producer,
+    show_shape,
+    toposort,
+)
 from symfx.graph.rewrite import rebuild, value_inputs
 from symfx.ir.index import Index, Position, Reader
 from symfx.ir.scalar import Scalar, clamp
@@ -32,14 +41,25 @@ __all__ = [
 ]  # fmt: skip
 
 Follow = Callable[[Apply], Sequence[Variable]]
+"""Gives the inputs of a node that a walk through a body goes on to. It is `needs` or `reads`."""
 
-accumulate = Elemwise("accumulate", np.add, operator.add, lambda g, y, a, b: (g, g), "any", 2)
-"""Adds one step's part of a gradient to a carry. Unlike `add`, it promises no order."""
+accumulate = Elemwise(
+    "accumulate",
+    np.add,
+    operator.add,
+    lambda g, y, a, b: (g, g),
+    kind="any",
+    arity=2,
+    doc="Add one step's part of a gradient to a carry; unlike `add`, it promises no order.",
+)
 
 
 @dataclass(frozen=True)
 class Step(Primitive):
-    """The number of the current step, of as many as the input says. In `reverse` it counts down."""
+    """Gives the number of a loop's current step. Its input is the number of steps.
+
+    In `reverse` it counts down. `identity` keeps two loops of one length from being merged.
+    """
 
     reverse: bool = False
     identity: object = field(default_factory=object, repr=False)
@@ -48,9 +68,10 @@ class Step(Primitive):
     def shape_inputs(self) -> tuple[int, ...]:
         return (0,)
 
-    def make_node(self, count: Any) -> Apply:
+    def make_node(self, count: TensorLike) -> Apply:
         count = integer_scalar(count)
-        if (n := static_int(count)) is not None and n < 0:
+        n = static_int(count)
+        if n is not None and n < 0:
             raise ValueError(f"a loop cannot have {n} steps")
         return self.node([count], "int64", [])
 
@@ -59,16 +80,17 @@ class Step(Primitive):
 
 
 def step_count(step: Variable) -> int | None:
+    """The number of steps of the loop that `step` counts, if it is known yet."""
     return static_int(operands(step)[0])
 
 
 @dataclass(frozen=True)
 class Carry(Primitive):
-    """The value with which a step starts. Of the initial value, it takes only the type."""
+    """Gives the state with which a step starts. From the initial value it takes only the type."""
 
     number: int
 
-    def make_node(self, step: Any, initial: Any) -> Apply:
+    def make_node(self, step: Variable, initial: Variable) -> Apply:
         return self.node([step, initial], initial.dtype, initial.type.shape)
 
     def sources(self, node: Apply, output: int) -> Sequence[int]:
@@ -77,10 +99,11 @@ class Carry(Primitive):
 
 @dataclass(frozen=True)
 class Row(View):
-    """The current step's element of a sequence. A gradient taken within the step ends here."""
+    """Gives the current step's element of a sequence. A gradient within the step ends here."""
 
-    def make_node(self, sequence: Any, step: Any) -> Apply:
-        length, count = sequence.type.shape[0], step_count(step)
+    def make_node(self, sequence: Variable, step: Variable) -> Apply:
+        length = sequence.type.shape[0]
+        count = step_count(step)
         if length is not None and count is not None and length < count:
             raise ValueError(f"a sequence has {length} steps, and the loop needs {count}")
         return self.node([sequence, step], sequence.dtype, sequence.type.shape[1:])
@@ -102,12 +125,12 @@ class Scan(Primitive):
     stops: bool
     truncate: int | None
 
-    def make_node(self, *inputs: Any) -> Apply:
+    def make_node(self, *inputs: Variable) -> Apply:
         loop = self.loop(inputs)
         for carry, new in zip(loop.carries, loop.nexts, strict=True):
             if not carry.type.admits(new.type.shape):
-                shapes = show_shape(carry.type.shape), show_shape(new.type.shape)
-                raise ValueError("a state of shape {} cannot become {} in a step".format(*shapes))
+                before, after = show_shape(carry.type.shape), show_shape(new.type.shape)
+                raise ValueError(f"a state of shape {before} cannot become {after} in a step")
         count = None if self.stops else step_count(loop.step)
         stacks = [TensorType(x.dtype, [count, *x.type.shape])() for x in loop.collected]
         return Apply(self, inputs, [*(x.type() for x in loop.initial), *stacks])
@@ -116,19 +139,30 @@ class Scan(Primitive):
         return super().loops(node) - {node.inputs[0]}
 
     def loop(self, inputs: Sequence[Variable]) -> Loop:
+        """The loop that a node's inputs spell out, in the order of the fields of `Loop`."""
         step, *rest = inputs
-        until, n = rest.pop() if self.stops else None, self.carries
-        parts = rest[:n], rest[n : 2 * n], rest[2 * n : 3 * n], rest[3 * n :]
-        return Loop(step, *parts, until, self.truncate)
+        until = rest.pop() if self.stops else None
+        n = self.carries
+        return Loop(
+            step,
+            initial=rest[:n],
+            carries=rest[n : 2 * n],
+            nexts=rest[2 * n : 3 * n],
+            collected=rest[3 * n :],
+            until=until,
+            truncate=self.truncate,
+        )
 
     def perform(self, node: Apply, inputs: list[Array], output_storage: list[list[Any]]) -> None:
         raise TypeError("a loop has no perform method: its body runs once for each step")
 
 
 class Loop(NamedTuple):
-    """Each step turns `carries` into `nexts`, and adds a row to the stack of each of `collected`.
+    """The parts of a loop, from which `run` makes a `Scan` node.
 
-    It ends early after a step in which `until` is true. Gradients go back `truncate` steps at most.
+    The `carries` start as `initial`. Each step turns them into `nexts`, and adds a row to the stack
+    of each of `collected`. The loop ends early after a step in which `until` is true. Gradients go
+    back `truncate` steps at most.
     """
 
     step: Variable
@@ -141,36 +175,47 @@ class Loop(NamedTuple):
 
     @staticmethod
     def of(node: Apply) -> Loop:
+        """The loop that a `Scan` node runs."""
         assert isinstance(node.op, Scan)
         return node.op.loop(node.inputs)
 
     @property
     def length(self) -> Variable:
+        """The number of steps, unless `until` ends the loop early."""
         return operands(self.step)[0]
 
     @property
     def reverse(self) -> bool:
-        return isinstance(op := producer(self.step), Step) and op.reverse
+        """Whether the steps count down."""
+        op = producer(self.step)
+        return isinstance(op, Step) and op.reverse
 
     @property
     def results(self) -> list[Variable]:
-        return [*self.nexts, *self.collected, *([] if self.until is None else [self.until])]
+        """All that a step computes: the next carries, the collected values and the condition."""
+        results = [*self.nexts, *self.collected]
+        if self.until is not None:
+            results.append(self.until)
+        return results
 
     def run(self) -> list[Variable]:
-        """The outputs of a new node."""
+        """Make a `Scan` node, and return its outputs: the last carries, then the stacks."""
         op = Scan(len(self.carries), self.until is not None, self.truncate)
         return op.make_node(self.step, *self.initial, *self.carries, *self.results).outputs
 
     def stacks(self, *values: Variable) -> list[Variable]:
-        """Values of the body, over all steps. The compiler joins this loop with its twins."""
+        """Stack some values of the body over all steps.
+
+        This makes a sibling scan, on the same step, which the compiler later joins with the others.
+        """
         return self._replace(collected=values).run()[len(self.carries) :]
 
     def body(self, follow: Follow, roots: Sequence[Variable] | None = None) -> list[Apply]:
-        """The nodes that run in each step. `follow` is `needs` or `reads`."""
+        """The nodes that run in each step to compute `roots`, or by default all `results`."""
         return toposort(self.results if roots is None else roots, _Border(self), follow)
 
     def captured(self, follow: Follow) -> list[Variable]:
-        """What the body takes from outside."""
+        """The variables that the body takes from outside the loop."""
         read = [*(x for node in self.body(follow) for x in follow(node)), *self.results]
         return [x for x in dict.fromkeys(read) if self.step not in x.loops]
 
@@ -185,30 +230,41 @@ class Loop(NamedTuple):
             kept = kept | more
 
     def rows(self) -> dict[Variable, Variable]:
-        """The sequence of each `Row` of this loop."""
-        nodes = (node for node in self.body(needs) if isinstance(node.op, Row))
-        return {n.outputs[0]: n.inputs[0] for n in nodes if n.inputs[1] is self.step}
+        """Map each `Row` of this loop to the sequence that it reads."""
+        found = {}
+        for node in self.body(needs):
+            if isinstance(node.op, Row):
+                sequence, step = node.inputs
+                if step is self.step:
+                    found[node.outputs[0]] = sequence
+        return found
 
     def substituted(self, changes: Mapping[Variable, Variable]) -> Loop:
-        """With changes made in the body alone."""
+        """The loop with some variables replaced in its body. What lies outside stays as it is."""
         new = {x: x for x in (*self.initial, self.length, *self.captured(needs))} | dict(changes)
         rebuild([self.step, *self.carries, *self.results], replaced=new)
-        parts = ([new[x] for x in part] for part in (self.carries, self.nexts, self.collected))
-        until = None if self.until is None else new[self.until]
-        return Loop(new[self.step], self.initial, *parts, until, self.truncate)  # type: ignore[arg-type, call-arg]
+        return self._replace(
+            step=new[self.step],
+            carries=[new[x] for x in self.carries],
+            nexts=[new[x] for x in self.nexts],
+            collected=[new[x] for x in self.collected],
+            until=None if self.until is None else new[self.until],
+        )
 
 
 def stacks_of(node: Apply) -> list[tuple[Variable, Variable]]:
-    """Each value that a `Scan` collects, and its stack."""
+    """Pair each value that a `Scan` node collects with its stack."""
     loop = Loop.of(node)
     return list(zip(loop.collected, node.outputs[len(loop.carries) :], strict=True))
 
 
 class Carries:
-    """Those of a loop that is being built. Calling it adds one, from its initial value."""
+    """The carries of a loop that is being built. Calling it with an initial value adds one."""
 
     def __init__(self, step: Variable) -> None:
-        self.step, self.initial, self.variables = step, list[Variable](), list[Variable]()
+        self.step = step
+        self.initial: list[Variable] = []
+        self.variables: list[Variable] = []
 
     def __call__(self, value: Variable) -> Variable:
         self.initial.append(value)
@@ -222,25 +278,30 @@ def recur(
     sequences: Sequence[Variable],
     reverse: bool = False,
 ) -> list[Variable]:
-    """A plain loop. `fn(*states, *rows)` gives the next states, then values to stack."""
-    step, n = Step(reverse)(sequences[0].shape[0]), len(states)
+    """Loop over the rows of some sequences, and return the last states, then the stacks.
+
+    `fn(*states, *rows)` gives the next states, then the values to stack.
+    """
+    step = Step(reverse)(sequences[0].shape[0])
     carries = list(map(Carries(step), states))
     results = fn(*carries, *(Row()(x, step) for x in sequences))
-    return Loop(step, states, carries, results[:n], results[n:]).run()
+    nexts, collected = results[: len(states)], results[len(states) :]
+    return Loop(step, states, carries, nexts, collected).run()
 
 
 class _Border:
     """The variables at which a walk through a body ends."""
 
     def __init__(self, loop: Loop) -> None:
-        self.step, self.bound = loop.step, {loop.step, *loop.carries}
+        self.step = loop.step
+        self.bound = {loop.step, *loop.carries}
 
     def __contains__(self, x: Any) -> bool:
         return self.step not in x.loops or x in self.bound
 
 
 def needs(node: Apply) -> Sequence[Variable]:
-    """A node's inputs. Those of a loop are what it takes from outside."""
+    """The inputs of a node. For a loop, they are what it takes from outside."""
     if not isinstance(node.op, Scan):
         return node.inputs
     loop = Loop.of(node)
@@ -248,7 +309,7 @@ def needs(node: Apply) -> Sequence[Variable]:
 
 
 def reads(node: Apply) -> Sequence[Variable]:
-    """As `needs`, without the inputs of which only the shape matters."""
+    """The inputs that `needs` gives, without those of which only the shape matters."""
     if not isinstance(node.op, Scan):
         return value_inputs(node)
     loop = Loop.of(node)
@@ -256,12 +317,12 @@ def reads(node: Apply) -> Sequence[Variable]:
 
 
 def scans(roots: Sequence[Variable]) -> list[Apply]:
-    """The loops behind `roots`, inner ones first."""
+    """The `Scan` nodes that `roots` depend on, inner ones first."""
     return [node for node in toposort(roots) if isinstance(node.op, Scan)]
 
 
 def stacked(x: Variable) -> Variable | None:
-    """If `x` is the row of a stack, as in a backward loop: the value that was collected there."""
+    """The value that a loop collected, if `x` is a row of its stack, as in a backward loop."""
     if not isinstance(producer(x), Row):
         return None
     stack = operands(x)[0]
@@ -276,10 +337,16 @@ def stacked(x: Variable) -> Variable | None:
 
 
 def over_time(roots: Sequence[Variable], values: Sequence[Variable]) -> dict[Variable, Variable]:
-    """Each value behind `roots`, with a leading axis for each loop that it changes in."""
+    """Map values that `roots` depend on to their stacks over all steps.
+
+    Each gets a leading axis for each loop in which it changes.
+    """
     found = {x: x for x in values}
-    place = dict(found)  # the value, or an output of the outermost loop around it so far
-    for node in scans(roots) if any(x.loops for x in values) else ():
+    if not any(x.loops for x in values):
+        return found
+    # A value's place is itself, and then an output of the outermost loop around it so far.
+    place = dict(found)
+    for node in scans(roots):
         loop = Loop.of(node)
         inside = {y for member in toposort(loop.results, _Border(loop)) for y in member.outputs}
         inside.update(loop.carries)

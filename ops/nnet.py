@@ -1,14 +1,13 @@
-"""Nonlinearities and losses."""
+"""The nonlinearities and losses of neural networks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from symfx.graph import Apply, Variable, as_variable
+from symfx.graph import Apply, TensorLike, Variable, as_variable
 from symfx.ir.elementary import precise_exp, precise_quotient
 from symfx.ir.scalar import evaluator
 from symfx.util import dtypes
@@ -16,7 +15,7 @@ from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
 
 from .axes import AxisRule, kept_axes
-from .base import Primitive, normal_axes
+from .base import ArrayOrVariable, Gradients, Primitive, known_shape, normal_axes
 from .creation import arange
 from .elemwise import Elemwise, clip, exp, expm1, log, minimum, rectify, round, switch
 from .shapes import lengths
@@ -32,12 +31,17 @@ _precise_quotient = Elemwise(
     "precise_quotient", evaluator(precise_quotient), precise_quotient, arity=3, operations=20
 )
 
+SELU_SCALE = 1.0507009873554805
+SELU_ALPHA = 1.6732632423543772
+
 
 @dataclass(frozen=True)
 class Normalising(Primitive):
+    """The base of `Softmax` and `LogSoftmax`, which normalise floats along `axis`."""
+
     axis: int
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: TensorLike) -> Apply:
         x = as_variable(x)
         if x.dtype not in dtypes.FLOATS:
             raise TypeError(f"{self} needs floats, not {x.dtype}")
@@ -46,93 +50,113 @@ class Normalising(Primitive):
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
         return kept_axes(node, set(range(node.outputs[0].ndim)) - {self.axis})
 
-    def shifted(self, x: Any) -> Any:
-        """`x` less its maximum, for an array or a variable."""
-        shape = x.static_shape if isinstance(x, Variable) else x.shape
-        return x - x.max(self.axis, keepdims=True) if shape[self.axis] else x
+    def shifted(self, x: ArrayOrVariable) -> ArrayOrVariable:
+        """Subtract the maximum along the axis, so that no exponential overflows."""
+        if known_shape(x)[self.axis] == 0:
+            return x
+        top: ArrayOrVariable = x.max(self.axis, keepdims=True)
+        return x - top
 
 
 @dataclass(frozen=True)
 class Softmax(Normalising):
-    """exp(x) / sum(exp(x)), where only each exponential and the result round to x's dtype.
+    """Gives `exp(x) / sum(exp(x))`, where only each exponential and the result round to x's dtype.
 
     NumPy uses float64 for that. Kernels add float32 exponentials as integers, so that the result
     depends neither on the order nor on a math library.
     """
 
-    def compute(self, node: Apply, x: Array) -> Any:
+    def compute(self, node: Apply, x: Array) -> Array:
         e = np.exp(self.shifted(x).astype("float64")).astype(x.dtype).astype("float64")
-        return e * (1 / e.sum(self.axis, keepdims=True))
+        return np.asarray(e * (1 / e.sum(self.axis, keepdims=True)))
 
     def expand(self, node: Apply) -> Variable:
         (x,) = node.inputs
-        if x.dtype == "float64" or not x.static_shape[self.axis]:
+        length = x.static_shape[self.axis]
+        if x.dtype == "float64" or not length:
             e = exp(self.shifted(x))
             return e * (1 / e.sum(self.axis, keepdims=True))
-        top, unit = (
-            x.max(self.axis, keepdims=True),
-            2.0 ** (40 if x.static_shape[self.axis] < 2**22 else 28),
-        )
+        top = x.max(self.axis, keepdims=True)
         e = _precise_exp(x - top)
-        total = round(e * unit).astype("int64").sum(self.axis, keepdims=True)
+        # No term is above 1, and a long axis takes fewer fraction bits, so the sum fits in int64.
+        frac_bits = 40 if length < 2**22 else 28
+        scale = 2.0**frac_bits
+        total = round(e * scale).astype("int64").sum(self.axis, keepdims=True)
+        # One float cannot hold the sum, so a second holds what the first rounds off.
         high = total.astype(x.dtype)
         low = (total - high.astype("int64")).astype(x.dtype)
-        # A row whose maximum is not finite becomes NaN.
-        return _precise_quotient(e, high / unit + (top - top), low / unit)
+        # `top - top` turns a row whose maximum is not finite into NaN.
+        return _precise_quotient(e, high / scale + (top - top), low / scale)
 
-    def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable) -> Gradients:
         return [(g - (g * y).sum(self.axis, keepdims=True)) * y]
 
 
 @dataclass(frozen=True)
 class LogSoftmax(Normalising):
-    def compute(self, node: Apply, x: Array) -> Any:
+    """Gives `x - log(sum(exp(x)))`, which stays finite where a softmax would underflow to 0."""
+
+    def compute(self, node: Apply, x: Array) -> Array:
         z = self.shifted(x)
-        return z - np.log(np.exp(z).sum(self.axis, "float64", keepdims=True).astype(x.dtype))
+        total = np.exp(z).sum(self.axis, "float64", keepdims=True).astype(x.dtype)
+        return np.asarray(z - np.log(total))
 
     def expand(self, node: Apply) -> Variable:
-        z: Variable = self.shifted(node.inputs[0])
+        z = self.shifted(node.inputs[0])
         return z - log(exp(z).sum(self.axis, keepdims=True))
 
-    def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable) -> Gradients:
         return [g - exp(y) * g.sum(self.axis, keepdims=True)]
 
 
-def _normalise(op: type[Normalising], x: Any, axis: int) -> Variable:
+def _normalise(op: type[Normalising], x: TensorLike, axis: int) -> Variable:
     x = as_variable(x)
     (axis,) = normal_axes(axis, x.ndim)
-    result: Variable = op(1)(shape_padleft(x)) if x.ndim == 1 else op(axis)(x)
-    return result
+    return op(1)(shape_padleft(x)) if x.ndim == 1 else op(axis)(x)
 
 
-def softmax(x: Any, axis: int = -1) -> Variable:
-    """Probabilities along an axis. As in Theano, a vector gives a matrix of one row."""
+def softmax(x: TensorLike, axis: int = -1) -> Variable:
+    """The probabilities `exp(x) / sum(exp(x))` along an axis, computed without overflow.
+
+    As in Theano, a vector gives a matrix of one row.
+    """
     return _normalise(Softmax, x, axis)
 
 
-def logsoftmax(x: Any, axis: int = -1) -> Variable:
+def logsoftmax(x: TensorLike, axis: int = -1) -> Variable:
+    """The logarithm of `softmax`, computed as `x - log(sum(exp(x)))` without overflow.
+
+    As in Theano, a vector gives a matrix of one row.
+    """
     return _normalise(LogSoftmax, x, axis)
 
 
-def relu(x: Any, alpha: Any = 0) -> Variable:
-    """`x` where it is positive, else `alpha * x`. At 0 the gradient is the mean of the slopes."""
+def relu(x: TensorLike, alpha: TensorLike = 0) -> Variable:
+    """The rectifier: `x` where it is positive, and `alpha * x` elsewhere.
+
+    At 0 the gradient is the mean of the two slopes.
+    """
     if dtypes.is_weak(alpha) and alpha == 0:
         return rectify(x)
     return rectify(x) - alpha * rectify(-as_variable(x))
 
 
-def maxout(x: Any, pieces: int, axis: int = -1) -> Variable:
+def maxout(x: TensorLike, pieces: int, axis: int = -1) -> Variable:
     """The maximum of each run of `pieces` adjacent elements. Every tie gets the whole gradient."""
     check_integer("the number of pieces", pieces, 1, 2**31)
     x = as_variable(x)
     (axis,) = normal_axes(axis, x.ndim)
-    shape: list[Any] = lengths(x)
+    shape: list[Variable | int] = list(lengths(x))
     shape[axis : axis + 1] = [shape[axis] // pieces, pieces]
     return reshape(x, shape).max(axis + 1)
 
 
-def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
-    """The loss of each row, against a distribution or against integer labels."""
+def categorical_crossentropy(coding_dist: TensorLike, true_dist: TensorLike) -> Variable:
+    """The cross-entropy of each row of probabilities `p` in `coding_dist`.
+
+    Against a distribution `t` of the same rank, it is `-sum(t * log(p))` over the last axis.
+    Against a vector of integer labels, it is `-log(p[i, t[i]])`.
+    """
     p, target = as_variable(coding_dist), as_variable(true_dist)
     if target.ndim == p.ndim:
         return -(target * log(p)).sum(-1)
@@ -145,23 +169,28 @@ def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
     return -log(p)[arange(rows), reshape(target, [rows])]
 
 
-def binary_crossentropy(output: Any, target: Any) -> Variable:
+def binary_crossentropy(output: TensorLike, target: TensorLike) -> Variable:
+    """The elementwise cross-entropy `-(target * log(output) + (1 - target) * log(1 - output))`."""
     p, t = as_variable(output), as_variable(target)
     return -(t * log(p) + (1.0 - t) * log(1.0 - p))
 
 
-def elu(x: Any, alpha: Any = 1) -> Variable:
+def elu(x: TensorLike, alpha: TensorLike = 1) -> Variable:
+    """The exponential linear unit: `x` where it is positive, else `alpha * (exp(x) - 1)`."""
     x = as_variable(x)
     return switch(x > 0, x, alpha * expm1(minimum(x, 0)))
 
 
-def selu(x: Any) -> Variable:
-    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+def selu(x: TensorLike) -> Variable:
+    """The scaled exponential linear unit, which is about `1.0507 * elu(x, 1.6733)`."""
+    return SELU_SCALE * elu(x, SELU_ALPHA)
 
 
-def softsign(x: Any) -> Variable:
+def softsign(x: TensorLike) -> Variable:
+    """The function `x / (1 + abs(x))`, which runs from -1 to 1."""
     return as_variable(x) / (1 + abs(as_variable(x)))
 
 
-def hard_sigmoid(x: Any) -> Variable:
+def hard_sigmoid(x: TensorLike) -> Variable:
+    """A piecewise linear sigmoid: `clip(0.2 * x + 0.5, 0, 1)`."""
     return clip(as_variable(x) * 0.2 + 0.5, 0, 1)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from symfx.graph import Apply, Variable, as_variable
+from symfx.graph import Apply, Shape, TensorLike, Variable, as_variable
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import COMBINE, Index, Position, Reader, confine, fold, is_long, neutral
 from symfx.ir.scalar import Scalar, const, select
@@ -19,23 +19,24 @@ from symfx.util.checks import check_choice
 from symfx.util.dtypes import FLOATS, Array
 
 from .axes import AxisRule, kept_axes
-from .base import Primitive
+from .base import Gradients, Primitive
 from .creation import arange
 from .elemwise import maximum, minimum
 from .reductions import UFUNCS
-from .shapes import as_shape, known_extents, lengths, product_of
+from .shapes import ShapeLike, as_shape, known_extents, lengths, product_of
 from .views import broadcast_to, reshape, shape_padright
-from .windows import Slide, per_axis, taps
+from .windows import NumpyKey, PerAxis, Slide, per_axis, taps
 
 __all__ = ["Pool", "Pooling", "Unpool", "pool_2d", "pool_3d"]
 
 
 @dataclass(frozen=True)
 class Pooling(Primitive):
-    """Windows over the last axes. With `overhang`, a last one that is cut short counts too.
+    """The base of pooling and its adjoint, whose windows slide over the last axes.
 
-    Two further inputs, if given, are keys shaped like the image and like the pooled result. A
-    cell then belongs to a window only if their keys are equal.
+    With `overhang`, a last window that is cut short counts too. Two further inputs, if given, are
+    keys shaped like the image and like the pooled result. A cell then belongs to a window only if
+    their keys are equal, which is how a maximum's gradient finds the maxima.
     """
 
     slides: tuple[Slide, ...]
@@ -45,30 +46,43 @@ class Pooling(Primitive):
     def cost(self) -> int:
         return 24
 
-    def pooled(self, shape: Sequence[Any]) -> list[Any]:
-        def count(slide: Slide, n: int | None) -> int | None:
-            if not n or not self.overhang:
-                return n and slide.whole(n)
-            covering = max(0, ceil_div(n + 2 * slide.pad - slide.size, slide.stride)) + 1
-            return min(covering, ceil_div(n + slide.pad, slide.stride))  # none is all padding
-
+    def pooled(self, shape: Shape) -> list[Any]:
+        """The shape of the pooled result of an image. An extent that is None stays None."""
         rank = len(self.slides)
         if len(shape) < rank:
             raise TypeError(f"pooling over {rank} axes needs a tensor of rank {rank} or more")
-        return [*shape[:-rank], *map(count, self.slides, shape[-rank:])]
+        return [*shape[:-rank], *map(self._window_count, self.slides, shape[-rank:])]
 
-    def _taps(self, image: Sequence[int], keys: Sequence[Array]) -> Any:
+    def _window_count(self, slide: Slide, n: int | None) -> int | None:
+        if n is None or n == 0:
+            return n
+        if not self.overhang:
+            return slide.whole(n)
+        covering = max(0, ceil_div(n + 2 * slide.pad - slide.size, slide.stride)) + 1
+        # No window may lie wholly in the padding.
+        return min(covering, ceil_div(n + slide.pad, slide.stride))
+
+    def _taps(
+        self, image: tuple[int, ...], keys: Sequence[Array]
+    ) -> Iterator[tuple[NumpyKey, NumpyKey, Array | bool]]:
+        """For each cell of a window: the windows and places of `taps`, and where the keys match."""
         rank = len(self.slides)
         for _, windows, places in taps(self.slides, image[-rank:], self.pooled(image)[-rank:]):
-            yield windows, places, keys[0][places] == keys[1][windows] if keys else True
+            if keys:
+                image_key, pooled_key = keys
+                yield windows, places, image_key[places] == pooled_key[windows]
+            else:
+                yield windows, places, True
 
     @staticmethod
     def _accumulator(kind: str, dtype: str, terms: int) -> str:
+        """The dtype in which a window's terms are combined."""
         return "float64" if kind == "sum" and dtype in FLOATS and is_long(terms) else dtype
 
     def _reduce(self, kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
-        """A small window is unrolled, so that the loop around it can use vectors."""
-        if is_long(terms := math.prod(shape)):
+        """Reduce over a window. A small one is unrolled, so that the loop around it vectorises."""
+        terms = math.prod(shape)
+        if is_long(terms):
             return fold(kind, self._accumulator(kind, dtype, terms), shape, term).to(dtype)
         cells = itertools.product(*map(range, shape))
         return functools.reduce(COMBINE[kind], (term([Index(k) for k in cell]) for cell in cells))
@@ -76,26 +90,29 @@ class Pooling(Primitive):
 
 @dataclass(frozen=True)
 class Pool(Pooling):
-    """The sum, maximum or minimum of each window. Padding and overhang take no part."""
+    """Gives the "sum", "max" or "min" of each window. Padding and overhang take no part.
+
+    `ties` says whether "all" of a window's extremes get the gradient, or only the "first".
+    """
 
     kind: str
     ties: str = "all"
 
-    def make_node(self, x: Any, *keys: Variable) -> Apply:
+    def make_node(self, x: TensorLike, *keys: Variable) -> Apply:
         x = as_variable(x)
         return self.node([x, *keys], x.dtype, self.pooled(x.type.shape))
 
-    def compute(self, node: Apply, x: Array, *keys: Array) -> Any:
+    def compute(self, node: Apply, x: Array, *keys: Array) -> Array:
         dtype = self._accumulator(self.kind, x.dtype.name, self.terms(node))
         y = np.full(self.pooled(x.shape), neutral(self.kind, dtype).evaluated())
         for windows, places, members in self._taps(x.shape, keys):
             UFUNCS[self.kind](y[windows], x[places], out=y[windows], where=members)
         return y
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, *keys: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, *keys: Variable) -> Gradients:
         if self.kind != "sum":
             keys = x, y
-        if self.ties == "first":
+        if self.ties == "first":  # Number the cells, and find the lowest number among the extremes.
             plane = lengths(x)[-len(self.slides) :]
             numbers = reshape(arange(product_of(plane)).astype("int32"), plane)
             numbers = broadcast_to(numbers, x.shape)
@@ -112,17 +129,20 @@ class Pool(Pooling):
         return (0,) if self.kind != "sum" and len(node.inputs) == 1 else ()
 
     def element(self, node: Apply, at: Position, x: Reader, *keys: Reader) -> Scalar:
-        rank, image = len(self.slides), node.inputs[0]
+        image = node.inputs[0]
+        axes = range(-len(self.slides), 0)
 
         def term(cell: Position) -> Scalar:
-            place, member = list(at), const(True, "bool")
-            for axis, slide, k in zip(range(-rank, 0), self.slides, cell, strict=True):
+            place = list(at)
+            member = const(True, "bool")
+            for axis, slide, k in zip(axes, self.slides, cell, strict=True):
                 index = at[axis] * slide.stride + k - slide.pad
                 place[axis], exists = confine(index, image.static_shape[axis])
-                if self.kind == "sum":  # reading the nearest cell twice changes no extreme
+                if self.kind == "sum":  # Reading the nearest cell twice changes no extreme.
                     member &= exists
             if keys:
-                member &= keys[0](place).eq(keys[1](at))
+                image_key, pooled_key = keys
+                member &= image_key(place).eq(pooled_key(at))
             return select(member, x(place), neutral(self.kind, image.dtype))
 
         return self._reduce(self.kind, image.dtype, [slide.size for slide in self.slides], term)
@@ -133,62 +153,65 @@ class Pool(Pooling):
 
 @dataclass(frozen=True)
 class Unpool(Pooling):
-    """The adjoint of a sum: each cell adds up the values of the windows that it belongs to."""
+    """Gives each cell the sum of the windows that it is in. It is the adjoint of a sum `Pool`."""
 
     @property
     def shape_inputs(self) -> tuple[int, ...]:
         return (1,)
 
-    def make_node(self, g: Variable, shape: Any, *keys: Variable) -> Apply:
+    def make_node(self, g: Variable, shape: ShapeLike, *keys: Variable) -> Apply:
         shape = as_shape(shape)
         return self.node([g, shape, *keys], g.dtype, known_extents(shape))
 
-    def compute(self, node: Apply, g: Array, shape: Array, *keys: Array) -> Any:
+    def compute(self, node: Apply, g: Array, shape: Array, *keys: Array) -> Array:
         x = np.zeros(shape, self._accumulator("sum", g.dtype.name, self.terms(node)))
         for windows, places, members in self._taps(x.shape, keys):
             np.add(x[places], g[windows], out=x[places], where=members)
         return x
 
-    def pullback(self, h: Variable, x: Variable, *inputs: Variable) -> Sequence[Any]:
+    def pullback(self, h: Variable, x: Variable, *inputs: Variable) -> Gradients:
         return [Pool(self.slides, self.overhang, "sum")(h, *inputs[2:])]
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
         return kept_axes(node, range(node.outputs[0].ndim - len(self.slides)), shape=1)
 
     def _overlaps(self) -> list[int]:
+        """Along each axis, the most windows that one cell can belong to."""
         return [ceil_div(slide.size, slide.stride) for slide in self.slides]
 
     def terms(self, node: Apply) -> int:
         return math.prod(self._overlaps())
 
     def element(self, node: Apply, at: Position, g: Reader, _: Reader, *keys: Reader) -> Scalar:
-        rank, pooled = len(self.slides), node.inputs[0]
+        pooled = node.inputs[0]
+        axes = range(-len(self.slides), 0)
         if 0 in pooled.static_shape:
             return const(0, pooled.dtype)
 
         def term(steps_back: Position) -> Scalar:
-            window, member = list(at), const(True, "bool")
-            for axis, slide, back in zip(range(-rank, 0), self.slides, steps_back, strict=True):
+            """The value of a window, counted back from the last one that starts by this cell."""
+            window = list(at)
+            member = const(True, "bool")
+            for axis, slide, back in zip(axes, self.slides, steps_back, strict=True):
                 index = at[axis] + slide.pad
-                window[axis], exists = confine(
-                    index // slide.stride - back, pooled.static_shape[axis]
-                )
-                member &= (
-                    exists & confine(index % slide.stride + back * slide.stride, slide.size)[1]
-                )
+                count = pooled.static_shape[axis]
+                window[axis], exists = confine(index // slide.stride - back, count)
+                _, covers_cell = confine(index % slide.stride + back * slide.stride, slide.size)
+                member &= exists & covers_cell
             if keys:
-                member &= keys[0](at).eq(keys[1](window))
+                image_key, pooled_key = keys
+                member &= image_key(at).eq(pooled_key(window))
             return select(member, g(window), 0)
 
         return self._reduce("sum", pooled.dtype, self._overlaps(), term)
 
 
 def pool_2d(
-    input: Any,
-    ws: Any,
+    input: TensorLike,
+    ws: ShapeLike,
     ignore_border: bool | None = False,
-    stride: Any = None,
-    pad: Any = (0, 0),
+    stride: ShapeLike | None = None,
+    pad: PerAxis = (0, 0),
     mode: str = "max",
     ties: str = "all",
 ) -> Variable:
@@ -207,52 +230,84 @@ def pool_2d(
 
 
 def pool_3d(
-    input: Any,
-    ws: Any,
+    input: TensorLike,
+    ws: ShapeLike,
     ignore_border: bool | None = False,
-    stride: Any = None,
-    pad: Any = 0,
+    stride: ShapeLike | None = None,
+    pad: PerAxis = 0,
     mode: str = "max",
     ties: str = "all",
 ) -> Variable:
-    """As `pool_2d`, over the last three axes."""
+    """Pool the last three axes, with the options of `pool_2d`."""
     return _pool(3, input, ws, ignore_border, stride, pad, mode, ties)
 
 
-def _gathered(rank: int, x: Variable, ws: Any, stride: Any, mode: str) -> Variable:
-    """Pooling with windows whose sizes are symbolic."""
+def _is_symbolic(size: ShapeLike | None) -> bool:
+    items = size if isinstance(size, (list, tuple)) else [size]
+    return any(isinstance(n, Variable) for n in items)
+
+
+def _pool_by_gathering(
+    rank: int, x: Variable, ws: ShapeLike, stride: ShapeLike, mode: str
+) -> Variable:
+    """Pool in windows whose sizes are symbolic: index each axis into windows and their cells."""
     first = x.ndim - rank
     for i, (size, step) in enumerate(zip(as_shape(ws, rank), as_shape(stride, rank), strict=True)):
-        starts = arange(0, lengths(x)[first + 2 * i] - size + 1, step)
-        x = x[*[slice(None)] * (first + 2 * i), shape_padright(starts) + arange(size)]
-    return getattr(x, "mean" if "average" in mode else mode)(range(first + 1, x.ndim, 2))
+        axis = first + 2 * i  # Each earlier axis has become two.
+        starts = arange(0, lengths(x)[axis] - size + 1, step)
+        x = x[*[slice(None)] * axis, shape_padright(starts) + arange(size)]
+    cell_axes = range(first + 1, x.ndim, 2)
+    if mode == "max":
+        return x.max(cell_axes)
+    return x.sum(cell_axes) if mode == "sum" else x.mean(cell_axes)
+
+
+def _cells_per_window(
+    slides: Sequence[Slide], x: Variable, pooled: Variable, counts_padding: bool
+) -> Variable:
+    """The number of cells by which each window's average divides."""
+    rank = len(slides)
+    cells = as_variable(np.int64(1))
+    for slide, n, count in zip(slides, lengths(x)[-rank:], lengths(pooled)[-rank:], strict=True):
+        start = arange(count) * slide.stride - slide.pad
+        margin = slide.pad if counts_padding else 0
+        side = minimum(start + slide.size, n + margin) - maximum(start, -margin)
+        cells = shape_padright(cells) * side
+    return cells
 
 
 def _pool(
-    rank: int, input: Any, ws: Any, ignore_border: Any, stride: Any, pad: Any, mode: str, ties: str
+    rank: int,
+    input: TensorLike,
+    ws: ShapeLike,
+    ignore_border: bool | None,
+    stride: ShapeLike | None,
+    pad: PerAxis,
+    mode: str,
+    ties: str,
 ) -> Variable:
+    """Check the options of `pool_2d` or `pool_3d`, and pool the last `rank` axes."""
     check_choice("mode", mode, ("max", "sum", "average_inc_pad", "average_exc_pad"))
     check_choice("ties", ties, ("all", "first"))
-    given = [n for own in (ws, stride) for n in (own if isinstance(own, (list, tuple)) else [own])]
-    if any(isinstance(n, Variable) for n in given):
+    if _is_symbolic(ws) or _is_symbolic(stride):
         if not ignore_border or np.any(pad) or ties != "all":
             raise ValueError("a symbolic window needs ignore_border=True, no padding and all ties")
-        return _gathered(rank, as_variable(input), ws, ws if stride is None else stride, mode)
-    x, sizes, pads = as_variable(input), per_axis("ws", ws, rank, 1), per_axis("pad", pad, rank, 0)
-    steps = sizes if stride is None else per_axis("stride", stride, rank, 1)
+        stride = ws if stride is None else stride
+        return _pool_by_gathering(rank, as_variable(input), ws, stride, mode)
+
+    x = as_variable(input)
+    sizes = per_axis("ws", ws, rank, least=1)
+    pads = per_axis("pad", pad, rank, least=0)
+    steps = sizes if stride is None else per_axis("stride", stride, rank, least=1)
     slides = tuple(map(Slide, sizes, steps, pads))
     if any(slide.pad >= slide.size for slide in slides):
         raise ValueError(
             f"pool_{rank}d: the padding {pads} must be smaller than the window {sizes}"
         )
+    overhang = not ignore_border
     if mode == "max":
-        return Pool(slides, not ignore_border, "max", ties)(x)
-    total = Pool(slides, not ignore_border, "sum")(x if x.dtype in FLOATS else x.astype("int64"))
+        return Pool(slides, overhang, "max", ties)(x)
+    total = Pool(slides, overhang, "sum")(x if x.dtype in FLOATS else x.astype("int64"))
     if mode == "sum":
         return total
-    cells = as_variable(np.int64(1))
-    for slide, n, count in zip(slides, lengths(x)[-rank:], lengths(total)[-rank:], strict=True):
-        start, margin = arange(count) * slide.stride - slide.pad, slide.pad * ("inc" in mode)
-        side = minimum(start + slide.size, n + margin) - maximum(start, -margin)
-        cells = shape_padright(cells) * side
-    return total / cells
+    return total / _cells_per_window(slides, x, total, counts_padding=mode == "average_inc_pad")

@@ -6,12 +6,12 @@ import bisect
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from symfx.formats import RANGE_LIMIT, Format
-from symfx.graph import Apply, Constant, TensorType, Variable, as_variable
+from symfx.graph import Apply, Constant, TensorLike, TensorType, Variable, as_variable
 from symfx.graph.shared import SharedVariable
 from symfx.ir import scalar
 from symfx.ir.elementary import add_as_bits
@@ -23,13 +23,13 @@ from symfx.util.dtypes import Array
 from symfx.util.renamed import current_fields
 
 from .axes import AxisRule, reduced_axes
-from .base import Pointwise, Primitive, normal_axes
+from .base import Gradients, Pointwise, Primitive, normal_axes
 
 __all__ = ["Edge", "HistoryOwner", "Overflow", "Quantize", "RangeUpdate", "Record", "quantize"]
 
 
 class HistoryOwner(Protocol):
-    """What keeps the recent peaks of a quantizer's delayed scales."""
+    """An object that keeps the recent peaks of a quantizer's delayed scales."""
 
     name: str
     histories: dict[Any, SharedVariable]
@@ -38,11 +38,15 @@ class HistoryOwner(Protocol):
 class QuantizerSite(HistoryOwner, Protocol):
     """A site of the precision pass, as far as a quantizer knows it."""
 
-    def backward(self, g: Variable, counts: bool) -> Variable: ...
+    def backward(self, g: Variable, counts: bool) -> Variable:
+        """Round the gradient of the site's tensor."""
 
 
 class QuantizerState:
-    """What tells a quantizer placed by hand from its twins, if it draws or remembers."""
+    """The seed and the scale histories of a quantizer that was placed by hand, and so has no site.
+
+    It also keeps that quantizer from being merged with an equal one, which must draw its own noise.
+    """
 
     name = "quantize"
 
@@ -55,17 +59,24 @@ class QuantizerState:
 
 
 class Edge(NamedTuple):
-    """How a product reads the tensor that is rounded for it alone."""
+    """How a product reads a tensor that is rounded for that product alone."""
 
-    axes: tuple[int, ...]  # that it sums over; blocks follow the first
-    groups: int  # into which that axis is divided
+    axes: tuple[int, ...]
+    """The axes that the product sums over. Blocks of a shared scale follow the first."""
+
+    groups: int
+    """The number of separate sums into which that first axis is divided."""
+
     use: str
+    """A name for this use of the tensor, which tells its scale's history from the others."""
 
 
 @dataclass(frozen=True)
 class Quantize(Pointwise):
-    """Round the first input; the others are the format's grid or scale, and its noise if it is
-    stochastic. No format means no rounding.
+    """Rounds its first input to `format`, or leaves it as it is if that is None.
+
+    The other inputs are the format's run-time parameters and its scales, and then its noise if it
+    is stochastic.
 
     The gradient passes straight through, also where the value saturated, and is then rounded if
     the site says so. Unless it `counts`, it borrows the site's range and has no say in it.
@@ -87,24 +98,35 @@ class Quantize(Pointwise):
         return inputs[:1]
 
     def formula(self, *inputs: Scalar) -> Scalar:
-        if self.format is None or not self.format.stochastic:
-            return inputs[0] if self.format is None else self.format.formula(*inputs)
-        return self.format.formula(*inputs[:-1], noise=inputs[-1].to(inputs[0].dtype))
+        x, *params = inputs
+        if self.format is None:
+            return x
+        if not self.format.stochastic:
+            return self.format.formula(x, *params)
+        noise = params.pop()
+        return self.format.formula(x, *params, noise=noise.to(x.dtype))
 
     def runtime_params(self, node: Apply) -> list[Variable]:
-        return node.inputs[1 : -1 if self.format and self.format.stochastic else None]
+        """The inputs of a node that hold the format's run-time parameters and its scales."""
+        has_noise = self.format is not None and self.format.stochastic
+        return node.inputs[1:-1] if has_noise else node.inputs[1:]
 
-    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Gradients:
         return [g if self.site is None else self.site.backward(g, self.counts)]
 
     def __str__(self) -> str:
-        return f"Quantize{{{f'{self.site.name}, ' if self.site else ''}{self.format or 'float'}}}"
+        site = f"{self.site.name}, " if self.site else ""
+        return f"Quantize{{{site}{self.format or 'float'}}}"
 
 
 @dataclass(frozen=True)
 class Overflow(Primitive):
-    """How many values reach the format's limit, how many reach half of it if the format has a
-    range to halve, and the peak |value|."""
+    """Counts the values of a tensor that overflow a format.
+
+    The further inputs are the format's run-time parameters. The three outputs are how many values
+    reach the format's limit, how many reach half of it if the format has a range to halve, and the
+    peak magnitude.
+    """
 
     format: Format
     name: str
@@ -117,16 +139,19 @@ class Overflow(Primitive):
     def is_side_reduction(self) -> bool:
         return True
 
-    def make_node(self, *inputs: Any) -> Apply:
-        return Apply(self, inputs, [TensorType(t)() for t in ("int64", "int64", "float32")])
+    def make_node(self, *inputs: Variable) -> Apply:
+        outputs = [TensorType(dtype)() for dtype in ("int64", "int64", "float32")]
+        return Apply(self, inputs, outputs)
 
     def _terms(self, x: Scalar, *params: Scalar) -> list[Scalar]:
-        size, limit = abs(x), self.format.limit(x.dtype, *params)
+        """What one element contributes to each output."""
+        size = abs(x)
+        limit = self.format.limit(x.dtype, *params)
         half = size >= limit * 0.5 if self.format.runtime_params else scalar.const(False, "bool")
         # Magnitudes order as their bits do, with NaN above infinity.
         return [size >= limit, half, abs(x.to("float32")).view("int32")]
 
-    def compute(self, node: Apply, *arrays: Array) -> Any:
+    def compute(self, node: Apply, *arrays: Array) -> list[Array]:
         over, half, bits = scalar.evaluate(self._terms, *arrays)
         return [over.sum(), half.sum(), bits.max(initial=0).view("float32")]
 
@@ -144,18 +169,25 @@ class Overflow(Primitive):
 
 @dataclass(frozen=True)
 class Record(Pointwise):
-    """Add one step's `Overflow` to a site's statistics, which are the first seven inputs."""
+    """Adds one step's `Overflow` to a site's statistics, and gives their new values.
+
+    The inputs are the seven statistics, the three outputs of `Overflow`, and the tensor's rows and
+    columns, by which a count is divided to make it a rate.
+    """
+
+    STATISTICS: ClassVar[int] = 7
 
     @property
     def cost(self) -> int:
         return 20
 
     def dtypes(self, *inputs: str) -> Sequence[str]:
-        return inputs[:7]
+        return inputs[: self.STATISTICS]
 
     def formula(self, *inputs: Scalar) -> list[Scalar]:
-        over, half, pending, steps, peak, first_overflow, first_nonfinite = inputs[:7]
-        over_count, half_count, new_peak, rows, columns = inputs[7:]
+        statistics, this_step = inputs[: self.STATISTICS], inputs[self.STATISTICS :]
+        over, half, pending, steps, peak, first_overflow, first_nonfinite = statistics
+        over_count, half_count, new_peak, rows, columns = this_step
 
         def rate(count: Scalar) -> Scalar:
             # The paper's program divides in this way, which decides rates that tie with the tolerance.
@@ -175,8 +207,12 @@ class Record(Pointwise):
 
 @dataclass(frozen=True)
 class RangeUpdate(Pointwise):
-    """The range rule on (range, over, over_half, steps): once the steps reach `interval`, or if
-    that is None, at once."""
+    """Applies the range rule of `DynamicFixed`, and clears the counters when it does.
+
+    The inputs and the outputs are the range, the summed rates of overflow at that range and at half
+    of it, and the number of steps. The rule applies once the steps reach `interval`, or at once if
+    that is None.
+    """
 
     max_overflow: float
     interval: int | None
@@ -190,26 +226,31 @@ class RangeUpdate(Pointwise):
 
     def formula(self, *inputs: Scalar) -> list[Scalar]:
         old, over, half, steps = inputs
-        if self.interval is None:
-            too_many = [rate / steps.to("float64") > self.max_overflow for rate in (over, half)]
-        else:  # a training step stays free of float64, whose bits order as its values do
-            too_many = [rate.view("int64") > self._most(self.interval) for rate in (over, half)]
-        new = select(too_many[0], old + 1, select(too_many[1], old, old - 1))
+        must_grow = self._is_too_many(over, steps)
+        cannot_shrink = self._is_too_many(half, steps)
+        new = select(must_grow, old + 1, select(cannot_shrink, old, old - 1))
         due = steps >= (self.interval or 0)
         cleared = [select(due, 0, x.view("int64")).view(x.dtype) for x in (over, half, steps)]
         return [select(due, clamp(new, -RANGE_LIMIT, RANGE_LIMIT), old), *cleared]
 
-    def _most(self, steps: int) -> int:
+    def _is_too_many(self, rates: Scalar, steps: Scalar) -> Scalar:
+        """Whether the mean of some steps' rates, given their sum, is above the tolerance."""
+        if self.interval is None:
+            return rates / steps.to("float64") > self.max_overflow
+        # A training step stays free of float64, so it compares bits, which order the same.
+        return rates.view("int64") > self._largest_sum(self.interval)
+
+    def _largest_sum(self, steps: int) -> int:
         """The bits of the largest sum of rates whose mean is within the tolerance."""
 
         def mean(bits: int) -> float:
             return float(np.int64(bits).view("float64")) / steps
 
-        infinity = 0x7FF << 52
+        infinity = int(np.float64(math.inf).view("int64"))
         return bisect.bisect_right(range(infinity), self.max_overflow, key=mean) - 1
 
 
-def quantize(x: Any, fmt: Format, seed: int | None = None) -> Variable:
+def quantize(x: TensorLike, fmt: Format, seed: int | None = None) -> Variable:
     """Round `x` to a format, with a straight-through gradient.
 
     A DynamicFixed keeps its initial range here; `mark` makes a site whose range moves.

@@ -1,11 +1,10 @@
-"""The ops that compute a format's scales. Only the compiler makes these ops, after differentiating."""
+"""The ops that compute a format's scales. Only the compiler makes them, after differentiating."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -24,15 +23,23 @@ from .windows import Pad
 
 __all__ = ["BlockScales", "Peak", "Recall", "ScaleOfPeak", "scale_of"]
 
+USUAL_BLOCK = 32
+"""The length of a block in the MX formats."""
+
 
 def _magnitude(x: Scalar, finite: bool) -> Scalar:
-    """An integer that orders as |x| does, with NaN above infinity; or if `finite`, 0 for those."""
+    """The bits of `abs(x)`, as an integer that orders as that does, with NaN above infinity.
+
+    If `finite`, NaN and infinity give 0.
+    """
     size = select(abs(x) < math.inf, abs(x), 0) if finite else abs(x)
     return size.view(x.dtype.replace("float", "int"))
 
 
 @dataclass(frozen=True)
 class Magnitude(Pointwise):
+    """Gives the bits of each element's absolute value. If `finite`, NaN and infinity give 0."""
+
     finite: bool
 
     def dtypes(self, *inputs: str) -> Sequence[str]:
@@ -44,6 +51,8 @@ class Magnitude(Pointwise):
 
 @dataclass(frozen=True)
 class FloatOfBits(Pointwise):
+    """Reads integers as the floats that have the same bits."""
+
     def dtypes(self, *inputs: str) -> Sequence[str]:
         return [inputs[0].replace("int", "float")]
 
@@ -53,24 +62,28 @@ class FloatOfBits(Pointwise):
 
 @dataclass(frozen=True)
 class Peak(Primitive):
-    """The largest magnitude over some axes, or 0 if there is none. Integer maxima vectorise."""
+    """Gives the largest magnitude over `axes`, or 0 if there is none.
+
+    If `finite`, NaN and infinity do not count. Kernels compare bits, as integer maxima vectorise.
+    """
 
     axes: tuple[int, ...]
     finite: bool
 
-    def make_node(self, x: Any) -> Apply:
-        return self.node(
-            [x], x.dtype, [n for a, n in enumerate(x.type.shape) if a not in self.axes]
-        )
+    def make_node(self, x: Variable) -> Apply:
+        kept = [n for axis, n in enumerate(x.type.shape) if axis not in self.axes]
+        return self.node([x], x.dtype, kept)
 
-    def compute(self, node: Apply, x: Array) -> Any:
-        return np.abs(x).max(self.axes, initial=0, where=np.isfinite(x) | (not self.finite))
+    def compute(self, node: Apply, x: Array) -> Array:
+        counted = np.isfinite(x) if self.finite else True
+        return np.asarray(np.abs(x).max(self.axes, initial=0, where=counted))
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
         return reduced_axes(node, self.axes)
 
     def expand(self, node: Apply) -> Variable | None:
-        (x,), (y,) = node.inputs, node.outputs
+        (x,) = node.inputs
+        (y,) = node.outputs
         if 0 in x.static_shape:
             return zeros(y.static_shape, y.dtype)
         if not y.ndim and x.dtype == "float32":
@@ -80,7 +93,7 @@ class Peak(Primitive):
 
 @dataclass(frozen=True)
 class WholePeak(Peak):
-    """Over all axes of a float32 tensor, by the kernel that computes that."""
+    """The `Peak` of a whole float32 tensor, as a side reduction of the kernel that computes it."""
 
     @property
     def is_side_reduction(self) -> bool:
@@ -95,7 +108,7 @@ class WholePeak(Peak):
 
 @dataclass(frozen=True)
 class ScaleOfPeak(Pointwise):
-    """A scale, from the peak of the elements that share it. They are of `dtype`."""
+    """Computes a scale from the peak of the elements that share it, which are of `dtype`."""
 
     scale: ScaleRule
     dtype: str
@@ -113,13 +126,16 @@ class ScaleOfPeak(Pointwise):
 
 @dataclass(frozen=True)
 class BlockScales(Primitive):
-    """For each element, the scale of its block. Blocks start again in each of `groups`."""
+    """Gives each element the scale of its block along `axis`.
+
+    That axis is divided into `groups`, and the blocks start again in each of them.
+    """
 
     scale: ScaleRule
     axis: int
     groups: int = 1
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: Variable) -> Apply:
         return self.node([x], x.dtype, x.type.shape)
 
     def simplify(self, node: Apply) -> Variable:
@@ -127,30 +143,35 @@ class BlockScales(Primitive):
         if 0 in x.static_shape:
             return x
         shape = x.static_shape or (1,)
-        before, after = [*shape[: self.axis], self.groups], shape[self.axis + 1 :]
-        n, inner = shape[self.axis] // self.groups, len(before) + 1
-        block = min(self.scale.block, max(n, 32))
+        before = [*shape[: self.axis], self.groups]
+        after = shape[self.axis + 1 :]
+        n = shape[self.axis] // self.groups
+        # A block that is far longer than the axis is cut down, since it would be mostly padding.
+        block = min(self.scale.block, max(n, USUAL_BLOCK))
         count = ceil_div(n, block)
 
         def resized(y: Variable, old: int, new: int) -> Variable:
+            """Pad or cut each group from `old` elements to `new`."""
             y = reshape(y, [*before, old, *after])
             return y if old == new else Pad(tuple((0, 1, k) for k in (*before, new, *after)))(y)
 
         blocks = reshape(resized(x, n, count * block), [*before, count, block, *after])
-        scales = scale_of(self.scale, Peak((inner,), self.scale.finite)(blocks))
-        spread = broadcast_to(shape_padaxis(scales, inner), blocks.static_shape)
+        block_axis = len(before) + 1
+        scales = scale_of(self.scale, Peak((block_axis,), self.scale.finite)(blocks))
+        spread = broadcast_to(shape_padaxis(scales, block_axis), blocks.static_shape)
         return reshape(resized(spread, count * block, n), x.static_shape)
 
 
 @dataclass(frozen=True)
 class Recall(Primitive):
-    """A history of peaks like the second input; or zeros, if it is of another shape."""
+    """Gives a history of peaks if its rows have the shape of the current peak, or else zeros."""
 
-    def make_node(self, history: Any, peak: Any) -> Apply:
+    def make_node(self, history: Variable, peak: Variable) -> Apply:
         return self.node([history, peak], peak.dtype, [history.type.shape[0], *peak.type.shape])
 
     def simplify(self, node: Apply) -> Variable:
-        history, y = node.inputs[0], node.outputs[0]
+        history, _ = node.inputs
+        (y,) = node.outputs
         return history if history.static_shape == y.static_shape else zeros(y.static_shape, y.dtype)
 
 

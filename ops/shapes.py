@@ -1,16 +1,16 @@
-"""Shapes as tensors. Every op here becomes a constant once the arguments' shapes are known."""
+"""Shapes as tensors. Most of these ops become constants once the arguments' shapes are known."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 
-from symfx.graph import Apply, Constant, Variable, as_variable, operands, producer
+from symfx.graph import Apply, Constant, TensorLike, Variable, as_variable, operands, producer
 from symfx.ir.extent import DynamicDim, derived
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, select
@@ -20,27 +20,31 @@ from symfx.util.dtypes import Array
 from .base import Primitive
 
 __all__ = [
-    "Pack", "RunTime", "ShapeOf", "as_shape", "extent_constant", "lengths", "product_of",
-    "run_time", "shape", "size",
+    "Pack", "RunTime", "ShapeLike", "ShapeOf", "as_shape", "extent_constant", "lengths",
+    "product_of", "run_time", "shape", "size",
 ]  # fmt: skip
+
+ShapeLike: TypeAlias = int | Variable | Array | Sequence[int | Variable]
+"""A sequence of extents, an integer vector, or one extent. Any of them may be symbolic."""
 
 
 def extent_constant(n: int) -> Constant:
+    """An extent as an int64 constant, which kernels read at run time if `n` is a `DynamicDim`."""
     return Constant(np.int64(n), varying=isinstance(n, DynamicDim))
 
 
 @dataclass(frozen=True)
 class ShapeOf(Primitive):
-    """A tensor's shape; or, given an axis, its length along that axis."""
+    """Gives a tensor's shape as an int64 vector; or, with an `axis`, its length along that axis."""
 
     axis: int | None = None
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: TensorLike) -> Apply:
         x = as_variable(x)
         return self.node([x], "int64", [x.ndim] if self.axis is None else [])
 
-    def compute(self, node: Apply, x: Array) -> Any:
-        return x.shape if self.axis is None else x.shape[self.axis]
+    def compute(self, node: Apply, x: Array) -> Array:
+        return np.array(x.shape if self.axis is None else x.shape[self.axis])
 
     def sources(self, node: Apply, output: int) -> Sequence[int]:
         return ()
@@ -55,12 +59,12 @@ class ShapeOf(Primitive):
 
 @dataclass(frozen=True)
 class Pack(Primitive):
-    """A vector of int64 scalars, each of which the compiler can still tell apart."""
+    """Joins int64 scalars into a vector, in which the compiler can still tell them apart."""
 
-    def make_node(self, *items: Any) -> Apply:
+    def make_node(self, *items: Variable) -> Apply:
         return self.node(items, "int64", [len(items)])
 
-    def compute(self, node: Apply, *items: Array) -> Any:
+    def compute(self, node: Apply, *items: Array) -> Array:
         return np.array(items)
 
     def element(self, node: Apply, at: Position, *items: Reader) -> Scalar:
@@ -72,24 +76,24 @@ class Pack(Primitive):
 
 @dataclass(frozen=True)
 class RunTime(Primitive):
-    """An extent that kernels receive as an argument, so that one kernel serves every size."""
+    """Makes an extent an argument of the kernels that read it, so that one serves every size."""
 
     @property
     def shape_inputs(self) -> tuple[int, ...]:
         return (0,)
 
-    def make_node(self, n: Any) -> Apply:
+    def make_node(self, n: TensorLike) -> Apply:
         return self.node([integer_scalar(n)], "int64", [])
 
-    def compute(self, node: Apply, n: Array) -> Any:
+    def compute(self, node: Apply, n: Array) -> Array:
         return n
 
     def simplify(self, node: Apply) -> Variable:
         return extent_constant(DynamicDim(static_int(node.inputs[0]) or 0))
 
 
-def integer_scalar(n: Any) -> Variable:
-    """An integer, or a symbolic one, as an int64 scalar."""
+def integer_scalar(n: TensorLike) -> Variable:
+    """Convert an integer, which may be symbolic, to an int64 scalar."""
     if isinstance(n, (int, np.integer)):
         return extent_constant(n if isinstance(n, DynamicDim) else int(n))
     x = as_variable(n)
@@ -98,19 +102,29 @@ def integer_scalar(n: Any) -> Variable:
     return x.astype("int64")
 
 
-def as_shape(shape: Any, ndim: int | None = None) -> Variable:
-    """A sequence of integers, an integer vector or one integer, as a shape vector."""
+def as_shape(shape: ShapeLike, ndim: int | None = None) -> Variable:
+    """Convert a shape argument to an int64 vector.
+
+    `ndim` is the length of a symbolic vector, and is needed if its type does not tell.
+    """
+    extents: Iterable[TensorLike]
     if isinstance(shape, Variable) and shape.ndim == 1:
         if isinstance(producer(shape), (ShapeOf, Pack)):
             return shape
         length = shape.type.shape[0] if ndim is None else ndim
         if length is None:
             raise ValueError(f"the length of the shape {shape} is not known: pass ndim")
-        shape = [shape[i] for i in range(length)]
-    elif not isinstance(shape, (list, tuple)) and not getattr(shape, "ndim", 0):
-        shape = [shape]
-    result: Variable = Pack()(*map(integer_scalar, shape))
-    return result
+        extents = [shape[i] for i in range(length)]
+    elif _has_items(shape):
+        extents = shape
+    else:
+        extents = [shape]
+    return Pack()(*map(integer_scalar, extents))
+
+
+def _has_items(shape: object) -> TypeGuard[Iterable[TensorLike]]:
+    """Whether a shape argument is a list, a tuple or a tensor with axes, and not one extent."""
+    return isinstance(shape, (list, tuple)) or getattr(shape, "ndim", 0) > 0
 
 
 def static_int(n: Variable) -> int | None:
@@ -124,7 +138,7 @@ def static_int(n: Variable) -> int | None:
 
 
 def known_extents(shape: Variable) -> tuple[int | None, ...]:
-    """What is known of the values in a shape vector."""
+    """The values in a shape vector, with None for each that is not known yet."""
     op = producer(shape)
     if isinstance(op, ShapeOf):
         return operands(shape)[0].type.shape
@@ -143,21 +157,23 @@ def shape_items(shape: Variable) -> list[Variable] | None:
     return operands(shape) if isinstance(op, Pack) else None
 
 
-def shape(x: Any) -> Variable:
-    result: Variable = ShapeOf()(x)
-    return result
+def shape(x: TensorLike) -> Variable:
+    """The shape of `x`, as a symbolic int64 vector."""
+    return ShapeOf()(x)
 
 
 def lengths(x: Variable) -> list[Variable]:
+    """The length of each axis of `x`, as a symbolic int64 scalar."""
     return [ShapeOf(axis)(x) for axis in range(x.ndim)]
 
 
 def product_of(extents: Sequence[Variable]) -> Variable:
+    """The product of some symbolic extents, which is 1 if there are none."""
     return functools.reduce(operator.mul, extents) if extents else extent_constant(1)
 
 
-def size(x: Any) -> Variable:
-    """The number of elements."""
+def size(x: TensorLike) -> Variable:
+    """The number of elements of `x`, as a symbolic int64 scalar."""
     return product_of(lengths(as_variable(x)))
 
 

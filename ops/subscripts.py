@@ -1,14 +1,15 @@
-"""From Python's subscripts to Subtensor nodes."""
+"""Translating Python's subscripts, such as `x[1:, i]`, into `Subtensor` nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from symfx.graph import Apply, Variable, as_variable
+from symfx.graph import Apply, TensorLike, Variable, as_variable
 from symfx.ir import scalar
 from symfx.ir.scalar import Scalar, clamp, const, select
 from symfx.util import dtypes
@@ -22,10 +23,13 @@ from .views import SpecifyShape
 
 __all__ = ["SliceBounds", "subtensor"]
 
+KeyEntry: TypeAlias = Variable | slice | EllipsisType | None
+"""One entry of a subscript, once numbers, lists and arrays have become variables."""
+
 
 @dataclass(frozen=True)
 class SliceBounds(Pointwise):
-    """The first position and the length of a slice, from (extent, start, stop, step).
+    """Gives the first position and the length of a slice, from (extent, start, stop, step).
 
     The two are separate outputs so that a slice can move without changing any shape.
     """
@@ -40,36 +44,45 @@ class SliceBounds(Pointwise):
     def dtypes(self, *inputs: str) -> Sequence[str]:
         return ["int64", "int64"]
 
-    def compute(self, node: Apply, *arrays: Array) -> Any:
+    def compute(self, node: Apply, *arrays: Array) -> list[Array]:
         n, start, stop, step = map(int, arrays)
-        chosen = range(n)[
-            start if self.has_start else None : stop if self.has_stop else None : step
-        ]
-        return [chosen.start if chosen else 0, len(chosen)]
+        key = slice(start if self.has_start else None, stop if self.has_stop else None, step)
+        chosen = range(n)[key]
+        return [np.array(chosen.start if chosen else 0), np.array(len(chosen))]
 
-    def formula(self, *inputs: Scalar) -> list[Scalar]:
-        n, start, stop, step = inputs
-        down = step < 0
-        low, high = select(down, const(-1, "int64"), 0), select(down, n - 1, n)
-        start, stop = (clamp(select(i < 0, i + n, i), low, high) for i in (start, stop))
-        start = start if self.has_start else select(down, high, low)
-        stop = stop if self.has_stop else select(down, low, high)
-        span, stride = select(down, start - stop, stop - start), scalar.maximum(abs(step), 1)
+    def formula(self, n: Scalar, start: Scalar, stop: Scalar, step: Scalar) -> list[Scalar]:
+        """Apply the rules of Python's `slice.indices`. An empty slice starts at 0."""
+        descends = step < 0
+        low = select(descends, const(-1, "int64"), 0)
+        high = select(descends, n - 1, n)
+
+        def bounded(index: Scalar) -> Scalar:
+            return clamp(select(index < 0, index + n, index), low, high)
+
+        start = bounded(start) if self.has_start else select(descends, high, low)
+        stop = bounded(stop) if self.has_stop else select(descends, low, high)
+        span = select(descends, start - stop, stop - start)
+        stride = scalar.maximum(abs(step), 1)
         return [select(span > 0, start, 0), select(span > 0, (span + stride - 1) // stride, 0)]
 
 
-def _slice(extent: Variable, entry: slice) -> list[Variable]:
-    """(start, step, length)."""
-    given = (entry.start, entry.stop, 1 if entry.step is None else entry.step)
-    start, stop, step = (integer_scalar(0 if i is None else i) for i in given)
-    first, length = SliceBounds(given[0] is not None, given[1] is not None)(
-        extent, start, stop, step
-    )
-    return [first, step, length]
+def _slice(extent: Variable, entry: slice) -> tuple[Variable, Variable, Variable]:
+    """The first position, the step and the length of a slice of an axis."""
+    start = integer_scalar(0 if entry.start is None else entry.start)
+    stop = integer_scalar(0 if entry.stop is None else entry.stop)
+    step = integer_scalar(1 if entry.step is None else entry.step)
+    bounds = SliceBounds(has_start=entry.start is not None, has_stop=entry.stop is not None)
+    first, length = bounds(extent, start, stop, step, return_list=True)
+    return first, step, length
 
 
-def _index(entry: Any) -> Variable:
-    index = as_variable(np.zeros(0, "int64") if isinstance(entry, list) and not entry else entry)
+def _checked(entry: TensorLike | slice | EllipsisType | None) -> KeyEntry:
+    """Check one entry of a subscript, and make a variable of it if it is an index or a mask."""
+    if entry is None or isinstance(entry, (EllipsisType, slice)):
+        return entry
+    if isinstance(entry, list) and not entry:
+        entry = np.zeros(0, "int64")
+    index = as_variable(entry)
     if index.dtype == "bool" and not index.ndim:
         raise TypeError("a boolean index needs at least one axis")
     if index.dtype in dtypes.FLOATS:
@@ -77,15 +90,41 @@ def _index(entry: Any) -> Variable:
     return index
 
 
-def _axes_taken(entry: Any) -> int:
+def _axes_taken(entry: KeyEntry) -> int:
+    """How many of the tensor's axes an entry stands for. An ellipsis is not counted."""
+    if entry is None or entry is ...:
+        return 0
     if isinstance(entry, Variable) and entry.dtype == "bool":
         return entry.ndim
-    return entry is not None and entry is not ...
+    return 1
 
 
-def subtensor(x: Any, key: Any) -> Variable:
-    """`x[key]`, by NumPy's rules."""
+def _entries(x: Variable, key: Any) -> list[KeyEntry]:
+    """The checked entries of a subscript, with a whole slice for each axis that it leaves out."""
+    given = key if isinstance(key, tuple) else (key,)
+    entries = [_checked(entry) for entry in given]
+    missing = x.ndim - sum(map(_axes_taken, entries))
+    gaps = [i for i, entry in enumerate(entries) if entry is ...]
+    if missing < 0 or len(gaps) > 1:
+        raise IndexError(f"too many indices for {x}, which is {x.type}")
+    gap = gaps[0] if gaps else len(entries)
+    # An inner ellipsis stays if it stands for no axis, since it still separates two index arrays.
+    is_inner = 0 < gap < len(entries) - 1
+    if missing or not is_inner:
+        entries[gap : gap + 1] = [slice(None)] * missing
+    return entries
+
+
+def _mask_indices(x: Variable, axis: int, mask: Variable) -> Sequence[Variable]:
+    """The index vectors that select what `mask` does, from the axes of `x` that start at `axis`."""
+    covered = lengths(x)[axis : axis + mask.ndim]
+    return nonzero(SpecifyShape(IndexError)(mask, covered))
+
+
+def subtensor(x: TensorLike, key: Any) -> Variable:
+    """Select `x[key]`, by NumPy's rules of basic and advanced indexing."""
     x = as_variable(x)
+    # A fixed part of a shape is taken apart here, so that the compiler can still see its extents.
     items = shape_items(x)
     if items is not None and isinstance(key, (int, np.integer)):
         if not -len(items) <= key < len(items):
@@ -95,36 +134,26 @@ def subtensor(x: Any, key: Any) -> Variable:
         if not any(isinstance(i, Variable) for i in (key.start, key.stop, key.step)):
             return as_shape(items[key])
 
-    given = key if isinstance(key, tuple) else (key,)
-    entries = [e if e is None or e is ... or isinstance(e, slice) else _index(e) for e in given]
-    missing = x.ndim - sum(map(_axes_taken, entries))
-    gaps = [i for i, entry in enumerate(entries) if entry is ...]
-    if missing < 0 or len(gaps) > 1:
-        raise IndexError(f"too many indices for {x}, which is {x.type}")
-    gap = gaps[0] if gaps else len(entries)
-    if missing or not 0 < gap < len(entries) - 1:  # even an empty one parts two index arrays
-        entries[gap : gap + 1] = [slice(None)] * missing
-
     kinds: list[str] = []
     layout: list[Variable] = []
     parts: list[Variable] = []
-    for entry in entries:
-        axis = sum(kind not in ("new", "gap") for kind in kinds)
-        if entry is None or entry is ...:
-            kinds.append("new" if entry is None else "gap")
+    axis = 0
+    for entry in _entries(x, key):
+        if entry is None:
+            kinds.append("new")
+        elif isinstance(entry, EllipsisType):
+            kinds.append("gap")
         elif isinstance(entry, Variable):
-            indices = [entry]
-            if entry.dtype == "bool":
-                indices = nonzero(SpecifyShape(IndexError)(entry, lengths(x)[axis:][: entry.ndim]))
+            indices = _mask_indices(x, axis, entry) if entry.dtype == "bool" else [entry]
             kinds += ["index"] * len(indices)
             parts += indices
-        elif entry.start is entry.stop is entry.step is None:
+        elif entry.start is None and entry.stop is None and entry.step is None:
             kinds.append("all")
         else:
-            start, *numbers = _slice(ShapeOf(axis)(x), entry)
+            first, step, length = _slice(ShapeOf(axis)(x), entry)
             kinds.append("slice")
-            parts.append(start)
-            layout += numbers
+            parts.append(first)
+            layout += [step, length]
+        axis += _axes_taken(entry)
     op = Subtensor(tuple(kinds), gathers=any(part.ndim for part in parts))
-    result: Variable = op(x, as_shape(layout), *parts)
-    return result
+    return op(x, as_shape(layout), *parts)

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
-from symfx.graph import Apply, TensorType, Variable, as_variable, show_shape
+from symfx.graph import Apply, Shape, TensorLike, TensorType, Variable, as_variable, show_shape
 from symfx.ir.index import Index, Position, Reader, broadcast, regroup
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
 
 from .axes import NEW_AXIS, AxisRule, broadcast_axes
-from .base import Pointwise, Primitive, normal_axes
-from .shapes import as_shape, known_extents, lengths, product_of
+from .base import AxisLike, Gradients, Pointwise, Primitive, normal_axes
+from .shapes import ShapeLike, as_shape, known_extents, lengths, product_of
 
 __all__ = [
     "Broadcast", "Contiguous", "DimShuffle", "Reshape", "SpecifyShape", "SumTo", "View",
@@ -26,6 +26,8 @@ __all__ = [
 
 
 class View(Primitive):
+    """An op that only picks elements of its first input, so that a kernel can read through it."""
+
     @property
     def is_view(self) -> bool:
         return True
@@ -33,11 +35,15 @@ class View(Primitive):
 
 @dataclass(frozen=True)
 class DimShuffle(View):
-    """Output axis `i` is input axis `order[i]`, or a new one for "x". Omitted axes have length 1."""
+    """Reorders, inserts and drops axes.
+
+    Output axis `i` is input axis `order[i]`, or a new one of length 1 for "x". An input axis that
+    `order` leaves out must have length 1.
+    """
 
     order: tuple[int | str, ...]
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: TensorLike) -> Apply:
         x = as_variable(x)
         kept = [axis for axis in self.order if axis != "x"]
         if len(set(kept)) < len(kept) or not set(kept) <= set(range(x.ndim)):
@@ -48,12 +54,13 @@ class DimShuffle(View):
         shape = [1 if axis == "x" else x.type.shape[int(axis)] for axis in self.order]
         return self.node([x], x.dtype, shape)
 
-    def compute(self, node: Apply, x: Array) -> Any:
+    def compute(self, node: Apply, x: Array) -> Array:
         kept = [int(axis) for axis in self.order if axis != "x"]
-        moved = x.transpose(kept + [axis for axis in range(x.ndim) if axis not in kept])
-        return moved.reshape([1 if axis == "x" else x.shape[int(axis)] for axis in self.order])
+        dropped = [axis for axis in range(x.ndim) if axis not in kept]
+        shape = [1 if axis == "x" else x.shape[int(axis)] for axis in self.order]
+        return x.transpose(kept + dropped).reshape(shape)
 
-    def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable) -> Gradients:
         back = tuple(self.order.index(a) if a in self.order else "x" for a in range(x.ndim))
         return [DimShuffle(back)(g)]
 
@@ -74,7 +81,7 @@ class DimShuffle(View):
 
 @dataclass(frozen=True)
 class Contiguous(Pointwise):
-    """A copy in C order, for an expansion that needs a certain layout in memory."""
+    """Copies a tensor in C order, for an expansion that needs a certain layout in memory."""
 
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,)
@@ -82,23 +89,23 @@ class Contiguous(Pointwise):
     def formula(self, *inputs: Scalar) -> Scalar:
         return inputs[0]
 
-    def pullback(self, g: Variable, y: Variable, x: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable) -> Gradients:
         return [g]
 
 
 class Shaping(Primitive):
-    """An op of a tensor and the shape to give it."""
+    """An op whose inputs are a tensor and the shape to give it. A subclass defines `fit`."""
 
     @property
     def shape_inputs(self) -> tuple[int, ...]:
         return (1,)
 
-    def make_node(self, x: Any, shape: Any) -> Apply:
+    def make_node(self, x: TensorLike, shape: ShapeLike) -> Apply:
         x, shape = as_variable(x), as_shape(shape)
         return self.node([x, shape], x.dtype, self.fit(x.type.shape, known_extents(shape)))
 
-    def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
-        """Check that the shapes suit each other, and return the output's."""
+    def fit(self, source: Shape, target: Shape) -> Sequence[int | None]:
+        """Check that the shape `source` can become `target`, and return the output's shape."""
         raise NotImplementedError
 
     def simplify(self, node: Apply) -> Variable | None:
@@ -106,29 +113,37 @@ class Shaping(Primitive):
         return x if x.static_shape == node.outputs[0].static_shape else None
 
 
+def _is_known(shape: Shape) -> TypeGuard[tuple[int, ...]]:
+    return None not in shape
+
+
 @dataclass(frozen=True)
 class Reshape(Shaping, View):
-    """The elements in C order, in another shape. One extent may be -1."""
+    """Gives the elements, in C order, another shape. One extent may be -1, and is then inferred."""
 
-    def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
+    def fit(self, source: Shape, target: Shape) -> Sequence[int | None]:
         if target.count(-1) > 1:
             raise ValueError(f"only one extent of {show_shape(target)} may be -1")
-        if None in source or None in target:
+        if not _is_known(source) or not _is_known(target):
             return [None if n == -1 else n for n in target]
-        size, known = math.prod(source), math.prod(n for n in target if n != -1)
-        shape = [size // known if n == -1 and known else n for n in target]
+        size = math.prod(source)
+        given = math.prod(n for n in target if n != -1)
+        shape = [size // given if n == -1 and given else n for n in target]
         if math.prod(shape) != size or -1 in shape:
             raise ValueError(f"cannot reshape {show_shape(source)} to {show_shape(target)}")
         return shape
 
-    def compute(self, node: Apply, x: Array, shape: Array) -> Any:
+    def compute(self, node: Apply, x: Array, shape: Array) -> Array:
         return x.reshape(shape)
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Gradients:
         return [self(g, x.shape)]
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
-        """An old axis may be split or merged, which `passes/sharding.py` follows by its stride."""
+        """Only a new axis has a rule. An old one may be split or merged.
+
+        `passes/sharding.py` follows an old axis by its stride instead.
+        """
         return [AxisRule({0: NEW_AXIS}, NEW_AXIS, shape=1, op=self)]
 
     def element(self, node: Apply, at: Position, x: Reader, shape: Reader) -> Scalar:
@@ -137,37 +152,42 @@ class Reshape(Shaping, View):
 
 @dataclass(frozen=True)
 class SpecifyShape(Shaping, View):
-    """The tensor, which must have the shape."""
+    """Returns a tensor as it is, and raises `error` if it does not have the given shape."""
 
     error: type[Exception] = ValueError
-    what: str = ""  # whose shape it is
+    what: str = ""
+    """The name by which the error calls the tensor."""
 
-    def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
+    def fit(self, source: Shape, target: Shape) -> Sequence[int | None]:
         if not TensorType("bool", source).admits(target):
             message = f"expected the shape {show_shape(target)}, not {show_shape(source)}"
             raise self.error(f"{self.what}: {message}" if self.what else message)
         return [b if a is None else a for a, b in zip(source, target, strict=True)]
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Gradients:
         return [g]
 
 
-def _check_stretch(small: tuple[Any, ...], large: tuple[Any, ...]) -> None:
-    pairs = zip(small[::-1], large[::-1], strict=False)
-    if len(small) > len(large) or any(a not in (1, None, b) and b is not None for a, b in pairs):
+def _check_stretch(small: Shape, large: Shape) -> None:
+    """Raise an error if the shape `small` cannot be broadcast to `large`."""
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    differ = any(a not in (1, None, b) and b is not None for a, b in pairs)
+    if len(small) > len(large) or differ:
         raise ValueError(f"cannot broadcast {show_shape(small)} to {show_shape(large)}")
 
 
 @dataclass(frozen=True)
 class Broadcast(Shaping, View):
-    def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
+    """Repeats a tensor along new leading axes, and along those of length 1, to fill a shape."""
+
+    def fit(self, source: Shape, target: Shape) -> Sequence[int | None]:
         _check_stretch(source, target)
         return target
 
-    def compute(self, node: Apply, x: Array, shape: Array) -> Any:
+    def compute(self, node: Apply, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, tuple(shape))
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Gradients:
         return [sum_to(g, x.shape)]
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
@@ -181,32 +201,33 @@ class Broadcast(Shaping, View):
 
 @dataclass(frozen=True)
 class SumTo(Shaping):
-    """The adjoint of broadcasting: sums over the axes that turn out to have been stretched."""
+    """Sums over the axes that turn out to have been stretched. It is the adjoint of `Broadcast`."""
 
-    def fit(self, source: tuple[Any, ...], target: tuple[Any, ...]) -> Sequence[int | None]:
+    def fit(self, source: Shape, target: Shape) -> Sequence[int | None]:
         _check_stretch(target, source)
         return target
 
     @staticmethod
     def _axes(source: Sequence[int], target: Sequence[int]) -> tuple[int, ...]:
+        """The axes of `source` to sum over."""
         padded = [1] * (len(source) - len(target)) + list(target)
         return tuple(axis for axis, n in enumerate(source) if n != padded[axis])
 
-    def compute(self, node: Apply, x: Array, shape: Array) -> Any:
-        wide = "float64" if x.dtype.kind == "f" else None
-        return x.sum(self._axes(x.shape, shape.tolist()), wide).reshape(shape)
+    def compute(self, node: Apply, x: Array, shape: Array) -> Array:
+        accumulator = "float64" if x.dtype.kind == "f" else None
+        return np.reshape(x.sum(self._axes(x.shape, shape.tolist()), accumulator), shape)
 
-    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Sequence[Any]:
+    def pullback(self, g: Variable, y: Variable, x: Variable, shape: Variable) -> Gradients:
         return [broadcast_to(g, x.shape)]
 
     def expand(self, node: Apply) -> Variable:
         x, shape = node.inputs
-        return reshape(
-            x.sum(self._axes(x.static_shape, node.outputs[0].static_shape), x.dtype), shape
-        )
+        axes = self._axes(x.static_shape, node.outputs[0].static_shape)
+        return reshape(x.sum(axes, x.dtype), shape)
 
 
-def dimshuffle(x: Any, pattern: Sequence[Any]) -> Variable:
+def dimshuffle(x: TensorLike, pattern: Sequence[int | str]) -> Variable:
+    """Reorder the axes of `x`. An "x" inserts an axis of length 1, and such axes may be omitted."""
     x = as_variable(x)
     order = tuple(axis if isinstance(axis, str) else int(axis) for axis in pattern)
     if any(n is None for axis, n in enumerate(x.type.shape) if axis not in order):
@@ -216,7 +237,8 @@ def dimshuffle(x: Any, pattern: Sequence[Any]) -> Variable:
     return x if order == tuple(range(x.ndim)) else DimShuffle(order)(x)
 
 
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Variable:
+def transpose(x: TensorLike, axes: Sequence[int] | None = None) -> Variable:
+    """Put the axes of `x` in the order `axes`, or by default in reverse order."""
     x = as_variable(x)
     order = range(x.ndim)[::-1] if axes is None else normal_axes(axes, x.ndim)
     if len(order) != x.ndim:
@@ -224,15 +246,17 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Variable:
     return dimshuffle(x, order)
 
 
-def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
+def swapaxes(x: TensorLike, axis1: int, axis2: int) -> Variable:
+    """Exchange two axes of `x`."""
     order = list(range(as_variable(x).ndim))
-    (a,), (b,) = normal_axes(axis1, len(order)), normal_axes(axis2, len(order))
-    order[a], order[b] = b, a
+    (first,) = normal_axes(axis1, len(order))
+    (second,) = normal_axes(axis2, len(order))
+    order[first], order[second] = second, first
     return dimshuffle(x, order)
 
 
-def squeeze(x: Any, axis: Any = None) -> Variable:
-    """Drop axes of length 1: by default, those that are known to have it."""
+def squeeze(x: TensorLike, axis: AxisLike = None) -> Variable:
+    """Drop the given axes, which must have length 1, or by default all known to have it."""
     x = as_variable(x)
     if axis is not None:
         return DimShuffle(tuple(a for a in range(x.ndim) if a not in normal_axes(axis, x.ndim)))(x)
@@ -245,46 +269,52 @@ def restore_axes(x: Variable, axes: Sequence[int]) -> Variable:
     return dimshuffle(x, ["x" if a in axes else next(old) for a in range(x.ndim + len(axes))])
 
 
-def shape_padaxis(t: Any, axis: int) -> Variable:
+def shape_padaxis(t: TensorLike, axis: int) -> Variable:
+    """Insert an axis of length 1, which has the number `axis` in the result."""
     x = as_variable(t)
     return restore_axes(x, normal_axes(axis, x.ndim + 1))
 
 
-def shape_padleft(t: Any, n_ones: int = 1) -> Variable:
+def shape_padleft(t: TensorLike, n_ones: int = 1) -> Variable:
+    """Insert `n_ones` axes of length 1 before the first axis."""
     return restore_axes(as_variable(t), range(n_ones))
 
 
-def shape_padright(t: Any, n_ones: int = 1) -> Variable:
+def shape_padright(t: TensorLike, n_ones: int = 1) -> Variable:
+    """Append `n_ones` axes of length 1 after the last axis."""
     x = as_variable(t)
     return restore_axes(x, range(x.ndim, x.ndim + n_ones))
 
 
-def reshape(x: Any, newshape: Any, ndim: int | None = None) -> Variable:
-    result: Variable = Reshape()(x, as_shape(newshape, ndim))
-    return result
+def reshape(x: TensorLike, newshape: ShapeLike, ndim: int | None = None) -> Variable:
+    """Give the elements of `x`, in C order, another shape. An extent of -1 is inferred.
+
+    `ndim` is needed only if `newshape` is a symbolic vector of unknown length.
+    """
+    return Reshape()(x, as_shape(newshape, ndim))
 
 
-def flatten(x: Any, ndim: int = 1) -> Variable:
-    """Keep the first `ndim - 1` axes, and join the others."""
+def flatten(x: TensorLike, ndim: int = 1) -> Variable:
+    """Keep the first `ndim - 1` axes of `x`, and join the others into one, in C order."""
     x = as_variable(x)
     if not 1 <= ndim <= max(x.ndim, 1):
         raise ValueError(f"flatten: cannot make rank {ndim} from {x.type}")
+    if ndim == x.ndim:
+        return x
     extents = lengths(x)
-    return (
-        x if ndim == x.ndim else reshape(x, [*extents[: ndim - 1], product_of(extents[ndim - 1 :])])
-    )
+    return reshape(x, [*extents[: ndim - 1], product_of(extents[ndim - 1 :])])
 
 
-def specify_shape(x: Any, shape: Any) -> Variable:
-    """`x`. It is an error if its shape turns out to be another."""
+def specify_shape(x: TensorLike, shape: ShapeLike) -> Variable:
+    """Return `x` with its shape declared. It is a ValueError if it turns out to have another."""
     return SpecifyShape()(x, as_shape(shape, as_variable(x).ndim))
 
 
-def broadcast_to(x: Any, shape: Any) -> Variable:
-    result: Variable = Broadcast()(x, shape)
-    return result
+def broadcast_to(x: TensorLike, shape: ShapeLike) -> Variable:
+    """Repeat `x` to fill `shape`, by NumPy's rules of broadcasting."""
+    return Broadcast()(x, shape)
 
 
-def sum_to(x: Variable, shape: Any) -> Variable:
-    result: Variable = SumTo()(x, shape)
-    return result
+def sum_to(x: Variable, shape: ShapeLike) -> Variable:
+    """Sum `x` down to `shape`, over the axes along which that shape would be broadcast."""
+    return SumTo()(x, shape)

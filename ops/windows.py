@@ -5,24 +5,33 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from symfx.graph import Apply, as_variable
+from symfx.graph import Apply, TensorLike, as_variable
 from symfx.ir.index import Position, Reader, confine
 from symfx.ir.scalar import Scalar, const, select
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
 
-from .base import Primitive
+from .base import ArrayOrVariable, Primitive
 from .views import View
 
 __all__ = ["Flip", "Pad", "Patches", "Slide", "per_axis"]
 
+PerAxis: TypeAlias = int | Sequence[int] | Array
+"""An option that is given once for all axes of a window, or for each of them."""
+
+NumpyKey: TypeAlias = tuple[EllipsisType | slice | int, ...]
+
 
 class Slide(NamedTuple):
-    """Along one axis, cell `k` of window `o` lies at `o * stride + k * dilation - pad`."""
+    """How a window slides along one axis.
+
+    Cell `k` of window number `i` lies at `i * stride + k * dilation - pad`.
+    """
 
     size: int
     stride: int = 1
@@ -31,6 +40,7 @@ class Slide(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """How many elements a window spans, from its first cell to its last."""
         return (self.size - 1) * self.dilation + 1
 
     def whole(self, n: int) -> int:
@@ -38,7 +48,7 @@ class Slide(NamedTuple):
         return max(0, (n + 2 * self.pad - self.reach) // self.stride + 1)
 
     def overlap(self, k: int, n: int, count: int) -> tuple[slice, slice]:
-        """Those of `count` windows whose cell `k` lies within the axis, and those cells."""
+        """Of `count` windows, slice those whose cell `k` lies in `range(n)`, and those cells."""
         offset = k * self.dilation - self.pad
         first = max(0, -(offset // self.stride))
         length = max(0, min(count, (n - 1 - offset) // self.stride + 1) - first)
@@ -48,16 +58,19 @@ class Slide(NamedTuple):
 
 def taps(
     slides: Sequence[Slide], lengths: Sequence[int], counts: Sequence[int]
-) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]]:
-    """For each cell of a window, NumPy keys on the last axes: of that cell in a filter, of the
-    windows in which it exists, and of its places in the image."""
+) -> Iterator[tuple[NumpyKey, NumpyKey, NumpyKey]]:
+    """Yield three NumPy keys on the last axes, for each cell of a window.
+
+    They select that cell in a filter, the windows in which it lies within the image, and its places
+    in the image. `lengths` is the image's size, and `counts` the number of windows along each axis.
+    """
     for cell in itertools.product(*(range(slide.size) for slide in slides)):
         windows, places = zip(*map(Slide.overlap, slides, cell, lengths, counts), strict=True)
         yield (..., *cell), (..., *windows), (..., *places)
 
 
 def per_axis(name: str, value: Any, ndim: int, least: int) -> tuple[int, ...]:
-    """An option given once, or for each of `ndim` axes."""
+    """Check an option that is given once or for each of `ndim` axes, and return it for each."""
     values = list(value) if isinstance(value, (tuple, list, np.ndarray)) else [value] * ndim
     if len(values) != ndim:
         raise ValueError(f"{name} must be an integer or {ndim} of them, not {value!r}")
@@ -68,16 +81,19 @@ def per_axis(name: str, value: Any, ndim: int, least: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Pad(Primitive):
-    """Zeros around and between elements. For each axis, `(before, step, length)` puts element `i`
-    at `before + i * step` in an axis of that length, if it falls within it."""
+    """Puts zeros around and between a tensor's elements.
+
+    For each axis, `places` has `(before, step, length)`. Element `i` goes to `before + i * step` in
+    an axis of that length, and is dropped if it falls outside.
+    """
 
     places: tuple[tuple[int, int, int], ...]
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: TensorLike) -> Apply:
         x = as_variable(x)
         return self.node([x], x.dtype, [length for _, _, length in self.places])
 
-    def compute(self, node: Apply, x: Array) -> Any:
+    def compute(self, node: Apply, x: Array) -> Array:
         result = np.zeros(node.outputs[0].static_shape, x.dtype)
         slides = [Slide(1, step, -before) for before, step, _ in self.places]
         for _, kept, places in taps(slides, result.shape, x.shape):
@@ -88,9 +104,11 @@ class Pad(Primitive):
         return (0,)
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
-        (source,), inside, position = node.inputs, const(True, "bool"), []
+        (source,) = node.inputs
         if 0 in source.static_shape:
             return const(0, source.dtype)
+        inside = const(True, "bool")
+        position = []
         for index, n, (before, step, _) in zip(at, source.static_shape, self.places, strict=True):
             offset, exists = confine(index - before, (n - 1) * step + 1)
             position.append(offset // step)
@@ -100,39 +118,45 @@ class Pad(Primitive):
 
 @dataclass(frozen=True)
 class Patches(View):
-    """From `(batch, *image, channels)` to `(batch, *windows, *cells, channels)`, without padding."""
+    """Gives the cells of each window of some images, without padding.
+
+    It turns `(batch, *image, channels)` into `(batch, *windows, *cells, channels)`.
+    """
 
     slides: tuple[Slide, ...]
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: TensorLike) -> Apply:
         x = as_variable(x)
         batch, *image, channels = x.static_shape
-        counts, sizes = map(Slide.whole, self.slides, image), (s.size for s in self.slides)
+        counts = map(Slide.whole, self.slides, image)
+        sizes = [slide.size for slide in self.slides]
         return self.node([x], x.dtype, [batch, *counts, *sizes, channels])
 
-    def compute(self, node: Apply, x: Array) -> Any:
-        first, *image, last = x.strides
-        pairs = list(zip(image, self.slides, strict=True))
-        steps = [n * s.stride for n, s in pairs] + [n * s.dilation for n, s in pairs]
-        return np.lib.stride_tricks.as_strided(
-            x, node.outputs[0].static_shape, [first, *steps, last]
-        )
+    def compute(self, node: Apply, x: Array) -> Array:
+        batch_stride, *image_strides, channel_stride = x.strides
+        pairs = list(zip(image_strides, self.slides, strict=True))
+        window_strides = [n * slide.stride for n, slide in pairs]
+        cell_strides = [n * slide.dilation for n, slide in pairs]
+        strides = [batch_stride, *window_strides, *cell_strides, channel_stride]
+        return np.lib.stride_tricks.as_strided(x, node.outputs[0].static_shape, strides)
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
-        windows, cells = at[1 : len(at) // 2], at[len(at) // 2 : -1]
-        parts = zip(windows, cells, self.slides, strict=True)
-        return x([at[0], *(o * s.stride + k * s.dilation for o, k, s in parts), at[-1]])
+        batch, *middle, channel = at
+        rank = len(self.slides)
+        parts = zip(middle[:rank], middle[rank:], self.slides, strict=True)
+        pixel = [window * slide.stride + cell * slide.dilation for window, cell, slide in parts]
+        return x([batch, *pixel, channel])
 
 
 @dataclass(frozen=True)
 class Flip(View):
-    """Filters with their windows, the axes after the first two, reversed."""
+    """Reverses the windows of some filters, which are the axes after the first two."""
 
-    def make_node(self, x: Any) -> Apply:
+    def make_node(self, x: TensorLike) -> Apply:
         x = as_variable(x)
         return self.node([x], x.dtype, x.type.shape)
 
-    def compute(self, node: Apply, x: Array) -> Any:
+    def compute(self, node: Apply, x: Array) -> Array:
         return flipped(x)
 
     def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
@@ -140,8 +164,8 @@ class Flip(View):
         return x([*at[:2], *(index * -1 + (n - 1) for index, n in window)])
 
 
-def flipped(filters: Any) -> Any:
-    """`Flip`, of a variable or an array."""
+def flipped(filters: ArrayOrVariable) -> ArrayOrVariable:
+    """Apply `Flip` to a variable, or do the same to an array."""
     if isinstance(filters, np.ndarray):
         return np.flip(filters, tuple(range(2, filters.ndim)))
     return Flip()(filters)
