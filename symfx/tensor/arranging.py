@@ -20,9 +20,6 @@ __all__ = [
     "trace", "tri", "tril", "triu", "vertical_stack",
 ]  # fmt: skip
 
-Extents = int | Variable | Array | Sequence[int | Variable]
-"""One length or count, or a vector of them. Any of them may be symbolic."""
-
 
 def _with_axis(a: TensorLike, axis: int | None) -> tuple[Variable, int]:
     """A tensor and its axis as a non-negative number. Without an axis, the tensor is flattened."""
@@ -83,7 +80,7 @@ def roll(x: TensorLike, shift: Variable | int, axis: int | None = None) -> Varia
     return ops.reshape(rolled, as_variable(x).shape)
 
 
-def tile(x: TensorLike, reps: Extents, ndim: int | None = None) -> Variable:
+def tile(x: TensorLike, reps: ops.ShapeLike, ndim: int | None = None) -> Variable:
     """Repeat the whole tensor `reps[i]` times along axis `i`, as NumPy's `tile` does.
 
     A symbolic vector of `reps` with an unknown length needs `ndim`.
@@ -153,7 +150,9 @@ def _mirrored(index: Variable, period: Variable, offset: int) -> Variable:
     return ops.minimum(index % period, (-index - offset) % period)
 
 
-def split(x: TensorLike, splits_size: Extents, n_splits: int, axis: int = 0) -> list[Variable]:
+def split(
+    x: TensorLike, splits_size: ops.ShapeLike, n_splits: int, axis: int = 0
+) -> list[Variable]:
     """Cut a tensor into `n_splits` parts. Their given lengths must add up to that of the axis."""
     x, axis = _with_axis(x, axis)
     sizes = list(ops.as_shape(splits_size, n_splits))

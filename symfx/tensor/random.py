@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
 from symfx.graph.shared import SharedVariable, shared
-from symfx.tensor.arranging import Extents
 from symfx.util import dtypes
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
@@ -47,7 +46,7 @@ class RandomStreams:
         """A state holds the seed, the number of its variable, and the count of calls so far."""
         return np.array([self._seed, number, 0], "uint64")
 
-    def _unit(self, shape: Extents, dtype: str = "float64") -> Variable:
+    def _unit(self, shape: ops.ShapeLike, dtype: str = "float64") -> Variable:
         """Make a variable that is uniform on [0, 1), with a state of its own.
 
         For float64 it has steps of 2**-32. For any other dtype it is float32, in steps of 2**-24.
@@ -66,7 +65,7 @@ class RandomStreams:
 
     def uniform(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         low: Variable | Array | float = 0.0,
         high: Variable | Array | float = 1.0,
         ndim: int | None = None,
@@ -80,7 +79,7 @@ class RandomStreams:
 
     def normal(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         avg: TensorLike = 0.0,
         std: TensorLike = 1.0,
         ndim: int | None = None,
@@ -95,7 +94,7 @@ class RandomStreams:
 
     def truncated_normal(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         avg: TensorLike = 0.0,
         std: TensorLike = 1.0,
         ndim: int | None = None,
@@ -116,7 +115,7 @@ class RandomStreams:
 
     def binomial(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         n: TensorLike = 1,
         p: TensorLike = 0.5,
         ndim: int | None = None,
@@ -146,7 +145,7 @@ class RandomStreams:
 
     def random_integers(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         low: TensorLike = 0,
         high: TensorLike = 1,
         ndim: int | None = None,
@@ -160,7 +159,7 @@ class RandomStreams:
 
     def poisson(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         lam: TensorLike = 1.0,
         ndim: int | None = None,
         dtype: DTypeLike | None = "int64",
@@ -182,7 +181,7 @@ class RandomStreams:
 
     def multinomial(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         n: TensorLike = 1,
         pvals: TensorLike = (0.5, 0.5),
         ndim: int | None = None,
@@ -197,7 +196,7 @@ class RandomStreams:
 
     def permutation(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         n: Variable | int = 1,
         ndim: int | None = None,
         dtype: DTypeLike | None = "int64",
@@ -213,7 +212,7 @@ class RandomStreams:
 
     def choice(
         self,
-        size: Extents | None = None,
+        size: ops.ShapeLike | None = None,
         a: TensorLike = 2,
         replace: bool = True,
         p: TensorLike | None = None,
@@ -243,7 +242,7 @@ class RandomStreams:
         return items[ops.reshape(picks, [*rows, *shape])].astype(dtype or items.dtype)
 
 
-def _shape(size: Extents | None, ndim: int | None, *parameters: TensorLike) -> list[Variable]:
+def _shape(size: ops.ShapeLike | None, ndim: int | None, *parameters: TensorLike) -> list[Variable]:
     """The shape of a sample: `size`, or else the shape to which the parameters broadcast."""
     if size is None:
         return list(ops.add_all(*parameters).shape)

@@ -1,6 +1,8 @@
 """The shape of the source."""
 
+import ast
 import shutil
+from collections import Counter
 
 from tools.support import ROOT, python
 
@@ -33,3 +35,10 @@ def test_few_modules_are_loose():
 
 def test_no_file_is_long():
     assert [path for path in FILES if path.read_bytes().count(b"\n") > 500] == []
+
+
+def test_no_class_name_means_two_things():
+    nodes = (node for path in FILES for node in ast.walk(ast.parse(path.read_bytes())))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert names["Apply"] == 1
+    assert [name for name, count in names.items() if count > 1] == []

@@ -71,3 +71,13 @@ def test_the_reference_is_current():
     assert (ROOT / "docs" / "api.md").read_text("utf-8") == page, "run python docs/reference.py"
     names = [name for module in (symfx, symfx.nn, symfx.tensor.nnet) for name in module.__all__]
     assert [name for name in names if f"`{name}`" not in page] == []
+
+
+def test_every_public_name_has_a_description():
+    entries = re.findall(
+        r"- \*\*`(.*?)`\*\*(?:`.*?`(?= |$))?(.*)",
+        (ROOT / "docs" / "api.md").read_text("utf-8"),
+        re.M,
+    )
+    assert len(entries) > 400
+    assert [name for name, description in entries if not description] == []
