@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import charset_normalizer
 
 from symfx.data.numerals import AMBIGUOUS, MISSING, bare, decimal_mark, numeric, tidy
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 HEAD_ROWS, HEAD_CELLS = 1000, 40_000  # how much of a file decides its layout
 LABEL_NAMES = ("label", "labels", "class", "target", "y", "species", "outcome", "category")
+
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+"""The encodings that a table may have. Among all code pages, one accent is too little to choose by.
+
+Latin-1 is for files with one of the five bytes that have no meaning in Windows-1252.
+"""
 
 
 class TableLayout(NamedTuple):
@@ -33,29 +41,35 @@ def _check_cells(rows: int, columns: int, size: int) -> None:
 
 
 def _encoding(data: bytes) -> str:
+    """The encoding that charset-normalizer finds. A file that is not text raises ValueError."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError("it is a workbook or an archive, not text; save the table as CSV")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high in (("utf-16-le", data[1:400:2]), ("utf-16-be", data[:400:2])):
-        if 2 * high.count(0) > len(high):
-            return encoding
-    if b"\0" in data:
+    # The library is tuned for prose, and takes rows of figures for noise. So it is told to reject
+    # nothing as noisy, and to rank by the first bytes only. All of the file must still decode.
+    match = charset_normalizer.from_bytes(
+        data,
+        steps=1,
+        chunk_size=128,
+        threshold=math.inf,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,  # A cell such as "charset=latin1" declares nothing.
+    ).best()
+    if match is None:
+        raise ValueError("it is damaged, or not text")
+    if "\0" in str(match):
         raise ValueError(f"it is damaged, or not text: byte {data.index(0)} is zero")
-    try:
-        data.isascii() or data.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+    return match.encoding
+
+
+def _lines(data: bytes, encoding: str) -> Iterator[str]:
+    """The lines of a file, without byte-order marks and DOS's end-of-file mark."""
+    text = io.TextIOWrapper(io.BytesIO(data), encoding, newline=None)
+    return (line.strip("\ufeff\x1a") for line in text)
 
 
 def _rows(data: bytes, encoding: str, separator: str, strict: bool = True) -> Iterator[Row]:
     """Those that are not blank."""
-    errors = "replace" if encoding == "cp1252" else "strict"  # five of its bytes have no meaning
-    text = io.TextIOWrapper(io.BytesIO(data), encoding, errors, newline=None)
-    lines = (line.strip("\ufeff\x1a") for line in text)
+    lines = _lines(data, encoding)
     if separator == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
     elif strict:  # which would refuse padding after a quoted cell
@@ -96,7 +110,7 @@ def _head(rows: Iterator[Row]) -> list[Row]:
 
 def _separator(data: bytes, encoding: str) -> str:
     """The first that splits most rows alike. Commas and spaces come last, as cells hold them too."""
-    first = data[:64].decode(encoding, "ignore")
+    first = next(_lines(data, encoding), "")
     if declared := re.match(r'"?sep=([,;|\t])', first, re.I):
         return declared[1]
     for separator in "\t;|, ":

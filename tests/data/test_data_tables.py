@@ -58,6 +58,9 @@ SPELLINGS = {
     "plain": TEXT,
     "gzip": gzip.compress(TEXT.encode()),
     **{code: TEXT.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "utf-32": TEXT.encode("utf-32"),
+    "a header in shift-jis": table("{0},{1},{2},{code}", "長さ,幅,重さ,木\n").encode("cp932"),
+    "excel's hint after a mark": ("sep=;\n" + TEXT.replace(",", ";")).encode("utf-8-sig"),
     "crlf": TEXT.replace("\n", "\r\n"),
     "cr": TEXT.replace("\n", "\r"),
     "tabs": TEXT.replace(",", "\t"),
@@ -98,6 +101,37 @@ def test_every_spelling_gives_the_same_table(spelling, read):
     assert data[2:5] == (range(100), range(100, 125), range(125, 150))
     assert set(data.labels[data.test]) == {0, 1, 2}  # although the file is sorted
     assert data.digest == read(TEXT).digest
+
+
+UNICODE = [(mark, code) for mark in ("", "\ufeff") for code in ("utf-8", "utf-16-le", "utf-16-be")]
+WESTERN = ["café", "müller", "niño", "œuf", "l’été", "ærø", "são paulo", "é"]
+FOREIGN = ["łódź", "кошка", "γάτα", "猫", "ねこ", "고양이", "🙂"]
+
+
+def drinks(label, rows, ending="\n"):
+    body = "".join(f"{i}.5,{7 * i % 5},{label if i % 2 else 'tea'}\n" for i in range(rows))
+    return f"a,b,label\n{body[:-1]}{ending}"
+
+
+def classes(*names):
+    return f"{len(names)} classes: {', '.join(sorted(names))}"
+
+
+@pytest.mark.parametrize("ending", ["\n", ""])  # An even number of bytes could also be UTF-16.
+@pytest.mark.parametrize("rows", [6, 300])
+@pytest.mark.parametrize(("mark", "encoding"), [*UNICODE, ("", "cp1252")])
+def test_labels_keep_their_letters(mark, encoding, rows, ending, read):
+    for label in WESTERN if encoding == "cp1252" else WESTERN + FOREIGN:
+        data = read((mark + drinks(label, rows, ending)).encode(encoding))
+        assert classes("tea", label) in data.notes
+
+
+@pytest.mark.parametrize("rows", [8, 5000])
+@pytest.mark.parametrize(("mark", "encoding"), [*UNICODE, ("", "cp1252")])
+def test_a_single_accent_at_the_end_decides_the_encoding(mark, encoding, rows, read):
+    for label in ("café", "œuf"):
+        data = read(f"{mark}{drinks('milk', rows)}1,2,{label}\n".encode(encoding))
+        assert classes("tea", "milk", label) in data.notes
 
 
 @pytest.mark.parametrize("label", ["Kind", "kind", "1"])
@@ -145,6 +179,11 @@ REFUSALS = [
     (b"PK\x03\x04", "workbook"),
     (gzip.compress(TEXT.encode())[:-30], "cannot read"),
     (TEXT.encode() + bytes(99), "not text"),
+    (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504), "workbook or an archive"),
+    (TEXT.encode("utf-16")[:-1], "damaged"),
+    (TEXT.encode("utf-16") + bytes(100), "is zero"),
+    (np.random.default_rng(0).bytes(4096), "damaged, or not text"),
+    (X.tobytes(), "or not text"),
     (with_line(140, "1,oops,3,ash"), "line 140, column 2 ('width') holds 'oops'"),
     (with_line(2, "#DIV/0!,2,3,ash"), "line 2, column 1 ('length') holds '#DIV/0!'"),
     (with_line(2, "1,,3,ash"), "line 2, column 2 ('width') is empty"),
