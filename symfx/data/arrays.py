@@ -8,6 +8,7 @@ import pickle
 import pickletools
 import struct
 import zipfile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,24 +17,33 @@ from symfx.data.streams import MOST_BYTES, File, read_all
 from symfx.util.dtypes import Array
 from symfx.util.untrusted import array_of, check_size, read_array
 
+Arrays = dict[str, Array | None]
+"""The arrays of an .npz file, by name. None stands for an array of Python objects."""
+
+IDX_UNSIGNED_BYTE = 8
+"""The code for this type of element in the header of an IDX file."""
+
 
 def read_idx(file: File, ndim: int) -> Array:
+    """Read an array of bytes with `ndim` axes from an IDX file, which is MNIST's format."""
+    head_size = 4 + 4 * ndim
     with file.open() as stream:
-        head = stream.read(4 + 4 * ndim)
-        if len(head) < 4 + 4 * ndim or head[:4] != bytes([0, 0, 8, ndim]):
+        head = stream.read(head_size)
+        if len(head) < head_size or head[:4] != bytes([0, 0, IDX_UNSIGNED_BYTE, ndim]):
             raise ValueError(
                 f"not an IDX file of bytes with {ndim} axes: it starts with {head[:8]!r}"
             )
         shape = struct.unpack(f">{ndim}I", head[4:])
-        if (size := math.prod(shape)) > file.most_bytes:
+        size = math.prod(shape)
+        if size > file.most_bytes:
             raise ValueError(
                 f"it is damaged: a header gives shape {shape}, which is more than the file can hold"
             )
         return array_of(read_all(stream, size), "uint8", shape)
 
 
-def read_npz(file: File) -> dict[str, Array | None]:
-    """None stands for an array of Python objects."""
+def read_npz(file: File) -> Arrays:
+    """Read every array of an .npz file, without unpickling anything."""
     with file.open() as stream:
         if not zipfile.is_zipfile(stream):
             raise ValueError("it is truncated, or not an .npz file")
@@ -43,7 +53,8 @@ def read_npz(file: File) -> dict[str, Array | None]:
             return {x.removesuffix(".npy"): read_array(packed, x, MOST_BYTES) for x in names}
 
 
-def required(arrays: dict[str, Array | None], name: str) -> Array:
+def required(arrays: Arrays, name: str) -> Array:
+    """The array of this name. It is an error if there is none, or if it holds Python objects."""
     if name not in arrays:
         raise ValueError(f"it has no array {name!r}, only {', '.join(arrays) or 'nothing'}")
     if (array := arrays[name]) is None:
@@ -65,7 +76,8 @@ class _Dtype:
         self.dtype = np.dtype(code)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
+        byte_order = state[1]
+        self.dtype = self.dtype.newbyteorder(byte_order)
 
 
 class _Array:
@@ -76,41 +88,53 @@ class _Array:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, kind, fortran, data = state
-        data = _bytes(data) if isinstance(data, str) else data
+        if isinstance(data, str):
+            data = _bytes(data)
         self.array = array_of(data, kind.dtype, shape, fortran)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
         return self.array
 
 
 def _bytes(text: str, _encoding: str = "") -> bytes:
-    """Python 2's strings, and bytes under protocol 2, arrive as Latin-1."""
+    """Restore the bytes that Python 2's strings, and bytes under protocol 2, give as Latin-1."""
     return text.encode("latin1")
 
 
+def _scalar(kind: _Dtype, data: bytes) -> object:
+    """Stands in for the function that unpickles a NumPy scalar."""
+    return array_of(data, kind.dtype, ()).item()
+
+
+def _from_buffer(data: bytes, kind: _Dtype, shape: tuple[int, ...], order: str) -> Array:
+    """Stands in for the function that unpickles an array under protocol 5."""
+    return array_of(data, kind.dtype, shape, fortran=order == "F")
+
+
 class _Unpickler(pickle.Unpickler):
-    ALLOWED: dict[str, Any] = {
+    """Loads plain containers and arrays of numbers, and refuses every other class or function."""
+
+    ALLOWED: dict[str, Callable[..., object]] = {
         "_codecs.encode": _bytes,
         "numpy.dtype": _Dtype,
         "numpy.ndarray": _Array,
         "numpy.core.multiarray._reconstruct": _Array,
-        "numpy.core.multiarray.scalar": lambda kind, data: array_of(data, kind.dtype, ()).item(),
-        "numpy.core.numeric._frombuffer": lambda data, kind, shape, order: array_of(
-            data, kind.dtype, shape, order == "F"
-        ),
+        "numpy.core.multiarray.scalar": _scalar,
+        "numpy.core.numeric._frombuffer": _from_buffer,
     }
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         if found := self.ALLOWED.get(f"{module}.{name}".replace("._core.", ".core.")):
             return found
         raise ValueError(f"it asks for {module}.{name}, and only arrays are safe to load")
 
 
 def read_pickle(file: File) -> Any:
-    """Plain containers, in which arrays are objects that np.asarray accepts."""
+    """Read a pickle of plain containers. Its arrays become objects that np.asarray accepts."""
     with file.open() as stream:
         data = read_all(stream)
-        try:  # the unpickler allocates by the lengths and memo indices that it meets
+        # The unpickler allocates by the lengths and memo indices that it meets, so they are checked.
+        try:
             for opcode, argument, _ in pickletools.genops(data):
                 if opcode.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(data):
                     raise ValueError(f"{opcode.name} reaches past its end")

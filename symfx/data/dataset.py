@@ -11,7 +11,11 @@ import numpy as np
 
 from symfx.util.dtypes import Array
 
-Part = tuple[Array, Array]  # inputs and their labels
+Part = tuple[Array, Array]
+"""Some inputs, and their labels."""
+
+SHUFFLE_SEED = 1234
+"""The seed with which readers set examples aside for validation and testing."""
 
 
 class DataError(ValueError):
@@ -19,21 +23,38 @@ class DataError(ValueError):
 
 
 class Dataset(NamedTuple):
-    """All the examples, and the rows of each part.
+    """The examples of a classification task, divided for training, validation and testing.
 
     A network's input is `inputs.astype(float32) / divisor`. `notes` tell the user what was chosen
     for them. `digest` is the same for the same examples, whichever kind of file held them.
     """
 
     inputs: Array
+    """All the examples, along the first axis."""
+
     labels: Array
+    """The class of each example, as an int32 counted from 0."""
+
     train: range
+    """The rows to train on."""
+
     valid: range
+    """The rows to validate on."""
+
     test: range
+    """The rows to test on."""
+
     classes: int
+    """The number of classes."""
+
     divisor: float
+    """What to divide the inputs by: 255 for raw pixels, and 1 for preprocessed values."""
+
     notes: tuple[str, ...]
+    """What the reader chose for the user, one choice to a line."""
+
     digest: str
+    """A SHA-256 hash that identifies the examples, their order and their division into parts."""
 
 
 def ranges(valid: int, test: int, count: int) -> tuple[range, range, range]:
@@ -54,8 +75,9 @@ def assemble(
     classes: int = 10,
     divisor: float = 255.0,
 ) -> Dataset:
-    """The last `test` rows test, and the `valid` rows before them validate."""
-    inputs, labels = np.ascontiguousarray(inputs), labels.astype("int32")
+    """Make a `Dataset` whose last `test` rows test, and whose `valid` rows before them validate."""
+    inputs = np.ascontiguousarray(inputs)
+    labels = labels.astype("int32")
     parts = ranges(valid, test, len(labels))
     if not all(parts):
         raise ValueError(f"{len(labels)} examples are too few to train, validate and test on")
@@ -66,20 +88,24 @@ def assemble(
 
 
 def join(parts: list[Part], one_in: int, *notes: str) -> Dataset:
-    """The last part tests. Of the others, the last rows validate: one row in `one_in`."""
+    """Make a `Dataset` of several parts, of which the last tests.
+
+    Of the other rows, the last ones validate: one row in `one_in`.
+    """
     images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    test = len(parts[-1][1])
+    _, test_labels = parts[-1]
+    test = len(test_labels)
     return assemble(images, labels, (len(labels) - test) // one_in, test, *notes)
 
 
 def shuffled(count: int) -> Array:
-    """Always the same permutation: NumPy promises that RandomState's stream never changes."""
-    return np.random.RandomState(1234).permutation(count)
+    """A permutation that is always the same, since NumPy never changes RandomState's stream."""
+    return np.random.RandomState(SHUFFLE_SEED).permutation(count)
 
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Blame the file `name` for whatever goes wrong in the block.
+    """Turn whatever goes wrong in the block into a `DataError` that names the file `name`.
 
     Given damaged bytes, zlib, zipfile, tarfile, pickle and SciPy raise nearly every exception
     there is, so no list of them would be complete.
@@ -96,7 +122,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def whole_numbers(values: Array, what: str, low: int, high: int) -> Array:
-    """As bytes, after checking that the conversion changes nothing."""
+    """Convert values to bytes, after checking that they are whole numbers from `low` to `high`."""
     if values.dtype.kind not in "iuf":
         raise ValueError(f"its {what}s have dtype {values.dtype}, and are not numbers")
     whole = values.dtype.kind != "f" or (values == np.rint(values)).all()
@@ -107,7 +133,7 @@ def whole_numbers(values: Array, what: str, low: int, high: int) -> Array:
 
 
 def labels_for(images: Array, labels: Array, low: int = 0) -> Array:
-    """One of ten labels, counted from `low`, for each image."""
+    """Check that each image has one of ten labels, counted from `low`, and return them as bytes."""
     if labels.shape not in ((len(images),), (len(images), 1), (1, len(images))):
         found = f"{len(labels)} labels" if labels.ndim == 1 else f"labels of shape {labels.shape}"
         raise ValueError(f"it has {found} for {len(images)} images")

@@ -10,8 +10,9 @@ import time
 import urllib.error
 import urllib.request
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,14 +23,26 @@ from symfx.data.dataset import DataError
 from symfx.util.files import atomic
 
 TIMEOUT = 30.0
-PAUSES = (1.0, 2.0, 4.0, 8.0)  # in seconds, before each further attempt
+"""The seconds for which a server may be silent."""
+
+PAUSES = (1.0, 2.0, 4.0, 8.0)
+"""The seconds to wait before each further attempt."""
 
 
 class Source(NamedTuple):
+    """Where the files of a data set are published, and their checksums."""
+
     mirrors: tuple[str, ...]
-    sums: dict[str, str]  # by file name
-    algorithm: str = "md5"  # what the makers publish
-    unpacked: bool = False  # whether the sums are of what gunzip gives, so that any gzip passes
+    """The URLs of folders that hold the files, in the order in which they are tried."""
+
+    sums: dict[str, str]
+    """The checksum of each file, by its name."""
+
+    algorithm: str = "md5"
+    """The hash function of the sums. MD5 is what the makers publish."""
+
+    unpacked: bool = False
+    """Whether the sums are of what gunzip gives, so that any gzip of the same bytes passes."""
 
 
 SOURCES = {
@@ -72,15 +85,21 @@ SOURCES = {
         },
     ),
 }
+"""The data sets that `download` can fetch, with their mirrors and checksums, by name."""
 
 
 def default_folder(name: str) -> Path:
-    """Under SYMFX_DATA_DIR, or else the platform's folder for a user's data."""
-    chosen = os.environ.get("SYMFX_DATA_DIR")
-    return (Path(chosen).expanduser() if chosen else platformdirs.user_data_path("symfx")) / name
+    """The folder in which a data set is kept unless another is given.
+
+    It lies under SYMFX_DATA_DIR, or else in the platform's folder for a user's data.
+    """
+    if chosen := os.environ.get("SYMFX_DATA_DIR"):
+        return Path(chosen).expanduser() / name
+    return platformdirs.user_data_path("symfx") / name
 
 
 def _checksum(path: Path, source: Source) -> str:
+    """The checksum of a file, as `source` computes it; or, for a message, why it has none."""
     digest = hashlib.new(source.algorithm, usedforsecurity=False)
     with path.open("rb") as file:
         packed = source.unpacked and file.peek(2)[:2] == b"\x1f\x8b"
@@ -94,12 +113,13 @@ def _checksum(path: Path, source: Source) -> str:
 
 
 def _request(url: str, start: int, progress: tqdm[Any]) -> Iterator[bytes]:
-    """The bytes from `start` on, whether or not the server can resume."""
-    headers = {"User-Agent": "symfx", **({"Range": f"bytes={start}-"} if start else {})}
-    with urllib.request.urlopen(
-        urllib.request.Request(url, headers=headers), timeout=TIMEOUT
-    ) as reply:
-        at = start if reply.status == 206 else 0
+    """Yield the bytes from `start` on, whether or not the server can resume."""
+    headers = {"User-Agent": "symfx"}
+    if start:
+        headers["Range"] = f"bytes={start}-"
+    request = urllib.request.Request(url, headers=headers)
+    with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
+        at = start if reply.status == HTTPStatus.PARTIAL_CONTENT else 0
         length = reply.headers.get("Content-Length", "")
         progress.total = at + int(length) if length.isdecimal() else None
         while piece := reply.read1(1 << 16):
@@ -109,25 +129,33 @@ def _request(url: str, start: int, progress: tqdm[Any]) -> Iterator[bytes]:
             raise ConnectionError(f"the connection closed after {at} of {progress.total} bytes")
 
 
+def _is_permanent(error: Exception) -> bool:
+    """Whether another attempt would fail in the same way."""
+    if isinstance(error, urllib.error.HTTPError):
+        may_pass = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+        return error.code < HTTPStatus.INTERNAL_SERVER_ERROR and error.code not in may_pass
+    return isinstance(error, ValueError | http.client.InvalidURL)
+
+
 def _pieces(url: str, name: str) -> Iterator[bytes]:
-    """Only attempts that get no further count as failures, so a poor line finishes in the end."""
-    done = failures = 0
+    """Yield the bytes at a URL, and resume after a failure.
+
+    Only attempts that get no further count as failures, so a poor line finishes in the end.
+    """
+    done = 0
+    failures = 0
     with tqdm(desc=name, unit="B", unit_scale=True, disable=None) as progress:
         while True:
             try:
                 for piece in _request(url, done, progress):
                     yield piece
-                    done, failures = done + len(piece), 0 if piece else failures
+                    done += len(piece)
+                    if piece:
+                        failures = 0
                     progress.update(len(piece))
                 return
             except (OSError, http.client.HTTPException, ValueError) as error:
-                code = error.code if isinstance(error, urllib.error.HTTPError) else 500
-                final = code < 500 and code not in (408, 429)
-                if (
-                    final
-                    or isinstance(error, ValueError | http.client.InvalidURL)
-                    or failures == len(PAUSES)
-                ):
+                if _is_permanent(error) or failures == len(PAUSES):
                     cause = error.reason if type(error) is urllib.error.URLError else error
                     raise DataError(f"cannot download {url}: {cause}") from None
                 time.sleep(PAUSES[failures])
@@ -135,14 +163,35 @@ def _pieces(url: str, name: str) -> Iterator[bytes]:
 
 
 def _fetch(url: str, target: Path, source: Source) -> None:
+    """Download one file, and keep it only if its checksum is right."""
     with atomic(target) as file:
         file.writelines(_pieces(url, target.name))
         file.flush()
-        found, expected = _checksum(Path(file.name), source), source.sums[target.name]
+        found = _checksum(Path(file.name), source)
+        expected = source.sums[target.name]
         if found != expected:
             raise DataError(
                 f"{url} has the wrong checksum: its {source.algorithm} is {found}, not {expected}"
             )
+
+
+def _fetch_from_any(mirrors: Sequence[str], target: Path, source: Source) -> None:
+    """Download one file from the first mirror that has it right."""
+    failures = []
+    for mirror in mirrors:
+        try:
+            _fetch(f"{mirror.rstrip('/')}/{target.name}", target, source)
+            return
+        except DataError as error:
+            failures.append(str(error))
+    raise DataError("; ".join(failures))
+
+
+def _check_replaceable(path: Path) -> None:
+    """Refuse to overwrite a file of another data set. MNIST and Fashion-MNIST share their names."""
+    for name, source in SOURCES.items():
+        if path.name in source.sums and _checksum(path, source) == source.sums[path.name]:
+            raise DataError(f"{path} is part of {name}; choose another folder")
 
 
 def download(name: str, folder: Path | None = None, mirror: str | None = None) -> Path:
@@ -154,33 +203,23 @@ def download(name: str, folder: Path | None = None, mirror: str | None = None) -
         raise DataError(f"there is no data set {name!r}; choose from {', '.join(SOURCES)}")
     if mirror is not None and not mirror.lower().startswith(("http://", "https://", "file://")):
         raise DataError(f"the mirror {mirror!r} must start with http://, https:// or file://")
-    source, folder = SOURCES[name], folder or default_folder(name)
+    source = SOURCES[name]
+    mirrors = (mirror,) if mirror else source.mirrors
+    folder = folder or default_folder(name)
     created = [place for place in (folder, *folder.parents) if not os.path.exists(place)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for file, expected in source.sums.items():
-            if (folder / file).is_file():
-                if _checksum(folder / file, source) == expected:
+            target = folder / file
+            if target.is_file():
+                if _checksum(target, source) == expected:
                     continue
-                # MNIST and Fashion-MNIST share their file names.
-                for other, known in SOURCES.items():
-                    if file in known.sums and _checksum(folder / file, known) == known.sums[file]:
-                        raise DataError(
-                            f"{folder / file} is part of {other}; choose another folder"
-                        )
-            failures = []
-            for base in (mirror,) if mirror else source.mirrors:
-                try:
-                    _fetch(f"{base.rstrip('/')}/{file}", folder / file, source)
-                    break
-                except DataError as error:
-                    failures.append(str(error))
-            else:
-                raise DataError("; ".join(failures))
+                _check_replaceable(target)
+            _fetch_from_any(mirrors, target, source)
     except OSError as error:
         raise DataError(f"cannot write to {error.filename or folder}: {error.strerror}") from None
     finally:
-        for place in created:  # an empty folder would pass for a downloaded data set
+        for place in created:  # An empty folder would pass for a downloaded data set.
             with suppress(OSError):
                 place.rmdir()
     return folder

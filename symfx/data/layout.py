@@ -8,16 +8,24 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import charset_normalizer
 
 from symfx.data.numerals import AMBIGUOUS, MISSING, bare, decimal_mark, numeric, tidy
 
-Row = tuple[int, list[str]]  # the line that it starts on, and its cells
-HEAD_ROWS, HEAD_CELLS = 1000, 40_000  # how much of a file decides its layout
+Row = tuple[int, list[str]]
+"""The number of the line that a row starts on, and its cells."""
+
+# The head of a file is the rows that decide its layout. It ends at either of the first two limits.
+HEAD_ROWS = 1000
+HEAD_CELLS = 40_000
+FEWEST_HEAD_ROWS = 20
+"""The head of a wide table has this many rows, however many cells that makes."""
+
 LABEL_NAMES = ("label", "labels", "class", "target", "y", "species", "outcome", "category")
+"""The names that mark a column as the label, in order of preference."""
 
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 """The encodings that a table may have. Among all code pages, one accent is too little to choose by.
@@ -27,15 +35,29 @@ Latin-1 is for files with one of the five bytes that have no meaning in Windows-
 
 
 class TableLayout(NamedTuple):
-    rows: Iterator[Row]  # those below the header
+    """How a file writes its table, and the rows that are still to be read."""
+
+    rows: Iterator[Row]
+    """The rows below the header."""
+
     names: list[str] | None
+    """The name of each column, or None if there is no header."""
+
     width: int
+    """The number of columns."""
+
     decimal: str
+    """The decimal mark: a point or a comma."""
+
     notes: list[str]
+    """What to tell the user about the choices that were made."""
 
 
 def _check_cells(rows: int, columns: int, size: int) -> None:
-    """Short rows are padded, so a small file of `size` bytes could ask for a huge table."""
+    """Refuse a table with far more cells than a file of `size` bytes can fill.
+
+    Short rows are padded, so a small file could otherwise ask for a huge table.
+    """
     if rows * columns > 16 * size + 10**6:
         raise ValueError(f"it is no table: {rows} rows have far fewer than its {columns} columns")
 
@@ -68,11 +90,11 @@ def _lines(data: bytes, encoding: str) -> Iterator[str]:
 
 
 def _rows(data: bytes, encoding: str, separator: str, strict: bool = True) -> Iterator[Row]:
-    """Those that are not blank."""
+    """The rows that are not blank. Unless `strict`, bad quoting is no error, and may end them."""
     lines = _lines(data, encoding)
     if separator == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
-    elif strict:  # which would refuse padding after a quoted cell
+    elif strict:  # A strict reader would refuse spaces after a quoted cell.
         padding = re.compile(rf'" +(?=[{separator}\n]|$)')
         lines = (padding.sub('"', line) if '" ' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
@@ -90,35 +112,52 @@ def _rows(data: bytes, encoding: str, separator: str, strict: bool = True) -> It
 
 
 def filled(cells: list[str]) -> list[str]:
+    """The cells that are not blank, without the spaces around them."""
     return [cell for cell in map(str.strip, cells) if cell]
 
 
 def is_comment(first: str) -> bool:
-    """By a row's first cell. Neither #DIV/0! nor #12 is one."""
+    """Whether a row with this first cell is a comment. Neither #DIV/0! nor #12 starts one."""
     return first.startswith("#") and not re.fullmatch(r"#[\w/#]+[!?]?", first)
 
 
+def excerpt(cells: list[str]) -> str:
+    """The start of a row, in quotes, for a note that says that it was skipped."""
+    return repr(" ".join(filled(cells))[:40])
+
+
 def _head(rows: Iterator[Row]) -> list[Row]:
-    head, cells = [], 0
-    for row in rows:
-        head.append(row)
-        cells += len(row[1])
-        if len(head) >= HEAD_ROWS or (cells > HEAD_CELLS and len(head) >= 20):
+    """Take the rows that decide the layout."""
+    head = []
+    count = 0
+    for line, cells in rows:
+        head.append((line, cells))
+        count += len(cells)
+        if len(head) >= HEAD_ROWS or (count > HEAD_CELLS and len(head) >= FEWEST_HEAD_ROWS):
             break
     return head
 
 
+def _commonest(numbers: Iterable[int]) -> int:
+    """The number that occurs most often. Of several, it is the one that comes first."""
+    [(number, _)] = Counter(numbers).most_common(1)
+    return number
+
+
 def _separator(data: bytes, encoding: str) -> str:
-    """The first that splits most rows alike. Commas and spaces come last, as cells hold them too."""
+    """The separator that the file declares, or else the first that splits most rows alike.
+
+    Commas and spaces are tried last, since cells hold them too.
+    """
     first = next(_lines(data, encoding), "")
     if declared := re.match(r'"?sep=([,;|\t])', first, re.I):
         return declared[1]
     for separator in "\t;|, ":
         widths = [len(cells) for _, cells in _head(_rows(data, encoding, separator, strict=False))]
         split = Counter(width for width in widths if width > 1)
-        if 2 * split.total() > len(widths) and (
-            separator == "," or 2 * max(split.values()) > split.total()
-        ):
+        splits_most_rows = 2 * split.total() > len(widths)
+        splits_them_alike = 2 * max(split.values(), default=0) > split.total()
+        if splits_most_rows and (splits_them_alike or separator == ","):
             return separator
     raise ValueError(
         "it holds no table: expected rows of two or more columns, "
@@ -126,79 +165,118 @@ def _separator(data: bytes, encoding: str) -> str:
     )
 
 
-def _names_columns(cells: list[str], below: list[list[str]], numbers: list[int]) -> bool:
+def _names_columns(cells: list[str], below: list[list[str]], number_columns: list[int]) -> bool:
     """Whether a row is a header although it has no words above numbers, as in `0,1,2,label`."""
-    own = [cells[i] for i in numbers if numeric(cells[i])]
-    counting = [str(i) for i in range(len(own))]
-    texts = {i: [row[i] for row in below] for i in range(len(cells)) if i not in numbers}
-    if any(
-        cells[i].lower() in LABEL_NAMES and cells[i] not in texts.get(i, ())
-        for i in range(len(cells))
-    ):
+    texts = {i: [row[i] for row in below] for i in range(len(cells)) if i not in number_columns}
+    recurring = {i for i, column in texts.items() if cells[i] in column}
+    if any(cell.lower() in LABEL_NAMES and i not in recurring for i, cell in enumerate(cells)):
         return True
-    if len(own) > 2 and own == counting and not any(cells[i] in texts[i] for i in texts):
-        # Small whole numbers can count up by chance, but then the last is met again below.
-        return len(own) > 5 or any(
-            "." in row[i] or "," in row[i] for row in below for i in numbers[:-1]
-        )
-    # A column whose values all recur, but for the first.
-    closed = [
+
+    numbers = [cells[i] for i in number_columns if numeric(cells[i])]
+    counts_from_zero = numbers == [str(i) for i in range(len(numbers))]
+    if len(numbers) > 2 and counts_from_zero and not recurring:
+        if len(numbers) > 5:
+            return True
+        # A few small whole numbers can count up by chance, unless there are fractions below them.
+        return any("." in row[i] or "," in row[i] for row in below for i in number_columns[:-1])
+
+    # A column of categories repeats a few values. A first cell that is none of them is a name.
+    categorical = {
         i for i, column in texts.items() if any(column) and 4 * len(set(column)) <= len(column)
-    ]
-    rising = all(cell.isdecimal() for cell in own) and own == sorted(set(own), key=int)
-    return bool(closed) and rising and not any(cells[i] in texts[i] for i in closed)
+    }
+    are_whole = all(cell.isdecimal() for cell in numbers)
+    are_rising = are_whole and numbers == sorted(set(numbers), key=int)
+    return bool(categorical) and are_rising and categorical.isdisjoint(recurring)
+
+
+def _number_columns(rows: list[list[str]], width: int) -> list[int]:
+    """The columns that hold a number in at least half of these rows."""
+    return [i for i in range(width) if 2 * sum(numeric(row[i]) for row in rows) >= len(rows)]
 
 
 def _header(head: list[Row]) -> tuple[int | None, int]:
-    """Where in `head` the header is, and the first example."""
-    width = max(len(cells) for _, cells in head)
-    grid = [[cell.strip() for cell in cells] + [""] * (width - len(cells)) for _, cells in head]
-    usual = Counter(len(filled(cells)) for cells in reversed(grid)).most_common(1)[0][0]
-    full = [cells for cells in grid if len(filled(cells)) >= usual][-20:]
-    numbers = [i for i in range(width) if 2 * sum(numeric(row[i]) for row in full) >= len(full)]
+    """The positions in `head` of the header, if there is one, and of the first example."""
+    lengths = [len(cells) for _, cells in head]
+    width = max(lengths)
+    rows = [[cell.strip() for cell in cells] + [""] * (width - len(cells)) for _, cells in head]
+    usual = _commonest(len(filled(cells)) for cells in reversed(rows))
+    full_rows = [cells for cells in rows if len(filled(cells)) >= usual]
+    number_columns = _number_columns(full_rows[-20:], width)
+
     header = None
-    for index, cells in enumerate(grid):
-        values, length = filled(cells), len(head[index][1])
-        words = sum(cells[i].lower() not in MISSING and not numeric(cells[i]) for i in numbers)
-        figures = sum(numeric(cells[i]) for i in numbers)
-        if (
-            2 * len(values) <= usual or length < usual - 1
-        ):  # a title, unless it is an example with holes
-            if numeric(values[0]) or (figures > (header is None) and not is_comment(values[0])):
+    for index, cells in enumerate(rows):
+        values = filled(cells)
+        # Count what this row has in the columns that usually hold numbers.
+        own = [cells[i] for i in number_columns]
+        words = sum(cell.lower() not in MISSING and not numeric(cell) for cell in own)
+        numbers = sum(map(numeric, own))
+        if 2 * len(values) <= usual or lengths[index] < usual - 1:
+            # A sparse row is a title, unless it is an example with holes.
+            most_in_a_title = 1 if header is None else 0
+            if numeric(values[0]) or (numbers > most_in_a_title and not is_comment(values[0])):
                 return header, index
-        elif words > figures and (header is None or not figures):
-            # Of several, such as groups above names, the fullest.
-            if header is None or len(values) > len(filled(grid[header])):
+        elif words > numbers and (header is None or not numbers):
+            # Of several rows of words, such as groups above names, the fullest is the header.
+            if header is None or len(values) > len(filled(rows[header])):
                 header = index
-        elif header is None and _names_columns(cells, grid[index + 1 :], numbers):
+        elif header is None and _names_columns(cells, rows[index + 1 :], number_columns):
             return index, index + 1
-        elif figures or header is None or len(numbers) < 2:  # or else units, or a rule of dashes
-            if not (is_comment(values[0]) and length != len(head[-1][1])):
+        else:
+            is_units_or_dashes = header is not None and not numbers and len(number_columns) >= 2
+            is_remark = is_comment(values[0]) and lengths[index] != lengths[-1]
+            if not (is_units_or_dashes or is_remark):
                 return header, index
-    return header, len(grid)
+    return header, len(rows)
 
 
-def _decimal(body: list[Row], separator: str, notes: list[str]) -> str:
-    cells = {cell.strip(): line for line, row in reversed(body) for cell in row}
-    if mark := decimal_mark(cells):
-        notes += ["decimals are written with commas"] if mark == "," else []
+def _column_names(header: Row, body: list[Row], width: int, separator: str) -> list[str]:
+    """A name for each of the `width` columns, which is empty where the header gives none."""
+    line, header_cells = header
+    rows = [cells for _, cells in body]
+    names = [tidy(cell) for cell in header_cells]
+    if separator == " " and names[0] == "#":  # np.savetxt comments its header out.
+        del names[0]
+    names[0] = names[0].removeprefix("# ")
+    if len(names) == width - 1 and all(cells[-1].strip() for cells in rows):
+        # R writes a name before each row, and no name for that column.
+        if len({cells[0] for cells in rows}) == len(rows):
+            names.insert(0, "")
+    if filled(rows[0][len(names) :]) or filled(names[width:]):
+        raise ValueError(
+            f"the header on line {line} has {len(names)} columns, but the rows have {width}"
+        )
+    return (names + [""] * width)[:width]
+
+
+def _decimal(body: list[Row], separator: str) -> str:
+    """The decimal mark. If no cell settles it, one that could be read two ways is an error."""
+    first_lines = {cell.strip(): line for line, cells in reversed(body) for cell in cells}
+    if mark := decimal_mark(first_lines):
         return mark
     # Semicolons are the habit of places that write decimal commas.
-    doubtful = {",": "", ";": ".,"}.get(separator, ",")
-    for cell, line in sorted(cells.items(), key=lambda item: item[1]):
-        if AMBIGUOUS.fullmatch(text := bare(cell)) and text[-4] in doubtful:
+    doubtful_marks = {",": "", ";": ".,"}.get(separator, ",")
+    for cell in sorted(first_lines, key=lambda cell: first_lines[cell]):
+        text = bare(cell)
+        if AMBIGUOUS.fullmatch(text) and text[-4] in doubtful_marks:
             raise ValueError(
-                f"line {line}: {cell!r} may have thousands or decimals; write it as "
+                f"line {first_lines[cell]}: {cell!r} may have thousands or decimals; write it as "
                 f"{text[:-4]}{text[-3:]} or as {text}0"
             )
     return "."
 
 
+def _without_markup(rows: Iterator[Row]) -> Iterator[Row]:
+    """Drop Excel's hint of the separator, and the fences that are left from Markdown."""
+    for line, cells in rows:
+        if not cells[0].lower().startswith(("sep=", "```")):
+            yield line, cells
+
+
 def lay_out(data: bytes) -> TableLayout:
+    """Find the table in the bytes of a file. If there is none, a ValueError says why."""
     encoding = _encoding(data)
     separator = _separator(data, encoding)
-    marks = ("sep=", "```")  # Excel's hint, and a fence left from Markdown
-    rows = (r for r in _rows(data, encoding, separator) if not r[1][0].lower().startswith(marks))
+    rows = _without_markup(_rows(data, encoding, separator))
     head = _head(rows)
     _check_cells(len(head), max((len(cells) for _, cells in head), default=0), len(data))
     header, start = _header(head)
@@ -206,28 +284,15 @@ def lay_out(data: bytes) -> TableLayout:
     if not body or len(head) == 1:
         raise ValueError("it has no rows of data, or only one")
     notes = [
-        f"skipped line {line}, above the table: {' '.join(filled(cells))[:40]!r}"
+        f"skipped line {line}, above the table: {excerpt(cells)}"
         for index, (line, cells) in enumerate(head[:start])
         if index != header
     ]
-    width = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
-    _check_cells(sum(1 for _ in re.finditer(rb"[^\r\n]+", data)), width, len(data))
-    names = None
-    if header is not None:
-        line, cells = head[header]
-        names = [tidy(cell) for cell in cells]
-        if separator == " " and names[0] == "#":  # np.savetxt comments its header out
-            del names[0]
-        names[0] = names[0].removeprefix("# ")
-        if len(names) == width - 1 and all(cells[-1].strip() for _, cells in body):
-            if len({cells[0] for _, cells in body}) == len(
-                body
-            ):  # R names rows, but not that column
-                names.insert(0, "")
-        if any(filled(cells[len(names) :]) for _, cells in body[:1]) or filled(names[width:]):
-            raise ValueError(
-                f"the header on line {line} has {len(names)} columns, but the rows have {width}"
-            )
-        names = (names + [""] * width)[:width]
-    decimal = _decimal(body, separator, notes)
+    width = _commonest(len(cells) for _, cells in body)
+    line_count = sum(1 for _ in re.finditer(rb"[^\r\n]+", data))
+    _check_cells(line_count, width, len(data))
+    names = None if header is None else _column_names(head[header], body, width, separator)
+    decimal = _decimal(body, separator)
+    if decimal == ",":
+        notes.append("decimals are written with commas")
     return TableLayout(itertools.chain(body, rows), names, width, decimal, notes)

@@ -10,11 +10,20 @@ from tqdm import tqdm
 from symfx.data.dataset import Dataset
 from symfx.util.dtypes import Array
 
-VERSION = 1  # of everything that decides a cached array: raise it with any change to them
+VERSION = 1
+"""The version of everything that decides a cached array. Raise it with any change to that."""
+
+ZCA_NORM = 55
+ZCA_BIAS = 0.1
+ZCA_CHUNK = 2048
+"""The number of images that are whitened at a time."""
 
 
 def _normalised(images: Array, norm: float, step: int, doing: str) -> Iterator[Array]:
-    """Flat float64 chunks, each image with mean 0 and Euclidean `norm`. A constant one stays 0."""
+    """Yield `step` images at a time, as float64 rows with mean 0 and Euclidean `norm`.
+
+    A constant image becomes 0. `doing` is the title of the progress bar.
+    """
     with tqdm(desc=doing, total=len(images), unit=" images", leave=False, disable=None) as progress:
         for start in range(0, len(images), step):
             chunk = images[start : start + step]
@@ -30,15 +39,17 @@ def whiten(data: Dataset) -> Iterator[Array]:
 
     The mean and the covariance are those of the training and validation images.
     """
-    count, size = data.test.start, data.inputs[0].size
-    mean, moment = np.zeros(size), np.zeros((size, size))
-    for rows in _normalised(data.inputs[:count], 55, 2048, "fitting ZCA"):
+    count = data.test.start
+    size = data.inputs[0].size
+    mean = np.zeros(size)
+    moment = np.zeros((size, size))
+    for rows in _normalised(data.inputs[:count], ZCA_NORM, ZCA_CHUNK, "fitting ZCA"):
         mean += rows.sum(axis=0) / count
         moment += rows.T @ rows
     variances, axes = np.linalg.eigh(moment / count - np.outer(mean, mean))
-    axes *= (variances + 0.1) ** -0.25
+    axes *= (variances + ZCA_BIAS) ** -0.25
     matrix = (axes @ axes.T).astype("float32")
-    for rows in _normalised(data.inputs, 55, 2048, "whitening"):
+    for rows in _normalised(data.inputs, ZCA_NORM, ZCA_CHUNK, "whitening"):
         yield (rows - mean).astype("float32") @ matrix
 
 
@@ -50,13 +61,11 @@ def normalise_locally(data: Dataset) -> Iterator[Array]:
     side = data.inputs.shape[-1]
     # G is separable, so G*x is B x B for a banded matrix B, which BLAS applies faster than a filter.
     distance = np.abs(np.subtract.outer(np.arange(side), np.arange(side)))
-    band = np.exp(-(distance**2) / 8) * (distance <= 3) / np.exp(-(np.arange(-3, 4) ** 2) / 8).sum()
-    for rows in _normalised(data.inputs, 1, 32, "normalising contrast"):
+    total = np.exp(-(np.arange(-3, 4) ** 2) / 8).sum()
+    band = np.where(distance <= 3, np.exp(-(distance**2) / 8), 0) / total
+    for rows in _normalised(data.inputs, norm=1, step=32, doing="normalising contrast"):
         x = rows.reshape(-1, side, side)
         spread = np.sqrt(band @ (x * x) @ band)
         floor = np.maximum(spread.mean(axis=(1, 2), keepdims=True), 1e-4)
-        yield (
-            ((x - band @ x @ band) / np.maximum(spread, floor))
-            .astype("float32")
-            .reshape(rows.shape)
-        )
+        normalised = (x - band @ x @ band) / np.maximum(spread, floor)
+        yield normalised.astype("float32").reshape(rows.shape)

@@ -13,21 +13,27 @@ from symfx.data.search import Copy, NotFound, find
 from symfx.data.store import preprocessed
 
 SAMPLE = Path(__file__).parent / "sample"
+"""The folder of a bundled sample of MNIST, with 6,400 digits."""
+
 KINDS = {
     "mnist": (mnist.FORMS, None, "MNIST (IDX files, mnist.npz, mnist.pkl.gz or mnist_train.csv)"),
     "cifar10": (cifar.FORMS, preprocess.whiten, "CIFAR-10 (data_batch_1 and the rest)"),
     "svhn": (svhn.FORMS, preprocess.normalise_locally, "SVHN (train_32x32.mat and test_32x32.mat)"),
 }
+"""For each data set: its published forms, its preprocessing, and what an error calls it."""
 
 
 def _signature(data: Dataset) -> bytes:
-    """The same for the same examples in any order, as in the CSV and IDX files of one archive."""
+    """A summary of the examples that does not depend on their order.
+
+    The CSV and IDX files of one archive may hold the same examples in different orders.
+    """
     sums = data.inputs.reshape(len(data.labels), -1).sum(axis=1, dtype="int64")
     return np.sort(10 * sums + data.labels).tobytes()
 
 
-def _agreed(copies: list[Copy]) -> Dataset:
-    """The first, provided that the others hold the same examples."""
+def _read_consistent(copies: list[Copy]) -> Dataset:
+    """Read the first copy, and check that the others hold the same examples."""
     data = copies[0].read()
     if any(_signature(copy.read()) != _signature(data) for copy in copies[1:]):
         listed = "".join(f"\n  {copy}" for copy in copies)
@@ -35,8 +41,16 @@ def _agreed(copies: list[Copy]) -> Dataset:
     return data
 
 
+def _check_not_cifar100(path: Path) -> None:
+    """Raise an error if a path, its folder or an entry in it has the name of CIFAR-100."""
+    entries = path.glob("*") if path.is_dir() else ()
+    for place in (path, path.parent, *entries):
+        if re.match(r"cifar.?100", place.name, re.I):
+            raise DataError(f"{place}: {cifar.CIFAR_100}") from None
+
+
 def load(name: str, path: Path) -> Dataset:
-    """The data set "mnist", "cifar10" or "svhn", split and preprocessed as in the paper.
+    """Load the data set "mnist", "cifar10" or "svhn", split and preprocessed as in the paper.
 
     `path` is a folder to search, an archive, or one of the files.
 
@@ -51,15 +65,15 @@ def load(name: str, path: Path) -> Dataset:
         copies = find(path, forms, expected)
     except NotFound:
         if name == "cifar10":
-            for place in (path, path.parent, *(path.glob("*") if path.is_dir() else ())):
-                if re.match(r"cifar.?100", place.name, re.I):
-                    raise DataError(f"{place}: {cifar.CIFAR_100}") from None
+            _check_not_cifar100(path)
         raise
     if prepare is None:
-        data = _agreed(copies)
+        data = _read_consistent(copies)
     else:
         # An archive and what was unpacked from it are one, so they share a cache entry.
-        distinct = {copy.content(): copy for copy in reversed(copies)}
+        distinct = {copy.fingerprint(): copy for copy in reversed(copies)}
         others = [copy for copy in distinct.values() if copy is not copies[0]]
-        data = preprocessed(name, sorted(distinct), lambda: _agreed([copies[0], *others]), prepare)
+        data = preprocessed(
+            name, sorted(distinct), lambda: _read_consistent([copies[0], *others]), prepare
+        )
     return data._replace(notes=(f"read {copies[0]}", *data.notes))

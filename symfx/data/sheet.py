@@ -11,35 +11,56 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from symfx.data.layout import Row, TableLayout, filled, is_comment, lay_out
-from symfx.data.numerals import SWAP, number, numeric, tidy
+from symfx.data.layout import Row, TableLayout, excerpt, filled, is_comment, lay_out
+from symfx.data.numerals import SWAP_MARKS, number, numeric, tidy
 from symfx.data.streams import File, read_all
 from symfx.util.dtypes import Array
 
 BLOCK_CELLS = 200_000
-_DIGITS = bytes(0 if i == 0 else ord("0" if i in b"0123456789" else "x") for i in range(256))
+"""About this many cells are held as strings at a time."""
+
 SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.I)
+"""Matches the first cell of a row that sums up the others."""
+
+_MASK_DIGITS = re.sub(rb"[^0\0]", b"x", re.sub(rb"\d", b"0", bytes(range(256))))
+"""A table for `bytes.translate`: NUL stays, a digit becomes "0", and anything else "x"."""
+
+_OVERFLOWING_DIGITS = 19
+"""An integer with this many digits may not fit an int64."""
 
 
 class Sheet(NamedTuple):
-    """A cell that is no number is 0 in `values`, and its text is in `words`."""
+    """The cells of a table. One that is no number is 0 in `values`, and its text is in `words`."""
 
     names: list[str] | None
-    values: Array  # rows by columns: bytes if they all fit, or else float64
-    words: dict[int, Array]  # for each column that has any: strings, and None for each number
+    """The name of each column, or None if there is no header."""
+
+    values: Array
+    """The numbers, in rows by columns: as bytes if they all fit, or else as float64."""
+
+    words: dict[int, Array]
+    """For each column that has any text: a string for each row, or None where it has a number."""
+
     lines: Array
+    """The line of the file on which each row starts."""
+
     notes: list[str]
+    """What to tell the user about the choices that were made."""
 
     def title(self, column: int) -> str:
+        """What messages call a column."""
         name = self.names[column] if self.names else ""
         return f"column {column + 1} ({name!r})" if name else f"column {column + 1}"
 
     def cell(self, row: int, column: int) -> str:
+        """The content of a cell, as text."""
         word = self.words[column][row] if column in self.words else None
         return f"{self.values[row, column]:.15g}" if word is None else word
 
-    def wrong(self, row: int, column: int, advice: str) -> ValueError:
-        found = f"holds {text!r}" if (text := self.cell(row, column)) else "is empty"
+    def error_at(self, row: int, column: int, advice: str) -> ValueError:
+        """An error that says where a cell is, what it holds and what to do about it."""
+        text = self.cell(row, column)
+        found = f"holds {text!r}" if text else "is empty"
         return ValueError(f"line {self.lines[row]}, {self.title(column)} {found}: {advice}")
 
     def used(self) -> list[int]:
@@ -49,36 +70,36 @@ class Sheet(NamedTuple):
 
 
 def _examples(layout: TableLayout) -> Iterator[Row]:
-    """Rows of the table's width, without comments, repeated headers and what follows the table."""
-    width, names = layout.width, filled(layout.names or [])
+    """Yield rows of the table's width, without comments, repeated headers and a footer."""
+    width = layout.width
+    names = filled(layout.names or [])
     footer: list[Row] = []
     previous = 0
     for line, cells in layout.rows:
         first = next(filter(None, map(str.strip, cells)))
         if not first.isdecimal() or names[:1] == [first]:
             values = filled(cells)
-            if values == names or (
-                is_comment(first) and (len(cells) != width or not any(map(numeric, values)))
-            ):
+            is_remark = is_comment(first) and (len(cells) != width or not any(map(numeric, values)))
+            if values == names or is_remark:
                 layout.notes.append(f"skipped line {line}, a comment or a repeated header")
                 continue
             # One word right below the table may be a row that was cut short.
-            remark = " " in first or ":" in first or line > previous + 1 or footer
-            if SUMMARY.fullmatch(first) or (remark and len(values) == 1 and not numeric(first)):
+            stands_apart = " " in first or ":" in first or line > previous + 1 or bool(footer)
+            is_footnote = stands_apart and len(values) == 1 and not numeric(first)
+            if SUMMARY.fullmatch(first) or is_footnote:
                 footer.append((line, cells))
                 continue
-        if footer:  # which was none, since the table goes on
+        if footer:  # The table goes on, so those rows were no footer after all.
             yield from (_fitted(row, width) for row in footer)
             footer = []
         previous = line
         yield _fitted((line, cells), width)
-    layout.notes.extend(
-        f"skipped line {line}, below the table: {' '.join(filled(cells))[:40]!r}"
-        for line, cells in footer
-    )
+    for line, cells in footer:
+        layout.notes.append(f"skipped line {line}, below the table: {excerpt(cells)}")
 
 
 def _fitted(row: Row, width: int) -> Row:
+    """Pad a row to `width` cells, or drop the empty ones beyond that."""
     line, cells = row
     if len(cells) == width:
         return row
@@ -90,15 +111,16 @@ def _fitted(row: Row, width: int) -> Row:
     return line, (cells + [""] * width)[:width]
 
 
-def _plain(rows: Sequence[Sequence[str]], decimal: str) -> Array | None:
-    """The fast way, for cells that are all ordinary numbers."""
+def _parse_plain(rows: Sequence[Sequence[str]], decimal: str) -> Array | None:
+    """Parse cells quickly if they are all ordinary, finite numbers. Otherwise return None."""
     lines = ["\0".join(cells) for cells in rows]
-    if not all(map(str.strip, lines)):  # which loadtxt would skip
+    if not all(map(str.strip, lines)):  # loadtxt would skip a blank line.
         return None
-    lines = [line.translate(SWAP) for line in lines] if decimal == "," else lines
+    if decimal == ",":
+        lines = [line.translate(SWAP_MARKS) for line in lines]
     # Integers parse several times faster, but must not overflow.
-    shapes = "\0".join(lines).encode().translate(_DIGITS)
-    dtype = "float64" if b"x" in shapes or b"0" * 19 in shapes else "int64"
+    masked = "\0".join(lines).encode().translate(_MASK_DIGITS)
+    dtype = "float64" if b"x" in masked or b"0" * _OVERFLOWING_DIGITS in masked else "int64"
     try:
         values = np.loadtxt(lines, dtype, comments=None, delimiter="\0", ndmin=2)
     except ValueError:
@@ -107,11 +129,13 @@ def _plain(rows: Sequence[Sequence[str]], decimal: str) -> Array | None:
 
 
 def _convert(rows: Sequence[list[str]], decimal: str) -> tuple[Array, dict[int, Array]]:
-    values, words = _plain(rows, decimal), {}
+    """The `values` and the `words` of a block of rows, as a `Sheet` holds them."""
+    words = {}
+    values = _parse_plain(rows, decimal)
     if values is None:
         values = np.zeros((len(rows), len(rows[0])))
         for column, cells in enumerate(zip(*rows, strict=True)):
-            if (plain := _plain([cells], decimal)) is not None:
+            if (plain := _parse_plain([cells], decimal)) is not None:
                 values[:, column] = plain[0]
                 continue
             numbers = {cell: number(cell, decimal) for cell in set(cells)}
@@ -119,30 +143,31 @@ def _convert(rows: Sequence[list[str]], decimal: str) -> tuple[Array, dict[int, 
             texts = {cell: sys.intern(tidy(cell)) for cell in numbers if numbers[cell] is None}
             if texts:
                 words[column] = np.array([texts.get(cell) for cell in cells], object)
-    small = values.clip(0, 255).astype("uint8")
-    return small if (small == values).all() else values, words
+    as_bytes = values.clip(0, 255).astype("uint8")
+    if (as_bytes == values).all():
+        return as_bytes, words
+    return values, words
 
 
 def read_sheet(file: File) -> Sheet:
+    """Read the table in a delimited text file."""
+    lines: list[int] = []
+    blocks = []
     with file.open() as stream:
         layout = lay_out(read_all(stream))
-        rows, size = _examples(layout), BLOCK_CELLS // layout.width + 1
-        lines: list[int] = []
-        blocks = []
-        with tqdm(
-            desc=file.path.name, unit=" rows", delay=1, leave=False, disable=None
-        ) as progress:
-            while block := list(itertools.islice(rows, size)):
+        rows = _examples(layout)
+        block_rows = BLOCK_CELLS // layout.width + 1
+        progress = tqdm(desc=file.path.name, unit=" rows", delay=1, leave=False, disable=None)
+        with progress:
+            while block := list(itertools.islice(rows, block_rows)):
                 lines += [line for line, _ in block]
                 blocks.append(_convert([cells for _, cells in block], layout.decimal))
                 progress.update(len(block))
         if not blocks:
             raise ValueError("it has no rows of data")
-    words = {
-        column: np.concatenate(
-            [found.get(column, np.full(len(part), None)) for part, found in blocks]
-        )
-        for column in sorted({column for _, found in blocks for column in found})
-    }
-    values = np.concatenate([part for part, _ in blocks])
+    words = {}
+    for column in sorted({column for _, texts in blocks for column in texts}):
+        pieces = [texts.get(column, np.full(len(numbers), None)) for numbers, texts in blocks]
+        words[column] = np.concatenate(pieces)
+    values = np.concatenate([numbers for numbers, _ in blocks])
     return Sheet(layout.names, values, words, np.array(lines), layout.notes)

@@ -25,31 +25,43 @@ from symfx.util.dtypes import Array
 from symfx.util.files import atomic, remove_drafts
 
 Preprocess = Callable[[Dataset], Iterator[Array]]
-STEP = 1 << 22
+"""Yields the preprocessed images of a data set, in float32 chunks."""
+
+PIECE_BYTES = 1 << 22
+
+# An entry ends in these two fields.
+IMAGE_BYTES = struct.Struct("<Q")
+CHECKSUM = struct.Struct("<I")
 
 
 def _load(entry: Path) -> Dataset | None:
-    """None if it is absent or damaged."""
+    """Read an entry of the cache, or return None if it is absent or damaged."""
     try:
         with entry.open("rb") as file:
-            end, crc = entry.stat().st_size - 4, 0
-            for start in tqdm(
-                range(0, end, STEP), "checking the cache", delay=1, leave=False, disable=None
-            ):
-                crc = zlib.crc32(file.read(min(STEP, end - start)), crc)
-            if end < 8 or file.read() != struct.pack("<I", crc):
+            end = entry.stat().st_size - CHECKSUM.size
+            starts = range(0, end, PIECE_BYTES)
+            crc = 0
+            for start in tqdm(starts, "checking the cache", delay=1, leave=False, disable=None):
+                crc = zlib.crc32(file.read(min(PIECE_BYTES, end - start)), crc)
+            json_end = end - IMAGE_BYTES.size
+            if json_end < 0 or file.read() != CHECKSUM.pack(crc):
                 return None
-            file.seek(end - 8)
-            size = file.seek(struct.unpack("<Q", file.read(8))[0])
-            shape, labels, valid, test, notes, digest = json.loads(file.read(end - 8 - size))
+            file.seek(json_end)
+            (json_start,) = IMAGE_BYTES.unpack(file.read(IMAGE_BYTES.size))
+            file.seek(json_start)
+            shape, labels, valid, test, notes, digest = json.loads(file.read(json_end - json_start))
             inputs = np.memmap(file, "<f4", "c", shape=tuple(shape))
     except OSError:
         return None
     parts = ranges(valid, test, len(labels))
-    return Dataset(inputs, np.array(labels, "int32"), *parts, 10, 1.0, tuple(notes), digest)
+    labels = np.array(labels, "int32")
+    return Dataset(
+        inputs, labels, *parts, classes=10, divisor=1.0, notes=tuple(notes), digest=digest
+    )
 
 
 def _save(entry: Path, data: Dataset, chunks: Iterator[Array]) -> None:
+    """Write an entry of the cache, with `chunks` in place of the data set's images."""
     facts = (
         data.inputs.shape,
         data.labels.tolist(),
@@ -58,26 +70,31 @@ def _save(entry: Path, data: Dataset, chunks: Iterator[Array]) -> None:
         data.notes,
         data.digest,
     )
-    ending = json.dumps(facts).encode() + struct.pack("<Q", 4 * data.inputs.size)
+    ending = json.dumps(facts).encode() + IMAGE_BYTES.pack(4 * data.inputs.size)
+    images = (chunk.astype("<f4").tobytes() for chunk in chunks)
     entry.parent.mkdir(parents=True, exist_ok=True)
     remove_drafts(entry)
     with atomic(entry) as file:
         crc = 0
-        for piece in itertools.chain((chunk.astype("<f4").tobytes() for chunk in chunks), [ending]):
+        for piece in itertools.chain(images, [ending]):
             file.write(piece)
             crc = zlib.crc32(piece, crc)
-        file.write(struct.pack("<I", crc))
+        file.write(CHECKSUM.pack(crc))
 
 
 def preprocessed(
     name: str, content: object, read: Callable[[], Dataset], preprocess: Preprocess
 ) -> Dataset:
-    """What `preprocess` makes of `read()`. `content` identifies the files that `read` reads."""
+    """What `preprocess` makes of `read()`, from the cache if it is there.
+
+    `content` identifies the files that `read` reads. If the cache cannot be written, this warns,
+    and keeps the images in memory.
+    """
     entry = cache.folder() / "data" / f"{name}-{cache.digest(content, VERSION)}.bin"
     if (found := _load(entry)) is not None:
         return found
     data = read()
-    # Of the bytes, not the floats, whose last bits depend on the machine's BLAS.
+    # The digest is that of the raw bytes, since the floats' last bits depend on the machine's BLAS.
     digest = hashlib.sha256(f"{data.digest} {name} {VERSION}".encode()).hexdigest()
     data = data._replace(digest=digest, divisor=1.0)
     try:
