@@ -17,6 +17,14 @@ from symfx.passes.accumulators import AccumulatorError
 
 __all__ = ["main"]
 
+COMMANDS = {
+    "train": commands.train,
+    "reproduce": commands.reproduce,
+    "sweep": commands.sweep,
+    "search": commands.search,
+    "data": commands.data,
+}
+
 EXPECTED = (
     AccumulatorError,
     BrokenExecutor,
@@ -28,37 +36,43 @@ EXPECTED = (
     sx.DeviceError,
     sx.RankError,
 )
+"""The errors that a user can cause. They are reported without a traceback."""
 
+PATIENCE = 3
+"""The seconds in which the first rank may report a failure that all ranks share."""
 
-PATIENCE = 3  # seconds in which the first rank may report a failure that all ranks share
+# A shell gives these statuses to a process that a signal has ended.
+INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or with the program's own, and return its exit status."""
     args = arguments.parse(argv)
     try:
-        getattr(commands, args.command)(args)
+        COMMANDS[args.command](args)
     except KeyboardInterrupt as interrupt:
-        return _fail(130, f"interrupted{''.join(interrupt.args)}")
-    except BrokenPipeError:  # as in `symfx train ... | head`
+        return _fail(INTERRUPTED, f"interrupted{''.join(interrupt.args)}")
+    except BrokenPipeError:  # The reader has left, as in `symfx train ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _fail(141, None)
+        return _fail(BROKEN_PIPE, None)
     except OSError as error:
-        return _fail(
-            1, f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
-        )
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        return _fail(1, f"error: {cause}")
     except EXPECTED as error:
         return _fail(1, f"error: {str(error) or 'out of memory'}")
     return 0
 
 
 def _fail(status: int, message: str | None) -> int:
-    """Under MPI, it ends the whole job."""
+    """Print the message, and return the status. Under MPI, end the whole job instead of returning."""
     ranks = None
     with suppress(sx.RankError):
         ranks = parallel.world()
-    if ranks and ranks.rank:
+    if ranks and ranks.rank > 0:
         time.sleep(PATIENCE)
-        message = message and f"rank {ranks.rank}: {message}"
+        if message:
+            message = f"rank {ranks.rank}: {message}"
     if message:
         print(f"symfx: {message}", file=sys.stderr)
     if ranks:

@@ -6,7 +6,7 @@ import argparse
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import symfx as sx
 from symfx.data import SOURCES
@@ -14,7 +14,11 @@ from symfx.formats import ROUNDINGS
 from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS, accumulator_named
 
 ALIASES = {"flp": "float32", "hflp": "float16", "fxp": "fixed"}
+"""The original program's names for formats."""
+
 BUILT_IN = [name for name, task in TASKS.items() if task.data]
+"""The tasks that have a published data set."""
+
 SWEEPS: dict[str, tuple[str, dict[str, Sequence[float]]]] = {
     "bits": ("bits", {"fixed": range(10, 23, 2), "dfxp": range(6, 14)}),
     "storage-bits": ("storage_bits", {"fixed": range(12, 25, 2), "dfxp": range(8, 16)}),
@@ -24,10 +28,15 @@ SWEEPS: dict[str, tuple[str, dict[str, Sequence[float]]]] = {
 """For each choice of --vary: the setting, and its usual values in each format."""
 
 
-def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def _number(
+    kind: type[int] | type[float], low: float, high: float = math.inf
+) -> Callable[[str], float]:
+    """A parser of finite numbers from `low` to `high`."""
+
+    def parse(text: str) -> float:
         try:
-            if low <= (value := kind(text)) <= high and math.isfinite(value):
+            value = kind(text)
+            if low <= value <= high and math.isfinite(value):
                 return value
         except (ValueError, OverflowError):
             pass
@@ -39,12 +48,16 @@ def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
 
 
 def _format(text: str) -> str:
-    if (name := ALIASES.get(text.lower(), text.lower())) not in OPTIONS:
+    """Parse the name of a format, in any case, or the original program's name for it."""
+    name = ALIASES.get(text.lower(), text.lower())
+    if name not in OPTIONS:
         raise argparse.ArgumentTypeError(f"{text!r} is no format; choose from {', '.join(OPTIONS)}")
     return name
 
 
 def _choice(*choices: str) -> Callable[[str], str]:
+    """A parser that takes only these words."""
+
     def parse(text: str) -> str:
         if text not in choices:
             raise argparse.ArgumentTypeError(f"expected one of {', '.join(choices)}, not {text!r}")
@@ -54,6 +67,7 @@ def _choice(*choices: str) -> Callable[[str], str]:
 
 
 def _accumulator(text: str) -> str:
+    """Check the name of an accumulator. It stays text, so that settings can be saved as JSON."""
     try:
         accumulator_named(text)
     except ValueError as error:
@@ -68,9 +82,16 @@ def _path(text: str) -> Path:
 
 
 class Setting(NamedTuple):
-    parse: Callable[[str], Any]
+    """An option of the command that sets a field of `Settings`."""
+
+    parse: Callable[[str], float | str]
+    """Checks the option's text, and returns its value."""
+
     help: str
+    """What --help says of it."""
+
     metavar: str = "N"
+    """What --help calls its value."""
 
 
 SETTINGS = {
@@ -90,6 +111,8 @@ SETTINGS = {
     "placement": Setting(_choice("values", "operands"), "round values, or only operands", "WHAT"),
     "accumulator": Setting(_accumulator, "bits, as in 20 or 20,wrap; or a float's name", "KIND"),
 }
+"""The options that take a value, by the field of `Settings` that each one sets."""
+
 POSITIONAL = (
     "initial_range",
     "bits",
@@ -98,11 +121,13 @@ POSITIONAL = (
     "max_overflow",
     "calibration_epochs",
 )
-"""What follows the format in the original program's form."""
+"""The settings that follow the format in the original program's form."""
+
 SWITCHES = {
     "quantize_inputs": "round the data too, so that the first layer multiplies integers",
     "exact": "the same bits on any processor, threads, ranks or GPU; it implies --quantize-inputs",
 }
+"""The help for the options that take no value, by the field that each one turns on."""
 
 
 def _flag(setting: str) -> str:
@@ -110,6 +135,7 @@ def _flag(setting: str) -> str:
 
 
 def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
+    """Add the options of every command that trains. `out` is the help for --out."""
     parser.add_argument("task", help=f"{', '.join(BUILT_IN)}, or your own FILE.csv or FILE.npz")
     add = parser.add_argument_group("data and results").add_argument
     add("--data", type=_path, metavar="PATH", help="a folder, an archive or one of the files")
@@ -140,6 +166,7 @@ def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
 
 
 def _add_trial_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options of a command that trains several times."""
     out = "the folder of results, from which it resumes (default: symfx-results/TASK)"
     _add_run_options(parser, out)
     add = parser.add_argument_group("workers").add_mutually_exclusive_group().add_argument
@@ -153,6 +180,7 @@ def _add_trial_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and that of each command."""
     parser = argparse.ArgumentParser(prog="symfx", description="Train networks in low precision.")
     parser.add_argument("--version", action="version", version=f"symfx {sx.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -218,17 +246,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 
 def _read_original(args: argparse.Namespace) -> None:
+    """Turn the original program's form, such as `FXP 5 19 19`, into the options that it means."""
     name, *numbers = args.original
-    values: dict[str, Any] = {"format": _format(name)}
-    count = len(set(POSITIONAL).intersection(OPTIONS[values["format"]]))
+    format = _format(name)
+    count = len(set(POSITIONAL).intersection(OPTIONS[format]))
     if len(numbers) not in (0, min(3, count), count):
-        wanted = ", ".join(x.replace("_", " ") for x in POSITIONAL[:count])
+        wanted = ", ".join(setting.replace("_", " ") for setting in POSITIONAL[:count])
         raise argparse.ArgumentTypeError(f"{name} takes {count} numbers: {wanted or 'none'}")
+    values: dict[str, float | str] = {"format": format}
     for setting, text in zip(POSITIONAL, numbers, strict=False):
-        unsigned = setting.endswith("bits")
-        values[setting] = (
-            _number(int, 1, 31)(text) + 1 if unsigned else SETTINGS[setting].parse(text)
-        )
+        if setting.endswith("bits"):  # The original's widths leave out the sign.
+            values[setting] = _number(int, 1, 31)(text) + 1
+        else:
+            values[setting] = SETTINGS[setting].parse(text)
     for setting, value in values.items():
         if getattr(args, setting) not in (None, value):
             raise argparse.ArgumentTypeError(
@@ -238,20 +268,22 @@ def _read_original(args: argparse.Namespace) -> None:
 
 
 def _read_sweep(args: argparse.Namespace) -> None:
+    """Set `setting` to what varies, and `lines` to the values that it takes in each format."""
     args.setting, usual = SWEEPS[args.vary]
     if getattr(args, args.setting) is not None:
         raise argparse.ArgumentTypeError(f"{_flag(args.setting)} is what varies: use --values")
-    parts = [part for text in args.values or () for part in text.split(",") if part]
-    values = sorted({SETTINGS[args.setting].parse(part) for part in parts})
+    texts = ",".join(args.values or ()).split(",")
+    values = sorted({SETTINGS[args.setting].parse(text) for text in texts if text})
+    default_format = "fixed" if args.vary == "range" else "dfxp"
     args.lines = {}
-    for format in args.format or ["fixed" if args.vary == "range" else "dfxp"]:
+    for format in args.format or [default_format]:
         if format not in usual:
             raise argparse.ArgumentTypeError(f"{format} has no {args.vary} to vary")
         args.lines[format] = values or list(usual[format])
 
 
-def _complete(args: argparse.Namespace) -> None:
-    """Set `task` and `table`, and `chosen` to the settings that were given."""
+def _read_task(args: argparse.Namespace) -> None:
+    """Set `task` to a key of `TASKS`, and `table` to the path of the user's table or to None."""
     args.table = None
     if args.task.lower() in BUILT_IN:
         args.task = args.task.lower()
@@ -264,28 +296,35 @@ def _complete(args: argparse.Namespace) -> None:
     elif args.data or args.without:
         raise argparse.ArgumentTypeError("--data and --without are for the paper's tasks")
     else:
-        args.table, args.task = _path(args.task), "table"
+        args.table = _path(args.task)
+        args.task = "table"
 
-    formats: Sequence[str] = FORMATS
+
+def _read_formats(args: argparse.Namespace) -> Sequence[str]:
+    """Complete the options that only one command has, and return the formats that it trains in."""
     if args.command == "train":
         if args.original:
             _read_original(args)
         args.format = args.format or "dfxp"
-        formats = [args.format]
-    elif args.command == "sweep":
+        return [args.format]
+    if args.command == "sweep":
         _read_sweep(args)
-        formats = list(args.lines)
-    elif args.command == "search":
-        formats = [args.format]
+        return list(args.lines)
+    if args.command == "search":
         if args.storage_bits is not None:
             raise argparse.ArgumentTypeError("a search finds --storage-bits; --bits is its widest")
+        return [args.format]
+    return FORMATS
+
+
+def _read_settings(args: argparse.Namespace, formats: Sequence[str]) -> None:
+    """Set `chosen` to the settings that were given. Each must mean something in one of `formats`."""
     if args.exact and args.accumulator:
         raise argparse.ArgumentTypeError("--exact and --accumulator contradict each other")
     if args.placement == "operands" and args.storage_bits is not None:
         raise argparse.ArgumentTypeError("--placement operands stores floats, not --storage-bits")
-    args.chosen = {
-        name: x for name in (*SETTINGS, *SWITCHES) if (x := getattr(args, name)) is not None
-    }
+    given = {name: getattr(args, name) for name in (*SETTINGS, *SWITCHES)}
+    args.chosen = {name: value for name, value in given.items() if value is not None}
     for name in OPTIONS["dfxp"]:
         if name in args.chosen and not any(name in OPTIONS[format] for format in formats):
             raise argparse.ArgumentTypeError(f"{_flag(name)} has no meaning in {formats[0]}")
@@ -294,11 +333,14 @@ def _complete(args: argparse.Namespace) -> None:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse and check a command line. A bad one prints the usage and exits."""
     parser, commands = _parsers()
     args = parser.parse_args(argv)
     try:
         if args.command != "data":
-            _complete(args)
+            _read_task(args)
+            formats = _read_formats(args)
+            _read_settings(args, formats)
     except argparse.ArgumentTypeError as error:
         commands[args.command].error(str(error))
     return args

@@ -9,20 +9,21 @@ from typing import Any
 
 import symfx as sx
 from symfx.cli.session import Session
-from symfx.cli.trials import bound, executor_for, run_all, validation_error
+from symfx.cli.trials import executor_for, run_all, validation_error, with_session
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
 from symfx.util import files
 
 RESULTS = Path("symfx-results")
+"""The folder under which results go unless --out gives another."""
 
 
 def train(args: argparse.Namespace) -> None:
+    """Train one network, and report its errors and what was rounded."""
     session = Session(args)
-    run, result = session.train(
-        session.settings(args.format), args.checkpoint, args.out, bool(args.out)
-    )
+    settings = session.settings(args.format)
+    run, result = session.train(settings, args.checkpoint, args.out, with_viewer=True)
     if run.network.precision is not None and not args.json:
         session.say(f"\n{run.network.precision.report()}\n")
     session.conclude(
@@ -33,9 +34,10 @@ def train(args: argparse.Namespace) -> None:
 
 
 def reproduce(args: argparse.Namespace) -> None:
+    """Train in each of the paper's four formats, and write the table and a plot of them."""
     session = Session(args)
     out = args.out or RESULTS / session.name
-    trials = run_all(session, list(map(session.settings, FORMATS)), out)
+    trials = run_all(session, [session.settings(format) for format in FORMATS], out)
     table = results.formats_table(trials)
     files.write_text(out / "table.md", table + "\n")
     results.write_comparison(out / "formats.png", session.name, trials)
@@ -43,6 +45,7 @@ def reproduce(args: argparse.Namespace) -> None:
 
 
 def sweep(args: argparse.Namespace) -> None:
+    """Train with each value of one setting and in float32, and write a table and a plot."""
     session = Session(args)
     out = args.out or RESULTS / session.name
     varied = [
@@ -59,16 +62,16 @@ def sweep(args: argparse.Namespace) -> None:
 
 
 def search(args: argparse.Namespace) -> None:
+    """Search for the narrowest widths, and confirm the best on another seed."""
     session = Session(args)
-    settings = session.settings(
-        args.format, bits=args.bits or (16 if args.format == "dfxp" else 24)
-    )
+    usual_widest = 16 if args.format == "dfxp" else 24
+    settings = session.settings(args.format, bits=args.bits or usual_widest)
     out = args.out or RESULTS / session.name
     out.mkdir(parents=True, exist_ok=True)
     stem = out / f"search-{results.trial_name(settings, session.data)}"
     executor = executor_for(args, args.trials)
     found = sx.search_widths(
-        bound(validation_error, session, executor, settings),
+        with_session(validation_error, session, executor, settings),
         args.tolerance,
         settings.number_format,
         widest=settings.bits,
@@ -82,24 +85,28 @@ def search(args: argparse.Namespace) -> None:
     files.write_text(stem.with_suffix(".md"), found.table() + "\n")
     session.say(f"\n{found.table()}\n\nThe table and the plot are in {out}.")
     result: dict[str, Any] = {"baseline": found.baseline, "best": None}
-    if (best := found.best) is None:
-        return session.conclude(result, "No widths were within the tolerance.")
+    best = found.best
+    if best is None:
+        session.conclude(result, "No widths were within the tolerance.")
+        return
 
     session.say("Confirming the best on another seed.")
     other = replace(settings, seed=(settings.seed + 1) % 2**32)
     precision = found.precision(best.widths, seed=other.seed)
-    wide = session.best_epoch(other, None)["test_error"]
-    narrow = session.best_epoch(other, precision)["test_error"]
-    share = best.bit_operations / found.costs(dict.fromkeys(best.widths, 10))[0]
+    float32_error = session.best_epoch(other, None)["test_error"]
+    error = session.best_epoch(other, precision)["test_error"]
+    at_10_bits, _ = found.costs(dict.fromkeys(best.widths, 10))
+    share = best.bit_operations / at_10_bits
     result |= {"best": best._asdict(), "share_of_10_bits": share, "seed": other.seed}
     session.conclude(
-        result | {"test_error": narrow, "float32_test_error": wide},
+        result | {"test_error": error, "float32_test_error": float32_error},
         f"{best}: {share:.0%} of the bit-operations of 10 bits.\n"
-        f"With seed {other.seed}, the test error is {narrow:.2%}; in float32, {wide:.2%}.",
+        f"With seed {other.seed}, the test error is {error:.2%}; in float32, {float32_error:.2%}.",
     )
 
 
 def data(args: argparse.Namespace) -> None:
+    """Download a data set, and say how to train on it."""
     folder = download(args.name, args.to, args.mirror)
     known = any(task.data == args.name for task in TASKS.values())
     option = "" if known and args.to is None else f" --data {folder}"

@@ -6,7 +6,7 @@ import argparse
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import symfx as sx
 from symfx import codegen
@@ -19,24 +19,37 @@ from symfx.paper.training import Diverged, Epoch
 from symfx.search.workers import Where, Workers
 
 Job = tuple[Settings, Path]
+"""The settings of a run, and the folder for its results."""
+
+T = TypeVar("T")
 
 
 def executor_for(args: argparse.Namespace, most: int) -> Where:
-    """Processes would have to share a GPU, so by default there is one for each core only without."""
+    """Where to run trials: on the cluster that was given, or in up to `most` local processes.
+
+    By default there is a process for each core; but only one with a GPU, which they would share.
+    """
     usual = 1 if codegen.choose_device(args.device) == "cuda" else codegen.thread_count()
     return args.cluster or min(args.workers or usual, max(1, most))
 
 
-def bound(task: Callable[..., Any], session: Session, executor: Where, *given: Any) -> Any:
-    """`task` with its first arguments. A worker gets a session of its own, and so reads the data."""
+def with_session(
+    task: Callable[..., T], session: Session, executor: Where, *given: object
+) -> Callable[..., T]:
+    """Bind a session and `given` as the first arguments of `task`.
+
+    A worker makes a session of its own, and so reads the data itself.
+    """
     if executor == 1:
         return functools.partial(task, session, *given)
-    paths = {name: x.absolute() for name, x in vars(session.args).items() if isinstance(x, Path)}
-    args = argparse.Namespace(**vars(session.args) | paths)
+    options = vars(session.args)
+    paths = {name: value.absolute() for name, value in options.items() if isinstance(value, Path)}
+    args = argparse.Namespace(**(options | paths))
     return functools.partial(_on_worker, task, args, session.data.digest, *given)
 
 
-def _on_worker(task: Callable[..., Any], args: argparse.Namespace, digest: str, *given: Any) -> Any:
+def _on_worker(task: Callable[..., T], args: argparse.Namespace, digest: str, *given: object) -> T:
+    """Call `task` with a new session, whose data must have this digest."""
     session = Session(args, on_worker=True)
     if session.data.digest != digest:
         raise DataError(f"a worker found other data in {session.source}")
@@ -44,38 +57,56 @@ def _on_worker(task: Callable[..., Any], args: argparse.Namespace, digest: str, 
 
 
 def validation_error(session: Session, settings: Settings, precision: sx.Precision | None) -> float:
-    return session.best_epoch(settings, precision)["valid_error"]
+    """Train with a precision, and return the lowest validation error. It is what a search scores."""
+    return float(session.best_epoch(settings, precision)["valid_error"])
 
 
 def _train(session: Session, job: Job) -> tuple[Result, list[Epoch]]:
+    """Train in a job's folder, and return the result and the metrics. Divergence is a result."""
     settings, folder = job
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        result = session.train(settings, folder / "checkpoint.npz", folder)[1]
+        _, result = session.train(settings, folder / "checkpoint.npz", folder)
     except Diverged as error:
-        results.write_result(folder, result := results.divergence(settings, str(error)))
+        result = results.divergence(settings, str(error))
+        results.write_result(folder, result)
     return result, results.read_metrics(folder)
 
 
-def run_all(session: Session, every: Sequence[Settings], parent: Path) -> list[Result]:
-    """Each has a folder, named by all that decides it, from which it resumes."""
-    folders = [parent / results.trial_name(settings, session.data) for settings in every]
-    found = {folder: results.read_result(folder) for folder in folders}
-    jobs = {f: settings for f, settings in zip(folders, every, strict=True) if found[f] is None}
-    if done := len(found) - len(jobs):
-        session.say(f"{done} of {len(found)} runs finished earlier.")
-    executor, pending = executor_for(session.args, len(jobs)), list(jobs)
+def run_all(session: Session, all_settings: Sequence[Settings], parent: Path) -> list[Result]:
+    """Train with each of the settings, unless that was done earlier, and return the results.
+
+    Each run has a folder in `parent`, named after all that decides it, from which it resumes.
+    """
+    folders = [parent / results.trial_name(settings, session.data) for settings in all_settings]
+    settings_in = dict(zip(folders, all_settings, strict=True))
+    finished = {}
+    pending = []
+    for folder in settings_in:
+        if (result := results.read_result(folder)) is not None:
+            finished[folder] = result
+        else:
+            pending.append(folder)
+    if finished:
+        session.say(f"{len(finished)} of {len(settings_in)} runs finished earlier.")
+
+    executor = executor_for(session.args, len(pending))
     with Workers(executor) as workers:
-        if workers.are_elsewhere and jobs:
+        if workers.are_elsewhere and pending:
             session.say(
-                f"{len(jobs)} runs on {workers.width} workers, with their progress in {parent}."
+                f"{len(pending)} runs on {workers.width} workers, with their progress in {parent}."
             )
-        items = [(jobs[f], f.absolute() if workers.are_elsewhere else f) for f in pending]
-        for i, (result, history) in workers.run(bound(_train, session, executor), items):
-            folder, found[pending[i]] = pending[i], result
-            folder.mkdir(parents=True, exist_ok=True)  # a worker's disk may be its own
-            results.write_metrics(folder, history)
-            results.write_result(folder, result)
+        jobs = [
+            (settings_in[folder], folder.absolute() if workers.are_elsewhere else folder)
+            for folder in pending
+        ]
+        for i, (result, history) in workers.run(with_session(_train, session, executor), jobs):
+            folder = pending[i]
+            finished[folder] = result
+            if workers.are_elsewhere:  # What a worker wrote may be on a disk of its own.
+                folder.mkdir(parents=True, exist_ok=True)
+                results.write_metrics(folder, history)
+                results.write_result(folder, result)
             outcome = result.get("diverged") or f"test error {result['test_error']:.2%}"
-            session.say(f"{session.name} in {jobs[folder].describe()}: {outcome}")
-    return [(found[folder] or {}) | {"folder": str(folder)} for folder in folders]
+            session.say(f"{session.name} in {settings_in[folder].describe()}: {outcome}")
+    return [finished[folder] | {"folder": str(folder)} for folder in folders]

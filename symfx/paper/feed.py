@@ -18,28 +18,30 @@ class Feed:
     """
 
     def __init__(self, data: Dataset, batch: int, memory: int | None) -> None:
-        self.data, self.arrays = data, [data.inputs, data.labels]
-        self.streams = memory is not None and data.inputs.nbytes > memory
-        if self.streams and memory is not None:
-            rows = max(1, memory // (data.inputs[0].nbytes * batch)) * batch
-            self.arrays = [np.zeros((rows, *a.shape[1:]), a.dtype) for a in self.arrays]
-        self.inputs, self.labels = (
-            sx.shared(array, name, borrow=not self.streams)
-            for array, name in zip(self.arrays, ("inputs", "labels"), strict=True)
-        )
+        self.data = data
+        self.streams = False
+        """Whether the variables hold only a chunk at a time."""
+        self.arrays = [data.inputs, data.labels]
+        if memory is not None and data.inputs.nbytes > memory:
+            self.streams = True
+            batch_bytes = data.inputs[0].nbytes * batch
+            rows = max(1, memory // batch_bytes) * batch
+            self.arrays = [np.zeros((rows, *whole.shape[1:]), whole.dtype) for whole in self.arrays]
+        inputs, labels = self.arrays
+        self.inputs = sx.shared(inputs, "inputs", borrow=not self.streams)
+        self.labels = sx.shared(labels, "labels", borrow=not self.streams)
 
     def rows(self, batches: Array) -> Iterator[Array]:
-        """For each row of example numbers, where those examples now are in the variables."""
+        """For each row of example numbers, yield where those examples now are in the variables."""
         if not self.streams:
             yield from batches
             return
-        length = len(self.arrays[0]) // batches.shape[1]
-        for start in range(0, len(batches), length):
-            chunk = batches[start : start + length]
-            sources = self.data.inputs, self.data.labels
-            for variable, array, source in zip(
-                (self.inputs, self.labels), self.arrays, sources, strict=True
-            ):
-                array[: chunk.size] = source[chunk.ravel()]
-                variable.set_value(array)
+        inputs, labels = self.arrays
+        batches_in_chunk = len(inputs) // batches.shape[1]
+        for start in range(0, len(batches), batches_in_chunk):
+            chunk = batches[start : start + batches_in_chunk]
+            inputs[: chunk.size] = self.data.inputs[chunk.ravel()]
+            labels[: chunk.size] = self.data.labels[chunk.ravel()]
+            self.inputs.set_value(inputs)
+            self.labels.set_value(labels)
             yield from np.arange(chunk.size, dtype="int32").reshape(chunk.shape)

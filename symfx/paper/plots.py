@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -16,9 +16,14 @@ from symfx.paper.training import Epoch
 from symfx.util.files import atomic
 
 Line = tuple[Sequence[float], Sequence[float | None]]
+"""The x of each point, and its error rate or None."""
+
+MOST_MARKERS = 40
+"""A line with more points than this is drawn without markers."""
 
 
-def _axes(title: str, label: str, height: float = 4.5) -> Any:
+def _axes(title: str, label: str, height: float = 4.5) -> Axes:
+    """The axes of a new figure, with `label` on an x axis of whole numbers."""
     axes = Figure((8, height), dpi=120, layout="constrained").subplots()
     axes.set_title(title, parse_math=False)
     axes.set_xlabel(label)
@@ -26,17 +31,22 @@ def _axes(title: str, label: str, height: float = 4.5) -> Any:
     return axes
 
 
-def _save(axes: Any, path: Path) -> None:
+def _save(axes: Axes, path: Path) -> None:
+    figure = axes.figure
+    assert isinstance(figure, Figure)
     with atomic(path) as file:
-        axes.figure.savefig(file, format="png")
+        figure.savefig(file, format="png")
 
 
-def _errors(axes: Any, lines: Mapping[str, Line], level: Mapping[str, float] = {}) -> None:
-    """Error rates, on a logarithmic scale unless one is zero. A missing one leaves a gap."""
+def _draw_errors(axes: Axes, lines: Mapping[str, Line], level: Mapping[str, float] = {}) -> None:
+    """Draw lines of error rates, and a dashed line at each `level`. A missing rate leaves a gap.
+
+    The scale is logarithmic if the rates differ by more than four times and none is zero.
+    """
     shown = list(level.values())
     for name, (x, errors) in lines.items():
         y = [math.nan if error is None else error for error in errors]
-        axes.plot(x, y, label=name, marker="o" if len(x) <= 40 else None, markersize=4)
+        axes.plot(x, y, label=name, marker="o" if len(x) <= MOST_MARKERS else None, markersize=4)
         shown += [error for error in errors if error is not None]
     for name, error in level.items():
         axes.axhline(error, label=name, color="gray", linestyle="--")
@@ -50,26 +60,41 @@ def _errors(axes: Any, lines: Mapping[str, Line], level: Mapping[str, float] = {
 
 
 def learning_curves(path: Path, title: str, history: Sequence[Epoch]) -> None:
-    axes, epochs = _axes(title, "epoch"), [row["epoch"] for row in history]
-    names = {"train": "training, with dropout", "valid": "validation", "test": "test"}
-    _errors(
-        axes, {n: (epochs, [row.get(f"{k}_error") for row in history]) for k, n in names.items()}
-    )
+    """Plot a run's training, validation and test errors against the epoch."""
+    axes = _axes(title, "epoch")
+    epochs = [row["epoch"] for row in history]
+    keys = {
+        "training, with dropout": "train_error",
+        "validation": "valid_error",
+        "test": "test_error",
+    }
+    lines = {name: (epochs, [row.get(key) for row in history]) for name, key in keys.items()}
+    _draw_errors(axes, lines)
     axes.set_ylabel("error")
     _save(axes, path)
 
 
 def comparison(path: Path, title: str, histories: Mapping[str, Sequence[Epoch]]) -> None:
+    """Plot the test errors of several runs against the epoch."""
     axes = _axes(title, "epoch")
     errors = {name: [row["test_error"] for row in rows] for name, rows in histories.items()}
-    _errors(axes, {name: (range(len(line)), line) for name, line in errors.items()})
+    _draw_errors(axes, {name: (range(len(line)), line) for name, line in errors.items()})
     axes.set_ylabel("test error")
     _save(axes, path)
 
 
+def _by_layer(site: str) -> tuple[str, str]:
+    """A key that sorts the sites of a layer, such as "W1.weight" and "b1.bias", next to each other."""
+    parameter, _, _ = site.partition(".")
+    return parameter[1:], site
+
+
 def ranges(path: Path, title: str, history: Sequence[Epoch]) -> None:
-    """A row of colours for each site, since lines at whole numbers would hide one another."""
-    sites = sorted(history[0]["ranges"], key=lambda name: (name.split(".")[0][1:], name))
+    """Plot each site's range against the epoch.
+
+    A site is a row of colours, since lines at whole numbers would hide one another.
+    """
+    sites = sorted(history[0]["ranges"], key=_by_layer)
     table = np.array([[row["ranges"][site] for row in history] for site in sites])
     low, high = table.min(), table.max()
     axes = _axes(title, "epoch", 1.2 + 0.17 * len(sites))
@@ -86,8 +111,9 @@ def ranges(path: Path, title: str, history: Sequence[Epoch]) -> None:
 def sweep(
     path: Path, title: str, label: str, lines: Mapping[str, Line], level: Mapping[str, float]
 ) -> None:
+    """Plot the test error against a setting, with a dashed line at each `level`."""
     axes = _axes(title, label)
-    _errors(axes, lines, level)
+    _draw_errors(axes, lines, level)
     values = [x for xs, _ in lines.values() for x in xs]
     if any(isinstance(x, float) for x in values):
         axes.set_xscale("symlog", linthresh=min((x for x in values if x), default=1))

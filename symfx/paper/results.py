@@ -19,24 +19,34 @@ from symfx.util.files import write_text
 from symfx.util.tables import markdown
 from symfx.util.untrusted import read_json
 
-VERSION = 1  # of result.json
+VERSION = 1
+"""The version of the layout of result.json."""
+
 Result = dict[str, Any]
+"""What result.json holds: the settings of a run, and its errors."""
+
 NAMES = {
     "float32": "Single-precision floating point",
     "float16": "Half-precision floating point",
     "fixed": "Fixed point",
     "dfxp": "Dynamic fixed point",
 }
+"""What tables call each format."""
+
 LABELS = {
     "bits": "bits in propagations, with the sign",
     "storage_bits": "bits of stored parameters, with the sign",
     "initial_range": "initial range: values lie below 2 to this power",
     "max_overflow": "share of values that may overflow",
 }
+"""What the axis of a sweep's plot calls each setting."""
+
+FORMAT_HEADS = ("Format", "Propagations", "Updates")
+FLOAT_BITS = {"float32": 32, "float16": 16}
 
 
 def summary(run: Run) -> Result:
-    """The settings, the errors at the best epoch by validation, and a hash of the last state."""
+    """The result of a run: its settings, its errors at the best epoch, and a hash of its last state."""
     return {
         "version": VERSION,
         **run.settings.used(),
@@ -49,18 +59,20 @@ def summary(run: Run) -> Result:
 
 
 def divergence(settings: Settings, where: str) -> Result:
+    """The result of a run that diverged. It has no errors, and says where that happened."""
     errors = dict.fromkeys(("best_epoch", "valid_error", "test_error"))
     return {"version": VERSION, **settings.used(), **errors, "diverged": where}
 
 
 def trial_name(settings: Settings, data: Dataset) -> str:
+    """A name for a run's folder, with a hash of all that decides its result."""
     digest = hashlib.sha256(json.dumps([asdict(settings), data.digest]).encode()).hexdigest()
     widths = f"-{settings.bits}-{settings.storage_bits}" if settings.bits else ""
     return f"{settings.format}{widths}-{digest[:8]}"
 
 
 def read_result(folder: Path) -> Result | None:
-    """None if it is absent or damaged: the checkpoint beside it gives it again."""
+    """Read result.json. If it is absent or damaged, return None: the checkpoint gives it again."""
     try:
         result = read_json(folder / "result.json")
     except (FileNotFoundError, ValueError):
@@ -69,34 +81,44 @@ def read_result(folder: Path) -> Result | None:
 
 
 def write_result(folder: Path, result: Result) -> None:
+    """Write result.json, which marks a run as finished."""
     write_text(folder / "result.json", json.dumps(result) + "\n")
 
 
 def read_metrics(folder: Path) -> list[Epoch]:
+    """Read metrics.jsonl, which has a line for each epoch."""
     return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
 
 
 def epoch_line(epoch: Epoch, epochs: int) -> str:
-    train = f"training {epoch['train_error']:6.2%}" if "train_error" in epoch else " " * 15
+    """The line that reports an epoch, aligned for a run of so many `epochs`."""
+    if "train_error" in epoch:
+        train = f"training {epoch['train_error']:6.2%}"
+    else:
+        train = " " * len("training 00.00%")
     rest = "validation {valid_error:6.2%}  test {test_error:6.2%}".format(**epoch)
-    return f"epoch {epoch['epoch']:{len(str(epochs))}}  errors: {train}  {rest}"
+    digits = len(str(epochs))
+    return f"epoch {epoch['epoch']:{digits}}  errors: {train}  {rest}"
 
 
 def write_metrics(folder: Path, history: Sequence[Epoch]) -> None:
+    """Write metrics.jsonl anew, with a line for each epoch."""
     write_text(folder / "metrics.jsonl", "".join(json.dumps(epoch) + "\n" for epoch in history))
 
 
 def write_plots(folder: Path, title: str, history: Sequence[Epoch]) -> None:
+    """Write a run's learning curves and, if it has ranges, a plot of those."""
     from symfx.paper import plots
 
     plots.learning_curves(folder / "curves.png", title, history)
     if history[0]["ranges"]:
         plots.ranges(folder / "ranges.png", title, history)
     else:
-        (folder / "ranges.png").unlink(missing_ok=True)  # another run's
+        (folder / "ranges.png").unlink(missing_ok=True)  # Another run may have left one.
 
 
 def write_comparison(path: Path, title: str, trials: Sequence[Result]) -> None:
+    """Plot the test errors of runs in different formats, from the metrics in their folders."""
     from symfx.paper import plots
 
     histories = {trial["format"]: read_metrics(Path(trial["folder"])) for trial in trials}
@@ -104,7 +126,7 @@ def write_comparison(path: Path, title: str, trials: Sequence[Result]) -> None:
 
 
 def _markdown(heads: Sequence[str], trials: Sequence[Result], cells: Sequence[list[Any]]) -> str:
-    """A row for each trial: its cells, then its errors."""
+    """A table with a row for each trial: its `cells`, then its best epoch and its errors."""
     rows = []
     for trial, row in zip(trials, cells, strict=True):
         if "diverged" in trial:
@@ -116,28 +138,32 @@ def _markdown(heads: Sequence[str], trials: Sequence[Result], cells: Sequence[li
 
 
 def _format_cells(trial: Result) -> list[Any]:
-    widths = (trial.get(key, trial["format"][-2:]) for key in ("bits", "storage_bits"))
-    return [NAMES[trial["format"]], *widths]
+    """The cells under `FORMAT_HEADS`: a trial's format, and its two widths."""
+    format = trial["format"]
+    if format in FLOAT_BITS:
+        return [NAMES[format], FLOAT_BITS[format], FLOAT_BITS[format]]
+    return [NAMES[format], trial["bits"], trial["storage_bits"]]
 
 
 def formats_table(trials: Sequence[Result]) -> str:
-    return _markdown(
-        ["Format", "Propagations", "Updates"], trials, list(map(_format_cells, trials))
-    )
+    """The paper's table of errors by format, in Markdown."""
+    return _markdown(FORMAT_HEADS, trials, [_format_cells(trial) for trial in trials])
 
 
 def write_sweep(
     stem: Path, title: str, setting: str, baseline: Result, trials: list[Result]
 ) -> str:
-    """Write the plot and the table, and return the table."""
+    """Write a sweep's table and plot to `stem` with .md and .png, and return the table."""
     from symfx.paper import plots
 
-    heads, every = ["Format", "Propagations", "Updates"], [baseline, *trials]
-    cells = list(map(_format_cells, every))
+    heads = list(FORMAT_HEADS)
+    listed = [baseline, *trials]
+    cells = [_format_cells(trial) for trial in listed]
     if not setting.endswith("bits"):
         heads.append(setting.replace("_", " ").capitalize())
-        cells = [[*row, trial.get(setting, "")] for row, trial in zip(cells, every, strict=True)]
-    table = _markdown(heads, every, cells)
+        for row, trial in zip(cells, listed, strict=True):
+            row.append(trial.get(setting, ""))
+    table = _markdown(heads, listed, cells)
     write_text(stem.with_suffix(".md"), table + "\n")
     lines: dict[str, tuple[list[float], list[float | None]]] = {}
     for trial in trials:

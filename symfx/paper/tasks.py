@@ -11,7 +11,8 @@ from symfx.formats import NAMES
 from symfx.nn import ConvMaxout, Layer, Maxout
 
 FORMATS = ("float32", "float16", "fixed", "dfxp")
-"""The paper's."""
+"""The formats that the paper compares."""
+
 ODDITIES = {
     "class-gradient": "the output's gradient is divided by the classes, not by the batch",
     "filter-norm": "a convolution's norm limit runs across its filters, not within each",
@@ -26,15 +27,34 @@ ODDITIES = {
 
 @dataclass(frozen=True)
 class Task:
-    data: str | None  # None for a user's table
-    hidden: tuple[Layer, ...]  # a softmax follows
+    """A network, and how the paper trains it."""
+
+    data: str | None
+    """The name of the data set, or None for a user's table."""
+
+    hidden: tuple[Layer, ...]
+    """The hidden layers. A softmax follows them."""
+
     batch: int
+    """The number of examples in a step."""
+
     epochs: int
+    """The number of epochs."""
+
     rate: float
-    warming: int  # the momentum rises for one in this many epochs
-    conv_rate: float = 1.0  # the factor on the convolutions' learning rate
-    block: int | None = None  # shuffle blocks of this many batches, rather than examples
-    dropout: tuple[float, float] = 0.2, 0.5  # of the first layer's inputs, and of the others'
+    """The first learning rate."""
+
+    warming: int
+    """The momentum rises during the first `epochs // warming` epochs."""
+
+    conv_rate: float = 1.0
+    """The factor on the convolutions' learning rate."""
+
+    block: int | None = None
+    """If it is given, blocks of this many batches are shuffled, rather than examples."""
+
+    dropout: tuple[float, float] = 0.2, 0.5
+    """The dropout of the first layer's inputs, and that of the other layers' inputs."""
 
 
 def _conv(maps: int, pieces: int, size: int, pad: int, pool: int) -> Layer:
@@ -47,24 +67,28 @@ _PHOTOS = _conv(64, 2, 5, 2, 3), _conv(128, 2, 5, 2, 3), _conv(128, 2, 5, 2, 3),
 TASKS = {
     "pi_mnist": Task("mnist", _DENSE, batch=100, epochs=800, rate=0.05, warming=4),
     "mnist": Task("mnist", _DIGITS, batch=128, epochs=800, rate=0.02, warming=4),
-    "cifar10": Task("cifar10", _PHOTOS, 128, 400, 0.02, warming=2, conv_rate=0.2),
-    "svhn": Task("svhn", _PHOTOS, 128, 200, 0.05, warming=2, conv_rate=0.2, block=79),
+    "cifar10": Task("cifar10", _PHOTOS, batch=128, epochs=400, rate=0.02, warming=2, conv_rate=0.2),
+    "svhn": Task(
+        "svhn", _PHOTOS, batch=128, epochs=200, rate=0.05, warming=2, conv_rate=0.2, block=79
+    ),
     # A table may have few columns, none of which can be spared.
     "table": Task(None, _DENSE, batch=100, epochs=40, rate=0.1, warming=4, dropout=(0.0, 0.5)),
 }
-_ANY = "quantize_inputs", "rounding", "placement", "accumulator"
-_FIXED = *_ANY, "bits", "storage_bits", "initial_range", "exact"
+"""The paper's four tasks, and "table" for a user's own data."""
+
+_COMMON_OPTIONS = "quantize_inputs", "rounding", "placement", "accumulator"
+_FIXED_POINT_OPTIONS = *_COMMON_OPTIONS, "bits", "storage_bits", "initial_range", "exact"
 OPTIONS = {
-    **dict.fromkeys(NAMES, _ANY),
+    **dict.fromkeys(NAMES, _COMMON_OPTIONS),
     "float32": (),
-    "fixed": _FIXED,
-    "dfxp": (*_FIXED, "interval", "max_overflow", "calibration_epochs"),
+    "fixed": _FIXED_POINT_OPTIONS,
+    "dfxp": (*_FIXED_POINT_OPTIONS, "interval", "max_overflow", "calibration_epochs"),
 }
 """The settings that each format uses."""
 
 
 def accumulator_named(text: str) -> sx.Accumulator | sx.Float:
-    """From a number of bits, as in "20" or "20,wrap", or from a float's name."""
+    """The accumulator that a text names: bits, as in "20" or "20,wrap", or a float format."""
     bits, _, overflow = text.partition(",")
     if not bits.isdecimal():
         return sx.float_format(text)
@@ -76,29 +100,66 @@ class Settings:
     """Everything that decides a run's result, but the data. Widths count the sign."""
 
     task: str
+    """A key of `TASKS`."""
+
     format: str
+    """A key of `OPTIONS`, which says which of the later fields apply."""
+
     epochs: int
+    """The number of epochs, without those of calibration."""
+
     seed: int
+    """The seed of the weights, the dropout masks, the order of examples and stochastic rounding."""
+
     batch: int
+    """The number of examples in a step."""
+
     rate: float
+    """The first learning rate."""
+
     oddities: tuple[str, ...]
+    """The keys of `ODDITIES` that the run reproduces."""
+
     bits: int = 0
+    """The width of fixed-point values in the propagations, or 0 in other formats."""
+
     storage_bits: int = 0
+    """The width of stored fixed-point parameters."""
+
     initial_range: int = 0
+    """Fixed-point values lie below 2 to this power, until dynamic fixed point moves their range."""
+
     interval: int = 0
+    """The number of steps between range updates, or 0 for none."""
+
     max_overflow: float = 0.0
+    """The share of values that may overflow before a range grows."""
+
     calibration_epochs: int = 0
+    """The number of epochs that find the first ranges."""
+
     quantize_inputs: bool = False
+    """Whether the data is rounded too."""
+
     exact: bool = False
+    """Whether products are summed exactly, so that every device gives the same bits."""
+
     rounding: str | None = None
+    """The rounding mode, or None for the default."""
+
     placement: str | None = None
+    """Whether "values" or only "operands" are rounded, or None for the default."""
+
     accumulator: str | None = None
+    """The accumulator, as `accumulator_named` reads it, or None for the default."""
 
     def used(self) -> dict[str, Any]:
+        """The settings by name, without those that mean nothing in this format."""
         unused = set(OPTIONS["dfxp"]).difference(OPTIONS[self.format])
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
     def describe(self) -> str:
+        """The format and its widths, in words."""
         if not self.bits:
             return self.format
         widths = f"{self.bits} bits, {self.storage_bits} to store"
@@ -107,61 +168,70 @@ class Settings:
     @property
     def options(self) -> dict[str, Any]:
         """The keywords of `Precision` that are not formats."""
-        accumulator = sx.Accumulator(None) if self.exact else None
-        return {
-            "placement": self.placement,
-            "accumulator": accumulator_named(self.accumulator) if self.accumulator else accumulator,
-            "seed": self.seed,
-        }
+        accumulator = None
+        if self.accumulator:
+            accumulator = accumulator_named(self.accumulator)
+        elif self.exact:
+            accumulator = sx.Accumulator(None)
+        return {"placement": self.placement, "accumulator": accumulator, "seed": self.seed}
 
     def precision(self) -> sx.Precision | None:
+        """A new `Precision` for these settings, or None in float32."""
         if self.format == "float32":
             return None
         compute = self.number_format(self.bits)
         inputs = compute if self.quantize_inputs else None
-        if isinstance(compute, (sx.Binary, sx.Ternary)):  # as in BinaryConnect
+        if isinstance(compute, (sx.Binary, sx.Ternary)):
+            # As in BinaryConnect, the weights take the format, and activations stay floats.
             return sx.Precision(None, None, inputs, weights=sx.Scaled(compute), **self.options)
-        masters = not self.bits or self.placement == "operands"
-        storage = "default" if masters else self.number_format(self.storage_bits)
-        return sx.Precision(compute, storage, inputs, **self.options)
+        if self.bits and self.placement != "operands":
+            storage = self.number_format(self.storage_bits)
+            return sx.Precision(compute, storage, inputs, **self.options)
+        return sx.Precision(compute, "default", inputs, **self.options)
 
     def number_format(self, bits: int) -> sx.Format:
-        rounding, range = self.rounding or "away", self.initial_range
+        """The run's format at this width. Only fixed point takes notice of the width."""
+        rounding = self.rounding or "away"
         if self.format == "dfxp":
-            return sx.DynamicFixed(bits, range, self.max_overflow, None, rounding)
+            return sx.DynamicFixed(bits, self.initial_range, self.max_overflow, None, rounding)
         if self.format == "fixed":
-            return sx.Fixed(bits, bits - 1 - range, rounding=rounding, symmetric=True)
+            frac_bits = bits - 1 - self.initial_range
+            return sx.Fixed(bits, frac_bits, rounding=rounding, symmetric=True)
         return sx.number_format(self.format, self.rounding)
 
 
 def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) -> Settings:
     """The paper's settings, with the `chosen` ones in their place where the format uses them."""
-    base, own = TASKS[task], TASKS[task].data is None
-    batch = chosen.get(
-        "batch", min(base.batch, max(1, len(data.train) // 10)) if own else base.batch
-    )
-    if batch > len(data.train):
-        raise DataError(
-            f"there are {len(data.train)} training examples, less than a batch of {batch}"
-        )
+    base = TASKS[task]
+    examples = len(data.train)
+    if base.data is None:  # A user's table may be small, and has no original to match.
+        usual_batch = min(base.batch, max(1, examples // 10))
+        oddities: tuple[str, ...] = ()
+    else:
+        usual_batch = base.batch
+        oddities = tuple(name for name in ODDITIES if name not in chosen.get("without", ()))
+    batch = chosen.get("batch", usual_batch)
+    if batch > examples:
+        raise DataError(f"there are {examples} training examples, less than a batch of {batch}")
     bits = chosen.get("bits", 10 if format == "dfxp" else 20)
-    values = (
-        {
-            "epochs": base.epochs,
-            "seed": 1234,
-            "rate": base.rate,
-            "bits": bits,
-            "storage_bits": min(bits + 2, 32) if format == "dfxp" else bits,
-            "initial_range": 5,
-            "interval": max(1, min(100, len(data.train) // batch // 3)),  # so that small sets adapt
-            "max_overflow": 1e-4,
-            "calibration_epochs": 2,
-            "quantize_inputs": chosen.get("exact") or chosen.get("accumulator", "")[:1].isdigit(),
-            "exact": False,
-            **dict.fromkeys(("rounding", "placement", "accumulator")),
-        }
-        | chosen
-    )
-    oddities = () if own else tuple(x for x in ODDITIES if x not in chosen.get("without", ()))
+    has_integer_accumulator = chosen.get("accumulator", "")[:1].isdigit()
+    defaults = {
+        "epochs": base.epochs,
+        "seed": 1234,
+        "rate": base.rate,
+        "bits": bits,
+        "storage_bits": min(bits + 2, 32) if format == "dfxp" else bits,
+        "initial_range": 5,
+        # A small data set gets about three range updates in an epoch, so that its ranges adapt.
+        "interval": max(1, min(100, examples // batch // 3)),
+        "max_overflow": 1e-4,
+        "calibration_epochs": 2,
+        "quantize_inputs": chosen.get("exact") or has_integer_accumulator,
+        "exact": False,
+        "rounding": None,
+        "placement": None,
+        "accumulator": None,
+    }
+    values = defaults | chosen
     used = {name: values[name] for name in ("epochs", "seed", "rate", *OPTIONS[format])}
     return Settings(task, format, batch=batch, oddities=oddities, **used)

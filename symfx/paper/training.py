@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -26,11 +26,16 @@ from symfx.parallel import Ranks
 from symfx.util import files
 from symfx.util.dtypes import Array
 
-CHECK_STEPS = 100  # between looks for NaN, each of which waits for the device
-SAVE_SECONDS = 600  # between checkpoints within a long epoch
+CHECK_STEPS = 100
+"""The steps between checks for NaN, each of which waits for the device."""
+
+SAVE_SECONDS = 600
+"""The time between checkpoints within a long epoch."""
 
 Epoch = dict[str, Any]
-"""A line of metrics.jsonl."""
+"""The metrics of an epoch, which make a line of metrics.jsonl."""
+
+T = TypeVar("T")
 
 
 class Diverged(FloatingPointError):
@@ -41,12 +46,27 @@ class Diverged(FloatingPointError):
 class Progress:
     """What a checkpoint holds beside the network's state."""
 
-    schedule_epochs: int  # those of the run's first start
-    steps: int = 0  # with those of calibration
+    schedule_epochs: int
+    """The number of epochs with which the run first began. The schedules keep to it."""
+
+    steps: int = 0
+    """The steps taken so far, with those of calibration."""
+
     history: list[Epoch] = field(default_factory=list)
+    """The metrics of each finished epoch. Epoch 0 is the state before training."""
 
 
-def _is_a_run(extra: Any) -> bool:
+def is_first_rank(ranks: Ranks | None) -> bool:
+    """Whether this process is the one that prints and writes files: it is alone, or rank 0."""
+    return ranks is None or ranks.rank == 0
+
+
+def _divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def _is_a_run(extra: object) -> bool:
+    """Whether the extra data of a checkpoint has the form that a `Run` writes."""
     match extra:
         case {"run": dict(), "progress": dict(progress)}:
             kinds = {name: type(value) for name, value in progress.items()}
@@ -55,8 +75,10 @@ def _is_a_run(extra: Any) -> bool:
 
 
 class Run:
-    """If `path` exists, the run goes on from there. Data of more than `memory` bytes streams.
-    A `precision` takes the place of the settings' own.
+    """The training of one network, from calibration to the last epoch.
+
+    `path` is its checkpoint. If that exists, the run goes on from there. Data of more than `memory`
+    bytes is streamed to the device. A `precision` takes the place of the settings' own.
 
     Each of the `ranks` has a `Run` and reads `path`. The first alone writes it.
     """
@@ -71,40 +93,55 @@ class Run:
         precision: sx.Precision | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        self.settings, self.data, self.path = settings, data, path
-        self.task, self.device = TASKS[settings.task], codegen.choose_device(device)
-        self.batches = len(data.train) // settings.batch  # in an epoch
-        self.ranks, self.leads = ranks, ranks is None or ranks.rank == 0
-        self.resumed = self._agreed(path is not None and path.exists())
-        self.progress = self._earlier(path) if path and self.resumed else Progress(settings.epochs)
+        self.settings = settings
+        self.data = data
+        self.path = path
+        self.ranks = ranks
+        self.task = TASKS[settings.task]
+        self.device = codegen.choose_device(device)
+        self.batches = len(data.train) // settings.batch
+        """The number of steps in an epoch."""
+        self.resumed = self._from_first_rank(path is not None and path.exists())
+        if path and self.resumed:
+            self.progress = self._read_progress(path)
+        else:
+            self.progress = Progress(settings.epochs)
         if memory is None and (free := codegen.free_memory(self.device)) is not None:
             memory = free // 2
-        self.feed = Feed(data, settings.batch, self._agreed(memory))
+        self.feed = Feed(data, settings.batch, self._from_first_rank(memory))
         precision = precision or settings.precision()
-        self.network = Network(self.task, settings, self.feed, self.device, precision, bool(ranks))
+        self.network = Network(
+            self.task, settings, self.feed, self.device, precision, divides=ranks is not None
+        )
         self._saved_at = time.monotonic()
 
-    def _agreed(self, value: Any) -> Any:
-        return self.ranks.first(value) if self.ranks else value
+    def _from_first_rank(self, value: T) -> T:
+        """The value that the first rank has, so that all ranks decide alike."""
+        if self.ranks:
+            value = self.ranks.first(value)
+        return value
 
     @property
     def _identity(self) -> dict[str, Any]:
-        """What must not change when a run resumes."""
-        settings = {name: x for name, x in asdict(self.settings).items() if name != "epochs"}
-        return json.loads(json.dumps(settings | {"data": self.data.digest[:16]}))
+        """What must not change when a run resumes, as it reads back from JSON."""
+        identity = asdict(self.settings) | {"data": self.data.digest[:16]}
+        del identity["epochs"]
+        return dict(json.loads(json.dumps(identity)))
 
-    def _earlier(self, path: Path) -> Progress:
+    def _read_progress(self, path: Path) -> Progress:
+        """Read how far a checkpoint has come, and check that this run can go on from it."""
         extra = checkpoint.read_extra(path)
         if not _is_a_run(extra):
             raise sx.CheckpointError(f"{path} was not written by the symfx command")
         for name, value in extra["run"].items():
-            if (own := self._identity.get(name)) != value:
+            own = self._identity.get(name)
+            if own != value:
                 raise sx.CheckpointError(
                     f"{path} belongs to another run: it has {name.replace('_', ' ')} {value}, "
                     f"and this one has {own}"
                 )
         progress = Progress(**extra["progress"])
-        begun = -(-progress.steps // self.batches) - self.settings.calibration_epochs
+        begun = _divide_up(progress.steps, self.batches) - self.settings.calibration_epochs
         if begun > self.settings.epochs:
             raise sx.CheckpointError(
                 f"{path} is at epoch {begun}, past the {self.settings.epochs} that were asked for"
@@ -116,18 +153,18 @@ class Run:
 
         If `stopping()` after a step, the run is saved and raises KeyboardInterrupt.
         """
-        settings, history, self._stopping = self.settings, self.progress.history, stopping
-        schedule = protocol.schedule(
-            settings.rate, self.progress.schedule_epochs, self.task.warming
-        )
-        steps = list(itertools.islice(schedule, max(1, settings.epochs)))
+        self._stopping = stopping
+        settings = self.settings
+        history = self.progress.history
+        endless = protocol.schedule(settings.rate, self.progress.schedule_epochs, self.task.warming)
+        schedule = list(itertools.islice(endless, max(1, settings.epochs)))
         if history:
             self._start()
         else:
-            self._calibrate(*steps[0])
+            self._calibrate(*schedule[0])
             yield self._finish_epoch({"epoch": 0})
         for epoch in range(len(history), settings.epochs + 1):
-            rate, momentum = steps[epoch - 1]
+            rate, momentum = schedule[epoch - 1]
             batches = protocol.shuffled_batches(
                 self.data.train, settings.batch, self.task.block, settings.seed, epoch
             )
@@ -141,7 +178,7 @@ class Run:
         """Load the checkpoint; or write one, so that a bad path fails before any work is done."""
         if self.path is None:
             return
-        if self.leads:
+        if is_first_rank(self.ranks):
             files.remove_drafts(self.path, age=0)
         if self.resumed:
             sx.load(self.path, self.network.train, [self.feed.inputs, self.feed.labels])
@@ -150,11 +187,14 @@ class Run:
 
     def _calibrate(self, rate: float, momentum: float) -> None:
         """Find ranges by training at 32 bits, then go back to the first weights."""
-        network, settings = self.network, self.settings
+        network = self.network
+        settings = self.settings
         leaks = "calibration-leak" in settings.oddities
         block: AbstractContextManager[None] = nullcontext()
         if settings.calibration_epochs and network.precision:
-            restore = network.model.params + ([] if leaks else network.momenta)
+            restore = list(network.model.params)
+            if not leaks:
+                restore += network.momenta
             block = network.precision.calibrating("paper", restore)
         with block:
             self._start()
@@ -162,93 +202,122 @@ class Run:
             for number in range(settings.calibration_epochs):
                 self._train(number, batches, rate, momentum)
                 self._save()
-        for site in () if leaks else network.sites:
-            site.over = site.over_half = 0.0
+        if not leaks:
+            for site in network.sites:
+                site.over = site.over_half = 0.0
 
     def _title(self, number: int) -> str:
-        """Of a pass over the data, counted from 0 with those of calibration."""
+        """What to call an epoch, given its number from 0 with those of calibration counted in."""
         before = self.settings.calibration_epochs
         if number < before:
             return f"calibration epoch {number + 1}/{before}"
         return f"epoch {number - before + 1}/{self.settings.epochs}"
 
     def _train(self, number: int, batches: Array, rate: float, momentum: float) -> None:
-        """Take those steps of one pass that remain."""
-        network, settings, progress = self.network, self.settings, self.progress
+        """Take the steps that remain of an epoch, which is numbered as for `_title`."""
+        network = self.network
+        progress = self.progress
+        interval = self.settings.interval
+        interval_start = self._interval_start(number)
         done = progress.steps - number * self.batches
         if done == 0:
             network.mistakes.set_value(0)
-        if "epoch-interval" in settings.oddities:
-            origin = number * self.batches
-        else:
-            origin = (
-                0
-                if number < settings.calibration_epochs
-                else settings.calibration_epochs * self.batches
-            )
-        remaining = self.feed.rows(batches[done:])
-        shown = dict(initial=min(done, self.batches), total=self.batches, unit="step", leave=False)
-        with tqdm(
-            remaining, self._title(number), disable=None if self.leads else True, **shown
-        ) as bar:  # type: ignore[call-overload]
+        bar = tqdm(
+            self.feed.rows(batches[done:]),
+            self._title(number),
+            initial=min(done, self.batches),
+            total=self.batches,
+            unit="step",
+            leave=False,
+            disable=None if is_first_rank(self.ranks) else True,
+        )
+        with bar:
             for rows in bar:
                 network.train(rows, rate, momentum)
                 progress.steps += 1
-                if settings.interval and (progress.steps - origin) % settings.interval == 0:
+                if interval and (progress.steps - interval_start) % interval == 0:
                     assert network.precision is not None
-                    network.precision.update_ranges(settings.interval)
+                    network.precision.update_ranges(interval)
                 if progress.steps % CHECK_STEPS == 0:
                     self._check_output()
-                if self.ranks.any(self._stopping()) if self.ranks else self._stopping():
+                if self._should_stop():
                     self._save()
                     raise KeyboardInterrupt
                 if time.monotonic() > self._saved_at + SAVE_SECONDS:
                     self._save()
 
+    def _interval_start(self, number: int) -> int:
+        """The step from which the intervals between range updates are counted in an epoch."""
+        if "epoch-interval" in self.settings.oddities:
+            return number * self.batches
+        if number < self.settings.calibration_epochs:
+            return 0
+        return self.settings.calibration_epochs * self.batches
+
+    def _should_stop(self) -> bool:
+        """Whether this process, or any other rank, has been asked to stop."""
+        asked = self._stopping()
+        return self.ranks.any(asked) if self.ranks else asked
+
     def _finish_epoch(self, metrics: Epoch) -> Epoch:
+        """Check the state, add the errors and the ranges to `metrics`, and save the run."""
         self._check_state()
         if self.ranks:
-            params = {x: x.get_value() for x in self.network.model.params}
+            params = {param: param.get_value() for param in self.network.model.params}
             self.ranks.check_same(params, "they round differently; use like machines, or --exact")
-        metrics["valid_error"], metrics["test_error"] = map(
-            self._error, (self.data.valid, self.data.test)
-        )
-        metrics["ranges"] = {x.name: x.range for x in self.network.sites if x.range is not None}
+        metrics["valid_error"] = self._error(self.data.valid)
+        metrics["test_error"] = self._error(self.data.test)
+        sites = self.network.sites
+        metrics["ranges"] = {site.name: site.range for site in sites if site.range is not None}
         self.progress.history.append(metrics)
         self._save()
         return metrics
 
     def _error(self, part: range) -> float:
-        """The paper counts whole batches only. A table, or a part without one, counts in full."""
+        """The share of these rows that the network gets wrong.
+
+        The paper counts whole batches only. A table, or a part smaller than a batch, counts in full.
+        """
         batch = self.settings.batch
         whole = len(part) // batch * batch
-        count = whole if whole and self.task.data else len(part)
-        batches = np.resize(np.asarray(part[:count], "int32"), (-(-count // batch), batch))
+        counted = part[:whole] if whole and self.task.data else part
+        # A short last batch is filled with rows from the start, so that every batch has one shape.
+        shape = _divide_up(len(counted), batch), batch
+        batches = np.resize(np.asarray(counted, "int32"), shape)
         found = np.concatenate([self.network.predict(rows) for rows in self.feed.rows(batches)])
-        return float(np.mean(found[:count] != self.data.labels[part[:count]]))
+        return float(np.mean(found[: len(counted)] != self.data.labels[counted]))
 
     def _save(self) -> None:
+        """Write the checkpoint, if there is one. A state that has diverged is never written."""
         self._saved_at = time.monotonic()
-        if self.path is not None and self.leads:
+        if self.path is not None and is_first_rank(self.ranks):
             self._check_state()
             extra = {"run": self._identity, "progress": vars(self.progress)}
             sx.save(self.path, self.network.train, extra, [self.feed.inputs, self.feed.labels])
 
     def _check_output(self) -> None:
-        if (sound := int(self.network.sound_steps.get_value())) < self.progress.steps:
+        """Raise `Diverged` if the output of any step has held NaN."""
+        sound = int(self.network.sound_steps.get_value())
+        if sound < self.progress.steps:
             raise self._diverged(sound, "the network's output")
 
     def _check_state(self) -> None:
+        """Raise `Diverged` also if a parameter or a momentum is not finite."""
         self._check_output()
-        for x in (*self.network.momenta, *self.network.model.params):
-            if not np.isfinite(x.get_value()).all():
-                raise self._diverged(self.progress.steps - 1, str(x))
+        for state in (*self.network.momenta, *self.network.model.params):
+            if not np.isfinite(state.get_value()).all():
+                raise self._diverged(self.progress.steps - 1, str(state))
 
     def _diverged(self, step: int, tensor: str) -> Diverged:
-        """The sites' counters know better where it began."""
+        """The error for a divergence that was seen in this step and tensor.
+
+        If a site saw it no later, the error names that site, which is closer to where it began.
+        """
         precision = self.network.precision
-        if precision and (first := precision.first_nonfinite) and first[0] <= step:
-            step, tensor = first
+        if precision and precision.first_nonfinite:
+            first_step, site = precision.first_nonfinite
+            if first_step <= step:
+                step, tensor = first_step, site
         number, within = divmod(step, self.batches)
         return Diverged(
             f"training diverged in {self._title(number)}, at step {within + 1} of {self.batches}: "
