@@ -6,7 +6,7 @@ import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from symfx import ops
 from symfx.codegen import StaticGraph
@@ -17,14 +17,19 @@ from symfx.graph.shared import Transient
 from symfx.passes.interpreter import perform
 from symfx.passes.options import Options
 from symfx.runtime.program import Program
+from symfx.util.dtypes import Array
 from symfx.util.files import atomic, unique_names
 from symfx.util.locking import LOCK
 
-VERSION = 1  # of what symfx writes, in the model's metadata
+if TYPE_CHECKING:
+    from onnx import ModelProto, ValueInfoProto
+
+VERSION = 1
+"""The version of what symfx writes. It goes into the model's metadata."""
 
 
 def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any) -> None:
-    """Write `function`, for arguments of these shapes, with its present weights and ranges."""
+    """Write `function` as ONNX, for arguments of these shapes, with its present weights and ranges."""
     if not isinstance(function, Function):
         raise TypeError(f"export_onnx needs a path and a compiled function, not {function!r}")
     if importlib.util.find_spec("onnx") is None:
@@ -49,7 +54,11 @@ def export_onnx(path: str | os.PathLike[str], function: Function, /, *args: Any)
         file.write(model.SerializeToString())
 
 
-def _model(function: Function, graph: StaticGraph, shapes: Mapping[Variable, Sequence[int]]) -> Any:
+def _model(
+    function: Function, graph: StaticGraph, shapes: Mapping[Variable, Sequence[int]]
+) -> ModelProto:
+    """Translate the static graph of a function, whose inputs have these shapes."""
+    # ONNX is an extra, so it is imported only when it is needed.
     import onnx
     from onnx import helper
 
@@ -57,43 +66,49 @@ def _model(function: Function, graph: StaticGraph, shapes: Mapping[Variable, Seq
     from symfx.export.operators import translate
     from symfx.export.quantizers import quantizer
 
-    def info(name: str, dtype: str, shape: Sequence[int]) -> Any:
+    def info(name: str, dtype: str, shape: Sequence[int]) -> ValueInfoProto:
         return helper.make_tensor_value_info(name, tensor_type(dtype), list(map(int, shape)))
 
-    named = [*shapes, *graph.outputs, *graph.state]
-    roles = ["input"] * len(shapes) + ["output"] * len(graph.outputs) + ["state"] * len(graph.state)
-    labels = unique_names([x.name or role for x, role in zip(named, roles, strict=True)])
-    inputs = dict(zip(shapes, labels, strict=False))
-    outputs = list(zip(labels[len(shapes) :], graph.outputs, strict=False))
-    state = dict(zip(graph.state, labels[len(shapes) + len(outputs) :], strict=True))
-    b, names = Builder(), {x: inputs[source] for x, source in graph.arguments.items()}
+    by_kind = {"input": list(shapes), "output": graph.outputs, "state": list(graph.state)}
+    wanted = [x.name or kind for kind, variables in by_kind.items() for x in variables]
+    labels = iter(unique_names(wanted))
+    inputs = {x: next(labels) for x in shapes}
+    outputs = [(next(labels), y) for y in graph.outputs]
+    state = {x: next(labels) for x in graph.state}
+
+    b = Builder()
+    names = {x: inputs[source] for x, source in graph.arguments.items()}
+    # What depends on no input is computed now, and is written as a constant.
     values = {x: source.get_value() for x, source in graph.state.items()}
+
+    def value_of(x: Variable) -> Array:
+        return x.data if isinstance(x, Constant) else values[x]
 
     def name_of(x: Variable) -> str:
         if x not in names:
-            data = x.data if isinstance(x, Constant) else values[x]
-            names[x] = b.constant(data, x.dtype, state.get(x))
+            names[x] = b.constant(value_of(x), x.dtype, state.get(x))
         return names[x]
 
     def emit(node: Apply) -> str:
-        if not isinstance(op := node.op, ops.Quantize):
+        op = node.op
+        if not isinstance(op, ops.Quantize):
             return translate(op, b, node, *map(name_of, node.inputs))
         assert op.format is not None
+        # A width or a range is fixed in the file, whereas a scale may be computed from the input.
         params = [
-            name_of(x) if x.dtype != "int32" else x.data if isinstance(x, Constant) else values[x]
-            for x in op.runtime_params(node)
+            value_of(x) if x.dtype == "int32" else name_of(x) for x in op.runtime_params(node)
         ]
-        return quantizer(b, name_of(node.inputs[0]), node.inputs[0].dtype, op.format, params)
+        source = node.inputs[0]
+        return quantizer(b, name_of(source), source.dtype, op.format, params)
 
     for node in toposort(graph.outputs):
-        y = node.outputs[0]
-        fixed = all(isinstance(x, Constant) or x in values for x in node.inputs)
-        if fixed and not isinstance(node.op, ops.Quantize):  # weights keep their quantizers
-            data = [x.data if isinstance(x, Constant) else values[x] for x in node.inputs]
-            values.update(zip(node.outputs, perform(node, data), strict=True))
+        is_known = all(isinstance(x, Constant) or x in values for x in node.inputs)
+        if is_known and not isinstance(node.op, ops.Quantize):  # Weights keep their quantizers.
+            results = perform(node, [value_of(x) for x in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
             continue
         try:
-            names[y] = emit(node)
+            names[node.outputs[0]] = emit(node)
         except NotImplementedError as error:
             locate(error, describe(node.op, node.inputs), node.origin)
             raise
@@ -108,17 +123,18 @@ def _model(function: Function, graph: StaticGraph, shapes: Mapping[Variable, Seq
         [info(label, y.dtype, y.static_shape) for label, y in outputs],
         [tensor for tensor in b.initializers if tensor.name in read],
     )
-    opsets = [("", OPSET), *[(QONNX, 1)] * bool(b.functions)]
+    opsets = [helper.make_opsetid("", OPSET)]
+    if b.functions:
+        opsets.append(helper.make_opsetid(QONNX, 1))
     model = helper.make_model(
         body,
         ir_version=10,
         producer_name="symfx",
-        opset_imports=[helper.make_opsetid(*pair) for pair in opsets],
+        opset_imports=opsets,
         functions=list(b.functions.values()),
     )
     helper.set_model_props(model, {"symfx_version": str(VERSION)})
-    model = onnx.shape_inference.infer_shapes(
-        model, strict_mode=True
-    )  # QONNX's executor needs them
+    # QONNX's executor needs the shape of every value.
+    model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
     onnx.checker.check_model(model)
     return model

@@ -1,10 +1,14 @@
-"""The ops in ONNX. A rule takes the builder, the node, and the names of its inputs."""
+"""Translating ops to ONNX, by one rule for each class of op.
+
+A rule takes the op, the builder, the node and the names of its inputs. It adds ONNX nodes, and
+returns the name of the result.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import singledispatch
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +16,7 @@ from symfx import ops
 from symfx.export.builder import Builder
 from symfx.export.quantizers import binade, power_of_two
 from symfx.formats import FloatScale, PowerOfTwoScale
-from symfx.graph import Apply, Constant
+from symfx.graph import Apply, Constant, Op
 
 ELEMENTWISE = {
     **{name: name.title() for name in "add sub mul pow neg abs sqrt exp log sin cos tan".split()},
@@ -22,26 +26,39 @@ ELEMENTWISE = {
     "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal",
     "and_": "And", "or_": "Or", "invert": "Not",
 }  # fmt: skip
+"""The ONNX operator for each elementwise op that has one."""
+
+BEFORE_THE_START = -(2**62)
+"""The stop of a backward slice that runs through index 0. ONNX would count -1 from the end."""
+
+
+def _unsupported(op: Op) -> NotImplementedError:
+    return NotImplementedError(f"{op} cannot be exported to ONNX")
 
 
 @singledispatch
-def translate(op: Any, b: Builder, node: Apply, *inputs: str) -> str:
-    raise NotImplementedError(f"{op} cannot be exported to ONNX")
+def translate(op: Op, b: Builder, node: Apply, *inputs: str) -> str:
+    """Add the ONNX nodes that compute a node. An op without a rule raises NotImplementedError."""
+    raise _unsupported(op)
 
 
-def _as(b: Builder, node: Apply, inputs: tuple[str, ...], dtypes: list[str]) -> list[str]:
+def _cast_inputs(
+    b: Builder, node: Apply, inputs: Sequence[str], dtypes: Sequence[str]
+) -> list[str]:
+    """Convert the inputs of a node to these dtypes, where they have others."""
     triples = zip(inputs, node.inputs, dtypes, strict=False)
     return [name if x.dtype == dtype else b.cast(name, dtype) for name, x, dtype in triples]
 
 
-def _promoted(b: Builder, node: Apply, inputs: tuple[str, ...]) -> list[str]:
-    return _as(b, node, inputs, [node.outputs[0].dtype] * len(inputs))
+def _promoted(b: Builder, node: Apply, inputs: Sequence[str]) -> list[str]:
+    """Convert the inputs of a node to the dtype of its output."""
+    return _cast_inputs(b, node, inputs, [node.outputs[0].dtype] * len(inputs))
 
 
 @translate.register
 def _(op: ops.Elemwise, b: Builder, node: Apply, *inputs: str) -> str:
     working = op.working(*(x.dtype for x in node.inputs))
-    args = _as(b, node, inputs, working)
+    args = _cast_inputs(b, node, inputs, working)
     if op.kind == "bits" and working[0] != "bool":
         return b(f"Bitwise{ELEMENTWISE[op.name]}", *args)
     if op in (ops.add, ops.mul) and working[0] == "bool":
@@ -53,10 +70,11 @@ def _(op: ops.Elemwise, b: Builder, node: Apply, *inputs: str) -> str:
     if op == ops.neq:
         return b("Not", b("Equal", *args))
     if op == ops.clip:
-        return b("Min", b("Max", args[0], args[1]), args[2])
+        x, low, high = args
+        return b("Min", b("Max", x, low), high)
     if op == ops.log1p:
         return b("Log", b("Add", args[0], b.constant(1, working[0])))
-    return translate.dispatch(object)(op, b, node)
+    raise _unsupported(op)
 
 
 @translate.register
@@ -71,34 +89,54 @@ def _(op: ops.Dot, b: Builder, node: Apply, *inputs: str) -> str:
 
 @translate.register
 def _(op: ops.Conv, b: Builder, node: Apply, *inputs: str) -> str:
-    (x, w), geometry = _promoted(b, node, inputs), op.geometry
+    x, w = _promoted(b, node, inputs)
+    geometry = op.geometry
     slides = geometry.slides(node.inputs[1].static_shape)
-    if geometry.flip:
-        n = len(slides)
-        w = b("Slice", w, *map(b.constant, ([-1] * n, [-(2**62)] * n, range(2, 2 + n), [-1] * n)))
-    pads, strides, dilations = [s.pad for s in slides] * 2, geometry.stride, geometry.dilation
-    return b("Conv", x, w, pads=pads, strides=strides, dilations=dilations, group=geometry.groups)
+    if geometry.flip:  # ONNX's Conv is a cross-correlation.
+        rank = len(slides)
+        starts = b.constant([-1] * rank)
+        stops = b.constant([BEFORE_THE_START] * rank)
+        axes = b.constant(range(2, 2 + rank))
+        steps = b.constant([-1] * rank)
+        w = b("Slice", w, starts, stops, axes, steps)
+    pads = [slide.pad for slide in slides]
+    return b(
+        "Conv",
+        x,
+        w,
+        pads=pads + pads,
+        strides=geometry.stride,
+        dilations=geometry.dilation,
+        group=geometry.groups,
+    )
 
 
 @translate.register
 def _(op: ops.Pool, b: Builder, node: Apply, x: str, *keys: str) -> str:
     if keys or op.kind == "min":
-        return translate.dispatch(object)(op, b, node)
-    (source,), (y,), rank = node.inputs, node.outputs, len(op.slides)
-    image, counts = source.static_shape[-rank:], y.static_shape[-rank:]
-    sides = zip(op.slides, image, counts, strict=True)
-    after = [max(0, (count - 1) * s.stride + s.size - n - s.pad) for s, n, count in sides]
-    options: dict[str, Any] = dict(
-        kernel_shape=[s.size for s in op.slides],
-        strides=[s.stride for s in op.slides],
-        pads=[s.pad for s in op.slides] + after,
+        raise _unsupported(op)
+    (source,) = node.inputs
+    (y,) = node.outputs
+    rank = len(op.slides)
+    image = source.static_shape[-rank:]
+    # The padding after an axis is as much as its last window needs.
+    pads_after = []
+    for slide, length, windows in zip(op.slides, image, y.static_shape[-rank:], strict=True):
+        reach = (windows - 1) * slide.stride + slide.size
+        pads_after.append(max(0, reach - length - slide.pad))
+    window = [slide.size for slide in op.slides]
+    options = dict(
+        kernel_shape=window,
+        strides=[slide.stride for slide in op.slides],
+        pads=[slide.pad for slide in op.slides] + pads_after,
     )
     if op.kind == "max" and source.ndim == rank + 2:
         return b("MaxPool", x, **options)
     planes = b.reshape(x, [math.prod(source.static_shape[:-rank]), 1, *image])
     if op.kind == "max":
         return b.reshape(b("MaxPool", planes, **options), y.static_shape)
-    ones = b.constant(np.ones([1, 1, *options["kernel_shape"]]), y.dtype)
+    # The sum over a window is a convolution with ones.
+    ones = b.constant(np.ones([1, 1, *window]), y.dtype)
     return b.reshape(b("Conv", planes, ones, **options), y.static_shape)
 
 
@@ -108,7 +146,7 @@ def _(op: ops.Reduce, b: Builder, node: Apply, x: str) -> str:
         kind = "Max" if op.kind in ("sum", "max") else "Min"
         numbers = b.cast(x, "int32")
         return b.cast(b(f"Reduce{kind}", numbers, b.constant(op.axes), keepdims=0), "bool")
-    (wide,) = _as(b, node, (x,), [op.accumulator])
+    (wide,) = _cast_inputs(b, node, (x,), [op.accumulator])
     total = b(f"Reduce{op.kind.title()}", wide, b.constant(op.axes), keepdims=0)
     return total if op.accumulator == op.dtype else b.cast(total, op.dtype)
 
@@ -132,7 +170,8 @@ def _(op: ops.Reshape, b: Builder, node: Apply, x: str, shape: str) -> str:
 def _(op: ops.DimShuffle, b: Builder, node: Apply, x: str) -> str:
     kept = [int(axis) for axis in op.order if axis != "x"]
     if kept != sorted(kept):
-        x = b("Transpose", x, perm=kept + [a for a in range(node.inputs[0].ndim) if a not in kept])
+        dropped = [axis for axis in range(node.inputs[0].ndim) if axis not in kept]
+        x = b("Transpose", x, perm=kept + dropped)
     same_rank = len(kept) == len(op.order) == node.inputs[0].ndim
     return x if same_rank else b.reshape(x, node.outputs[0].static_shape)
 
@@ -149,26 +188,29 @@ def _(op: ops.Join, b: Builder, node: Apply, *inputs: str) -> str:
 
 @translate.register
 def _(op: ops.Subtensor, b: Builder, node: Apply, x: str, layout: str, *parts: str) -> str:
-    """Slices with fixed bounds, and at most one index."""
-    key, (y,) = op.key(node.inputs), node.outputs
+    """Only slices with fixed bounds, and at most one index, can be exported."""
+    key = op.key(node.inputs)
     if len(key.indices) > 1:
-        return translate.dispatch(object)(op, b, node)
-    for entry in (entry for entry in key.entries if entry.kind == "slice"):
+        raise _unsupported(op)
+    slices = [entry for entry in key.entries if entry.kind == "slice"]
+    for entry in slices:
         first = key.parts[entry.operand]
         if not isinstance(first, Constant):
             raise NotImplementedError("a slice that moves cannot be exported to ONNX")
         start = int(first.data)
         stop = start + entry.length * entry.step
-        numbers = start, stop if stop >= 0 else -(2**62), entry.axis, entry.step
+        if stop < 0:
+            stop = BEFORE_THE_START
+        numbers = start, stop, entry.axis, entry.step
         x = b("Slice", x, *(b.constant([n]) for n in numbers))
     for entry in key.indices:
         x = b("Gather", x, b.cast(parts[entry.operand], "int64"), axis=entry.axis)
-    return b.reshape(x, y.static_shape)
+    return b.reshape(x, node.outputs[0].static_shape)
 
 
 @translate.register
 def _(op: ops.Pad, b: Builder, node: Apply, x: str) -> str:
-    """As `BlockScales` makes it: at the ends only."""
+    """This pads only at the end of each axis, which is how `BlockScales` uses the op."""
     grown = np.subtract(node.outputs[0].static_shape, node.inputs[0].static_shape)
     return b("Pad", x, b.constant([0] * len(grown) + list(grown)))
 
@@ -188,6 +230,7 @@ def _(op: ops.ScaleOfPeak, b: Builder, node: Apply, peak: str) -> str:
 
 
 def _float_scale(rule: FloatScale, b: Builder, dtype: str, stored: str, peak: str) -> str:
+    """The scale that a `FloatScale` gives a peak, kept within the normal range of `stored`."""
     limits = np.finfo(stored)
     scale = b("Div", peak, b.constant(rule.largest, dtype))
     scale = b("Mul", scale, b.constant(2.0**rule.margin, dtype))
@@ -196,6 +239,7 @@ def _float_scale(rule: FloatScale, b: Builder, dtype: str, stored: str, peak: st
 
 
 def _power_of_two_scale(rule: PowerOfTwoScale, b: Builder, dtype: str, peak: str) -> str:
+    """The scale that a `PowerOfTwoScale` gives a peak. A peak of zero gets 1."""
     emax, low, high = (b.constant(n, "float64") for n in (rule.emax, -127, 127))
     exponent = b("Clip", b("Sub", binade(b, b.cast(peak, "float64")), emax), low, high)
     scale = b.cast(power_of_two(b, exponent), dtype)

@@ -15,105 +15,150 @@ from symfx.export.builder import OPSET, QONNX, Builder
 from symfx.formats import Binary, FixedPoint, Float, Format, SharedScale
 
 MODES = {"even": "ROUND", "away": "HALF_UP", "zero": "DOWN", "up": "CEIL", "down": "FLOOR"}
+"""QONNX's name for each rounding mode."""
+
+ONNX_ROUNDINGS = {"even": "Round", "up": "Ceil", "down": "Floor"}
+"""The standard operator for each rounding mode that has one."""
 
 
 def binade(b: Builder, x: str) -> str:
-    """floor(log2 |x|) of a float64, which is -infinity for zero."""
-    size, one = b("Abs", x), b.constant(1, "float64")
+    """Compute floor(log2 |x|) of a float64, which is -infinity for zero."""
+    size = b("Abs", x)
+    one = b.constant(1, "float64")
+    # The logarithm is inexact, so it gives the nearest exponent, which a comparison then corrects.
     guess = b("Round", b("Div", b("Log", size), b.constant(math.log(2), "float64")))
     return b("Where", b("Greater", power_of_two(b, guess), size), b("Sub", guess, one), guess)
 
 
 def power_of_two(b: Builder, exponent: str) -> str:
+    """Compute 2 to the power of a float64."""
     return b("Pow", b.constant(2, "float64"), exponent)
 
 
-def _integer(b: Builder, x: str, rounding: str) -> str:
-    if rounding in ("even", "up", "down"):
-        return b(MODES[rounding].title(), x)
-    size = b("Add", b("Abs", x), b.constant(0.5 * (rounding == "away"), "float64"))
+def _round_to_integer(b: Builder, x: str, rounding: str) -> str:
+    """Round a float64 to a whole number."""
+    if rounding in ONNX_ROUNDINGS:
+        return b(ONNX_ROUNDINGS[rounding], x)
+    offset = 0.5 if rounding == "away" else 0.0
+    size = b("Add", b("Abs", x), b.constant(offset, "float64"))
     return b("Mul", b("Sign", x), b("Floor", size))
 
 
-def _fixed(b: Builder, x: str, format: FixedPoint, bits: int) -> str:
-    """The code of a float64 that is already scaled."""
-    code, count = _integer(b, x, format.rounding), 2.0 ** (bits - format.signed)
-    low = 1 - count if format.symmetric else -count * format.signed
-    bottom, top, period = (b.constant(n, "float64") for n in (low, count - 1, 2.0**bits))
+def _round_to_code(b: Builder, x: str, format: FixedPoint, bits: int) -> str:
+    """Round a float64 that is already scaled to a fixed-point code, which saturates or wraps."""
+    code = _round_to_integer(b, x, format.rounding)
+    count = 2.0 ** (bits - 1 if format.signed else bits)  # This many codes are not negative.
+    if format.symmetric:
+        lowest = 1 - count
+    elif format.signed:
+        lowest = -count
+    else:
+        lowest = -0.0
+    bottom = b.constant(lowest, "float64")
+    top = b.constant(count - 1, "float64")
+    period = b.constant(2.0**bits, "float64")
     if format.overflow == "saturate":
         return b("Clip", code, bottom, top)
     turns = b("Floor", b("Div", b("Sub", code, bottom), period))
     return b("Sub", code, b("Mul", turns, period))
 
 
-def _float(b: Builder, x: str, format: Float) -> str:
-    numbers = (format.exponents[0], format.frac_bits, format.largest, -format.largest)
-    low, frac_bits, top, bottom = (b.constant(n, "float64") for n in numbers)
+def _round_to_float(b: Builder, x: str, format: Float) -> str:
+    """Round a float64 to a value of a float format."""
+    lowest_exponent, _ = format.exponents
+    low = b.constant(lowest_exponent, "float64")
+    frac_bits = b.constant(format.frac_bits, "float64")
+    top = b.constant(format.largest, "float64")
+    bottom = b.constant(-format.largest, "float64")
     step = power_of_two(b, b("Sub", b("Max", binade(b, x), low), frac_bits))
-    y = b("Mul", _integer(b, b("Div", x, step), format.rounding), step)
+    y = b("Mul", _round_to_integer(b, b("Div", x, step), format.rounding), step)
     if format.saturates:
         return b("Clip", y, bottom, top)
     beyond = b.constant(math.inf if format.specials == "ieee" else math.nan, "float64")
     return b("Where", b("Greater", b("Abs", y), top), b("Mul", y, beyond), y)
 
 
-def _plain(b: Builder, x: str, scale: str, format: Format, bits: int, dtype: str) -> str:
+def _standard_nodes(b: Builder, x: str, scale: str, format: Format, bits: int, dtype: str) -> str:
+    """Round `x` to a format times `scale`, with standard ONNX operators only."""
     if isinstance(format, Binary):
         positive = b("GreaterOrEqual", x, b.constant(0, dtype))
         return b("Mul", b("Where", positive, b.constant(1, dtype), b.constant(-1, dtype)), scale)
     wide = b.cast(b("Div", x, scale), "float64")
     if isinstance(format, FixedPoint):
-        return b("Mul", b.cast(_fixed(b, wide, format, bits), dtype), scale)
-    assert isinstance(format, Float)
-    return b("Mul", b.cast(_float(b, wide, format), dtype), scale)
+        rounded = _round_to_code(b, wide, format, bits)
+    else:
+        assert isinstance(format, Float)
+        rounded = _round_to_float(b, wide, format)
+    return b("Mul", b.cast(rounded, dtype), scale)
 
 
-def _qonnx(format: Format, bits: int) -> tuple[str, Sequence[Any], dict[str, Any]] | None:
-    """The op, its inputs after the scale, and its attributes."""
-    mode = {"rounding_mode": MODES[format.rounding]}
+def _qonnx_operator(format: Format, bits: int) -> tuple[str, list[Any], dict[str, object]] | None:
+    """QONNX's operator for a format, its inputs after the scale, and its attributes; or None."""
+    attributes: dict[str, object] = {"rounding_mode": MODES[format.rounding]}
     if isinstance(format, Binary):
         return "BipolarQuant", [], {}
     if isinstance(format, FixedPoint) and format.overflow == "saturate":
-        return "Quant", [0, bits], mode | {"signed": +format.signed, "narrow": +format.symmetric}
-    if isinstance(format, Float) and format.rounding == "even":  # its log2 is too coarse for others
-        has = {"has_inf": +(format.specials == "ieee"), "has_nan": +(format.specials != "none")}
-        numbers = [format.exp_bits, format.frac_bits, format.bias, format.largest]
-        attributes = mode | has | {"has_subnormal": 1, "saturation": +format.saturates}
-        if format.exponents[1] < 127:  # it computes 2**(that + 1) in float32
+        attributes["signed"] = int(format.signed)
+        attributes["narrow"] = int(format.symmetric)
+        zero_point = 0
+        return "Quant", [zero_point, bits], attributes
+    if isinstance(format, Float):
+        # FloatQuant's log2 is too coarse for other roundings than to even. It also computes
+        # 2**(highest_exponent + 1) in float32.
+        _, highest_exponent = format.exponents
+        if format.rounding == "even" and highest_exponent < 127:
+            attributes["has_inf"] = int(format.specials == "ieee")
+            attributes["has_nan"] = int(format.specials != "none")
+            attributes["has_subnormal"] = 1
+            attributes["saturation"] = int(format.saturates)
+            numbers = [format.exp_bits, format.frac_bits, format.bias, format.largest]
             return "FloatQuant", numbers, attributes
     return None
 
 
-def _check(format: Format) -> None:
+def _check_exportable(format: Format) -> None:
     if isinstance(format, Float):
         directed = format.rounding in ("zero", "up", "down") and not format.saturates
-        usual = format.subnormals and format.specials != "fnu" and format.frac_bits and not directed
+        is_supported = (
+            format.subnormals and format.specials != "fnu" and format.frac_bits and not directed
+        )
     else:
         nearest = isinstance(format, Binary) and format.rounding not in ("up", "down")
-        usual = nearest or isinstance(format, FixedPoint)
-    if format.stochastic or not usual:
+        is_supported = nearest or isinstance(format, FixedPoint)
+    if format.stochastic or not is_supported:
         raise NotImplementedError(f"{format} cannot be exported to ONNX; sx.export_codes takes it")
 
 
 def quantizer(b: Builder, x: str, dtype: str, format: Format, params: Sequence[Any]) -> str:
-    """`params` is the name of a shared scale, or else numbers."""
-    shared = params[0] if isinstance(format, SharedScale) else None
+    """Add the nodes that round `x` to a format, and return the name of the result.
+
+    `params` has the name of a shared scale, or else the values of the format's `runtime_params`.
+    """
+    shared_scale = None
     if isinstance(format, SharedScale):
+        shared_scale = params[0]
         format = format.saturating
         params = format.runtime_params
-    _check(format)
-    bits, unit = format.bits, format.largest if isinstance(format, Binary) else 1.0
+    _check_exportable(format)
     if isinstance(format, FixedPoint):
-        bits, unit = int(params[0]), 2.0 ** -format.frac_bits_at(*map(int, params))
+        bits = int(params[0])
+        unit = 2.0 ** -format.frac_bits_at(*map(int, params))
+    else:
+        bits = format.bits
+        unit = format.largest if isinstance(format, Binary) else 1.0
     scale = b.constant(unit, dtype)
-    scale = scale if shared is None else b("Mul", shared, scale)
-    if dtype != "float32" or (found := _qonnx(format, bits)) is None:
-        return _plain(b, x, scale, format, bits, dtype)
+    if shared_scale is not None:
+        scale = b("Mul", shared_scale, scale)
+    found = _qonnx_operator(format, bits) if dtype == "float32" else None
+    if found is None:
+        return _standard_nodes(b, x, scale, format, bits, dtype)
 
     op, numbers, attributes = found
     if (format, bits) not in b.functions:
-        body, inputs = Builder(inside=True), ["x", "scale", *"abcd"[: len(numbers)]]
-        result = _plain(body, "x", "scale", format, bits, dtype)
+        # The body has the numbers built in, but must take the same inputs as QONNX's operator.
+        inputs = ["x", "scale", *"abcd"[: len(numbers)]]
+        body = Builder(inside=True)
+        result = _standard_nodes(body, "x", "scale", format, bits, dtype)
         opsets = [helper.make_opsetid("", OPSET)]
         function = helper.make_function(QONNX, op, inputs, [result], body.nodes, opsets, attributes)
         function.overload = f"format{len(b.functions)}"

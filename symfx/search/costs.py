@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,19 +19,32 @@ Width = str | int
 
 
 class Workload(NamedTuple):
-    products: list[tuple[Width, Width, int]]  # the operands, and the multiplications
-    stored: list[tuple[Width, int]]  # the float state that a step updates, and its elements
-    roles: dict[str, str]  # of each site
+    """What one training step multiplies and stores, with the widths of its sites left open."""
 
-    def bit_operations(self, bits: Mapping[Any, int]) -> int:
-        """A multiplier of `a` by `b` bits costs `a * b`."""
-        return sum(bits.get(a, a) * bits.get(b, b) * n for a, b, n in self.products)  # type: ignore[operator, misc]
+    products: list[tuple[Width, Width, int]]
+    """For each product: the widths of its two operands, and its number of multiplications."""
 
-    def bits_stored(self, bits: Mapping[Any, int]) -> int:
-        return sum(bits.get(width, width) * n for width, n in self.stored)  # type: ignore[misc]
+    stored: list[tuple[Width, int]]
+    """For each float tensor that a step updates: its width, and its number of elements."""
+
+    roles: dict[str, str]
+    """The role of each site."""
+
+    def bit_operations(self, bits: Mapping[str, int]) -> int:
+        """The cost of the products, given each site's bits. `a` by `b` bits cost `a * b`."""
+        return sum(_bits(a, bits) * _bits(b, bits) * count for a, b, count in self.products)
+
+    def bits_stored(self, bits: Mapping[str, int]) -> int:
+        """The size of what is kept between steps, given each site's bits."""
+        return sum(_bits(width, bits) * count for width, count in self.stored)
+
+
+def _bits(width: Width, site_bits: Mapping[str, int]) -> int:
+    return width if isinstance(width, int) else site_bits[width]
 
 
 def _width(x: Variable) -> Width:
+    """The site that rounds a tensor; or else the bits of its format, or of its dtype."""
     quantizer = rounded_by(x)
     if quantizer is None or quantizer.format is None:
         return 8 * np.dtype(x.dtype).itemsize
@@ -39,16 +52,18 @@ def _width(x: Variable) -> Width:
 
 
 def _multiplications(product: ops.Contraction, a: Variable, b: Variable, y: Variable) -> int:
-    """A convolution's adjoints count as it does, with its padding."""
+    """The number of multiplications in `y = product(a, b)`.
+
+    A convolution's adjoints count as many as it does, with those of its padding.
+    """
     if isinstance(product, ops.ConvInputGrad):
         return math.prod(a.static_shape) * math.prod(b.static_shape[1:])
-    return math.prod(y.static_shape) * math.prod(
-        b.static_shape[axis] for axis in product.summed(1, b.ndim)
-    )
+    terms = math.prod(b.static_shape[axis] for axis in product.summed(1, b.ndim))
+    return math.prod(y.static_shape) * terms
 
 
 def workload_of(precision: Precision) -> Workload:
-    """Of the latest call of the latest function that trains with this precision."""
+    """The workload of the latest call of the latest function that trains with this precision."""
     trainer = precision.state.trainer
     if trainer is None or not trainer.latest:
         raise ValueError("no training function has been called with this precision")

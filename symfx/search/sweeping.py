@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from symfx.compile.checkpoint import CheckpointError
+from symfx.search.versioned import read_versioned
 from symfx.search.workers import Where, Workers
-from symfx.util import files, untrusted
+from symfx.util import files
 
 VERSION = 1
+"""The version of the layout of a sweep's file."""
 
 
 def sweep(
@@ -21,7 +22,7 @@ def sweep(
     executor: Where = None,
     path: str | os.PathLike[str] | None = None,
 ) -> list[Any]:
-    """`[trial(value) for value in values]`, side by side.
+    """Compute `[trial(value) for value in values]`, with the trials running side by side.
 
     `executor` is any of `concurrent.futures`, the address of a Dask scheduler, or a number of local
     processes (by default, one for each core; 1 is this process). With a `path`, each result is saved
@@ -37,23 +38,20 @@ def sweep(
         if path:
             files.write_text(Path(path), files.to_json({"version": VERSION, "sweep": results}))
 
-    save()  # so that a bad path fails before any work is done
+    save()  # A bad path fails now, before any work is done.
     missing = [i for i, key in enumerate(keys) if key not in results]
     with Workers(executor) as workers:
         for i, result in workers.run(trial, [values[i] for i in missing]):
-            results[keys[missing[i]]] = json.loads(files.to_json(result)) if path else result
+            if path:  # A result must be the same whether it is new or was read back.
+                result = json.loads(files.to_json(result))
+            results[keys[missing[i]]] = result
             save()
     return [results[key] for key in keys]
 
 
 def _saved(path: Path) -> dict[str, Any]:
+    """The results in a sweep's file, or none if there is no file yet."""
     try:
-        saved = untrusted.read_json(path)
-        version, results = saved["version"], dict(saved["sweep"])
+        return read_versioned(path, "sweep", VERSION, lambda saved: dict(saved["sweep"]))
     except FileNotFoundError:
         return {}
-    except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{path} is damaged, or is not a sweep: {error!r}") from None
-    if version != VERSION:
-        raise CheckpointError(f"{path} has version {version!r}; this symfx reads {VERSION}")
-    return results

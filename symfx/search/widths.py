@@ -19,6 +19,7 @@ from symfx.search.workers import Where, Workers
 from symfx.util.checks import check_integer
 
 Score = Callable[[Precision | None], float]
+"""Trains a model with a precision, or with None for float32, and returns its error."""
 
 
 def search_widths(
@@ -34,7 +35,7 @@ def search_widths(
     executor: Where = 1,
     **options: Any,
 ) -> Search:
-    """The narrowest widths whose error is at most `tolerance` above that of float32.
+    """Search for the narrowest widths whose error is at most `tolerance` above that of float32.
 
     `score(precision)` builds a model, trains it and returns its error; `None` stands for float32.
     `format(bits)` gives the format of a width, and `options` go to each `Precision`. Every trial is
@@ -49,40 +50,48 @@ def search_widths(
     check_integer("widest", widest, narrowest, 64)
     check_integer("trials", trials, 1, 10**6)
     search = Search(tolerance, format, options, None if path is None else Path(path))
-    for bits in (narrowest, widest):  # fails now, if it is going to
+    for bits in (narrowest, widest):  # A bad format or option fails now, before any training.
         search.precision(dict.fromkeys((*MULTIPLIED, *STORED), bits))
     search.resume(widest)
     with Workers(executor) as workers:
         if search.baseline is None:
-            ((_, error),) = workers.run(functools.partial(_error, score), [None])
+            [(_, error)] = workers.run(functools.partial(_error, score), [None])
             if not math.isfinite(error):
                 raise FloatingPointError(f"the model's error in float32 is {error}")
             search.baseline = error
             search.save()
-        while (left := trials - len(search.trials)) > 0:
-            if not (wanted := upcoming(search, narrowest, widest, workers.width, left)):
+        while len(search.trials) < trials:
+            left = trials - len(search.trials)
+            wanted = upcoming(search, narrowest, widest, workers.width, left)
+            if not wanted:
                 break
             if search.spare_error(wanted[0]) is None:
-                _try(search, score, workers, wanted)
+                _run_trials(search, score, workers, wanted)
             trial = search.adopt(wanted[0])
             if on_trial is not None:
                 on_trial(trial)
     return search
 
 
-def _try(search: Search, score: Score, workers: Workers, wanted: list[Widths]) -> None:
-    attempt = functools.partial(_attempt, score, search.workload)
-    for i, (error, workload) in workers.run(attempt, list(map(search.precision, wanted))):
+def _run_trials(search: Search, score: Score, workers: Workers, wanted: list[Widths]) -> None:
+    """Train at each of these widths, and save the errors as the search's spares."""
+    attempt = functools.partial(_error_and_workload, score, search.workload)
+    precisions = [search.precision(widths) for widths in wanted]
+    for i, (error, workload) in workers.run(attempt, precisions):
         search.workload = workload
         search.spares.append((wanted[i], error))
         search.save()
 
 
-def _attempt(score: Score, known: Workload | None, precision: Precision) -> tuple[float, Workload]:
+def _error_and_workload(
+    score: Score, known: Workload | None, precision: Precision
+) -> tuple[float, Workload]:
+    """Run one trial. Its workload is measured unless it is `known` already."""
     return _error(score, precision), known or workload_of(precision)
 
 
 def _error(score: Score, precision: Precision | None) -> float:
+    """The error that `score` gives. That of a model which diverges is infinite."""
     try:
         error = score(precision)
     except FloatingPointError:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
 from contextlib import ExitStack
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 from symfx import codegen
 from symfx.util.checks import check_integer
 
 Where = Executor | int | str | None
-RESTARTS = 3  # of local processes, without a trial finishing in between
+"""An executor, the address of a Dask scheduler, or a number of local processes.
+
+None is one process for each core, and 1 is this process.
+"""
+
+RESTARTS = 3
+"""How often local processes are started again without a trial finishing in between."""
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 
 class Workers(ExitStack):
-    """`where` is an executor, the address of a Dask scheduler, or a number of local processes.
+    """A context manager that runs trials wherever `where` says. What it starts ends with the block.
 
-    None is one for each core, and 1 is this process. What is started here ends with the block.
+    `width` is the number of trials that can run at once.
     """
 
     def __init__(self, where: Where) -> None:
@@ -25,7 +36,9 @@ class Workers(ExitStack):
         self._where = codegen.thread_count() if where is None else where
         self._executor: Executor | None = None
         if isinstance(self._where, Executor):
-            self._executor, self.width = self._where, getattr(where, "_max_workers", 4)
+            self._executor = self._where
+            # Executors have no public way to tell their size.
+            self.width: int = getattr(where, "_max_workers", 4)
         elif isinstance(self._where, str):
             client = self.enter_context(_dask().Client(self._where, set_as_default=False))
             self._executor = client.get_executor(pure=False)
@@ -36,27 +49,36 @@ class Workers(ExitStack):
 
     @property
     def are_elsewhere(self) -> bool:
+        """Whether trials go to an executor, rather than being called directly."""
         return self._where != 1
 
-    def _processes(self) -> Executor:
-        from loky import ProcessPoolExecutor  # unlike Python's own, it can send closures
+    def _start_processes(self) -> Executor:
+        """Start a pool of local processes, which share the cores equally."""
+        from loky import ProcessPoolExecutor  # Unlike Python's own, it can send closures.
 
         threads = str(max(1, codegen.thread_count() // self.width))
         limits = dict.fromkeys(["NUMBA_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
         executor = ProcessPoolExecutor(self.width, env=limits)
         self.callback(executor.shutdown, kill_workers=True)
+        assert isinstance(executor, Executor)
         return executor
 
-    def run(self, trial: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-        """Each item's position and result, as it finishes. A failure is raised after the rest."""
+    def run(
+        self, trial: Callable[[Item], Outcome], items: Sequence[Item]
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Call `trial` on each item, and yield the item's position and result as it finishes.
+
+        On an executor, a failure is raised only after the other trials have finished.
+        """
         if not self.are_elsewhere:
             yield from enumerate(map(trial, items))
             return
-        pending, losses = dict(enumerate(items)), 0
+        pending = dict(enumerate(items))
+        restarts = 0
         while pending:
-            executor = self._executor = self._executor or self._processes()
+            self._executor = self._executor or self._start_processes()
             errors: list[Exception] = []
-            futures = {executor.submit(trial, item): i for i, item in pending.items()}
+            futures = {self._executor.submit(trial, item): i for i, item in pending.items()}
             try:
                 for future in as_completed(futures):
                     try:
@@ -65,21 +87,24 @@ class Workers(ExitStack):
                         errors.append(error)
                         continue
                     del pending[futures[future]]
-                    losses = 0
+                    restarts = 0
                     yield futures[future], result
             finally:
                 for future in futures:
                     future.cancel()
-            others = [error for error in errors if not isinstance(error, BrokenExecutor)]
-            if others or (errors and (losses == RESTARTS or not isinstance(self._where, int))):
-                raise (others or errors)[0]
-            if errors:  # one lost process breaks a whole pool
-                self._executor, losses = None, losses + 1
+            if failures := [error for error in errors if not isinstance(error, BrokenExecutor)]:
+                raise failures[0]
+            if errors:
+                # One lost process breaks a whole pool. Only a pool that was started here is replaced.
+                if restarts == RESTARTS or not isinstance(self._where, int):
+                    raise errors[0]
+                self._executor = None
+                restarts += 1
 
 
-def _dask() -> Any:
+def _dask() -> ModuleType:
+    """Import Dask's `distributed`, or say how to install it."""
     try:
-        import distributed
+        return importlib.import_module("distributed")
     except ImportError:
         raise ImportError("a Dask cluster needs an extra: pip install 'symfx[dask]'") from None
-    return distributed
