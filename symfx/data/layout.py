@@ -67,7 +67,7 @@ def _encoding(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError("it is a workbook or an archive, not text; save the table as CSV")
     # The library is tuned for prose, and takes rows of figures for noise. So it is told to reject
-    # nothing as noisy, and to rank by the first bytes only. All of the file must still decode.
+    # nothing as noisy, and to rank by the first 128 bytes only. All of the file must still decode.
     match = charset_normalizer.from_bytes(
         data,
         steps=1,
@@ -78,7 +78,8 @@ def _encoding(data: bytes) -> str:
     ).best()
     if match is None:
         raise ValueError("it is damaged, or not text")
-    if "\0" in str(match):
+    # These two are found only by their byte-order marks, which show that the file is text.
+    if match.encoding not in ("utf_16", "utf_32") and "\0" in str(match):
         raise ValueError(f"it is damaged, or not text: byte {data.index(0)} is zero")
     return match.encoding
 
@@ -159,10 +160,15 @@ def _separator(data: bytes, encoding: str) -> str:
         splits_them_alike = 2 * max(split.values(), default=0) > split.total()
         if splits_most_rows and (splits_them_alike or separator == ","):
             return separator
-    raise ValueError(
+    message = (
         "it holds no table: expected rows of two or more columns, "
         "separated by commas, semicolons, tabs, bars or spaces"
     )
+    if encoding in ("utf_16_le", "utf_16_be"):
+        message += (
+            "; it looks like UTF-16, and if it is not, save it as UTF-8 with a byte-order mark"
+        )
+    raise ValueError(message)
 
 
 def _names_columns(cells: list[str], below: list[list[str]], number_columns: list[int]) -> bool:

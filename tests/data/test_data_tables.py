@@ -58,6 +58,7 @@ SPELLINGS = {
     "plain": TEXT,
     "gzip": gzip.compress(TEXT.encode()),
     **{code: TEXT.encode(code) for code in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "utf-16 with a padded label": TEXT.replace("ash", "ash\0", 1).encode("utf-16"),
     "utf-32": TEXT.encode("utf-32"),
     "a header in shift-jis": table("{0},{1},{2},{code}", "長さ,幅,重さ,木\n").encode("cp932"),
     "excel's hint after a mark": ("sep=;\n" + TEXT.replace(",", ";")).encode("utf-8-sig"),
@@ -134,6 +135,12 @@ def test_a_single_accent_at_the_end_decides_the_encoding(mark, encoding, rows, r
         assert classes("tea", "milk", label) in data.notes
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_settles_the_encoding(encoding, read):
+    for label in ("\x1b[32mgreen\x1b[0m", "58€ or more", "≥5"):
+        assert classes("tea", label) in read(drinks(label, 8).encode(encoding)).notes
+
+
 @pytest.mark.parametrize("label", ["Kind", "kind", "1"])
 def test_the_label_can_be_chosen(label, read):
     data = read(table("{code},{0},{1},{2},{odd}", "Kind,a,b,c,class\n"), label)
@@ -181,7 +188,8 @@ REFUSALS = [
     (TEXT.encode() + bytes(99), "not text"),
     (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504), "workbook or an archive"),
     (TEXT.encode("utf-16")[:-1], "damaged"),
-    (TEXT.encode("utf-16") + bytes(100), "is zero"),
+    (TEXT.encode("utf-16-le") + bytes(100), "is zero"),
+    ("Just a sentence.\nAnd\nmore\n".encode("utf-16-le"), "it looks like UTF-16"),
     (np.random.default_rng(0).bytes(4096), "damaged, or not text"),
     (X.tobytes(), "or not text"),
     (with_line(140, "1,oops,3,ash"), "line 140, column 2 ('width') holds 'oops'"),
