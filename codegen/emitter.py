@@ -15,8 +15,27 @@ from typing import NamedTuple
 
 from symfx.graph import Variable
 from symfx.ir.extent import DynamicDim
-from symfx.ir.index import COMBINE, extent, neutral, variable
-from symfx.ir.scalar import COMPARISONS, Scalar
+from symfx.ir.index import (
+    COMBINE,
+    RECURRENCE,
+    Affine,
+    Bounded,
+    Fold,
+    Load,
+    Quotient,
+    RunningTotal,
+    extent,
+    neutral,
+)
+from symfx.ir.scalar import (
+    Argument,
+    Bitcast,
+    Const,
+    Convert,
+    Opcode,
+    Operation,
+    Scalar,
+)
 from symfx.util.dtypes import SIGNED, in_memory
 
 from .kernel import Kernel
@@ -25,6 +44,7 @@ INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "and": "&", "or": "|",
     "xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
 }  # fmt: skip
+PREFIX = {"neg": "-", "not": "~"}
 
 
 class Parameter(NamedTuple):
@@ -156,10 +176,12 @@ class Writer:
 
     def combined(self, kind: str, total: str, term: Scalar) -> str:
         """The next value of a fold's running `total`."""
-        if kind == "steps":
-            self.blocks[-1].names.update((x, total) for x in term.free if x.op == "total")
+        if kind == RECURRENCE:
+            self.blocks[-1].names.update(
+                (x, total) for x in term.free if isinstance(x, RunningTotal)
+            )
             return self.value(term)
-        running = variable("total", term.dtype)
+        running = RunningTotal(term.dtype)
         self.blocks[-1].names[running] = total
         return self.value(COMBINE[kind](running, term))
 
@@ -189,7 +211,11 @@ class Writer:
             value = stack.pop()
             if self._name(value) is not None:
                 continue
-            missing = [] if value.op == "fold" else [a for a in value.args if self._name(a) is None]
+            missing = (
+                []
+                if isinstance(value, Fold)
+                else [a for a in value.operands if self._name(a) is None]
+            )
             if missing:
                 stack += [value, *reversed(missing)]
             else:
@@ -208,17 +234,17 @@ class Writer:
         )
         depth = max(depths, default=0)
         self.blocks, inner = self.blocks[: depth + 1], self.blocks[depth + 1 :]
-        text = self.fold(value) if value.op == "fold" else self._expression(value)
-        if value.op not in ("const", "affine") and not text.isidentifier():
+        text = self.fold(value) if isinstance(value, Fold) else self._expression(value)
+        if not isinstance(value, (Const, Affine)) and not text.isidentifier():
             name = self.fresh("t")
             self.line(f"{name} = {text}")
             text = name
         self.blocks[-1].names[value] = text
         self.blocks += inner
 
-    def fold(self, value: Scalar, any_order: bool = False) -> str:
+    def fold(self, value: Fold, any_order: bool = False) -> str:
         """A reduction as a plain loop."""
-        (term,), (kind, over) = value.args, value.attr
+        term, kind, over = value.term, value.kind, value.loops
         total = self.fresh("total")
         self.line(f"{total} = {self.value(neutral(kind, value.dtype))}")
         with self.loops(over, prefix="k"):
@@ -229,35 +255,77 @@ class Writer:
         return total
 
     def _expression(self, value: Scalar) -> str:
-        op, dtype = value.op, value.dtype
-        if op == "const":
-            number = value.attr.item()
-            return repr(number) if dtype in ("bool", "int64") else f"{dtype}({number!r})"
-        if op == "argument":
-            return self.number(value.attr)
-        args = [str(self._name(arg)) for arg in value.args]
-        if op == "affine":
-            offset, *factors = map(self.number, value.attr)
-            terms = [a if f == "1" else f"{a} * {f}" for a, f in zip(args, factors, strict=True)]
-            return " + ".join(terms + [offset] * (offset != "0"))
-        if op == "load":
-            return f"{self.buffer(value.attr)}[{args[0]}]" + " != 0" * (dtype == "bool")
-        if op in ("bounded", "cast", "view"):
-            return {"bounded": "{1}", "cast": "{0}({1})", "view": "as_{0}({1})"}[op].format(
-                dtype, *args
-            )
-        if op in INFIX and value.args[0].dtype in SIGNED:  # a bare literal is signed too
-            args = [
-                repr(a.attr.item()) if a.op == "const" else t
-                for a, t in zip(value.args, args, strict=True)
-            ]
-        args_apart = [f"({a})" if " " in a or a.startswith("-") else a for a in args]
-        if op in ("neg", "not"):
-            text = f"{'-' if op == 'neg' else 'not ' if dtype == 'bool' else '~'}{args_apart[0]}"
-        elif op in INFIX and not (value.is_float and op in self.calls):
-            text = f" {INFIX[op]} ".join(args_apart)
+        """The source of an expression whose operands have been printed."""
+        dtype = value.dtype
+        match value:
+            case Operation():
+                return self._operation(value)
+            case Const():
+                literal = repr(value.value.item())
+                return literal if dtype in ("bool", "int64") else f"{dtype}({literal})"
+            case Argument():
+                return self.number(value.value)
+            case Affine():
+                return self._affine(value)
+            case Load():
+                return from_memory(
+                    f"{self.buffer(value.buffer)}[{self._name(value.address)}]", dtype
+                )
+            case Quotient():
+                return f"quotient({self._name(value.dividend)}, {self.number(value.divisor)})"
+            case Bounded():
+                return str(self._name(value.operand))
+            case Convert():
+                return f"{dtype}({self._name(value.operand)})"
+            case Bitcast():
+                return f"as_{dtype}({self._name(value.operand)})"
+        raise AssertionError(f"no template has bound this {type(value).__name__}")
+
+    def _affine(self, index: Affine) -> str:
+        offset = self.number(index.offset)
+        terms = []
+        for atom, factor in index.terms.items():
+            name = str(self._name(atom))
+            multiplier = self.number(factor)
+            terms.append(name if multiplier == "1" else f"{name} * {multiplier}")
+        if offset != "0":
+            terms.append(offset)
+        return " + ".join(terms)
+
+    def _operation(self, value: Operation) -> str:
+        opcode = value.opcode
+        operands = [self._operand(opcode, operand) for operand in value.operands]
+        if opcode in PREFIX:
+            symbol = "not " if opcode == "not" and value.dtype == "bool" else PREFIX[opcode]
+            text = symbol + _bracketed(*operands)
+        elif opcode in INFIX and not (value.is_float and opcode in self.calls):
+            text = f" {INFIX[opcode]} ".join(map(_bracketed, operands))
         else:
-            return f"{op.replace('abs', 'fabs')}({', '.join(args)})"
-        # Numba computes integers in 64 bits.
-        exact = value.is_float or op in COMPARISONS or dtype in ("bool", "int64")
-        return text if exact else f"{dtype}({text})"
+            return f"{_function_name(value)}({', '.join(operands)})"
+        # Numba computes integers in 64 bits, so a narrower result has to be wrapped.
+        if value.is_float or value.dtype in ("bool", "int64"):
+            return text
+        return f"{value.dtype}({text})"
+
+    def _operand(self, opcode: Opcode, operand: Scalar) -> str:
+        if isinstance(operand, Const) and operand.dtype in SIGNED and opcode in INFIX:
+            return repr(operand.value.item())  # A bare literal is signed too.
+        return str(self._name(operand))
+
+
+def _bracketed(text: str) -> str:
+    return f"({text})" if " " in text or text.startswith("-") else text
+
+
+def _function_name(operation: Operation) -> str:
+    """The intrinsic that generated code calls for an operation."""
+    if operation.opcode == "abs":
+        return "fabs"
+    if operation.opcode == "power_of_two":
+        return f"power_of_two_{operation.dtype}"
+    return operation.opcode
+
+
+def from_memory(element: str, dtype: str) -> str:
+    """The source that reads an element of an array as `dtype`. Memory holds a boolean as a byte."""
+    return f"{element} != 0" if dtype == "bool" else element

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from symfx import ops
 from symfx.graph import Apply, Variable
-from symfx.ir.index import Index, extent
-from symfx.ir.scalar import Scalar, walk
+from symfx.ir.index import RECURRENCE, Fold, Index, Load, LoopIndex, Matmul, Quotient, extent
+from symfx.ir.scalar import Scalar, find
 
 
 class Store(NamedTuple):
@@ -23,7 +24,11 @@ class Store(NamedTuple):
     def is_idle(self) -> bool:
         """Whether it stores what is there already."""
         value = self.value
-        same = value.op == "load" and value.attr is self.buffer and value.args[0] is self.address
+        same = (
+            isinstance(value, Load)
+            and value.buffer is self.buffer
+            and value.address is self.address
+        )
         return same and not self.add
 
 
@@ -57,7 +62,7 @@ class Kernel:
     axes: list[Scalar]
     stores: list[Store]
     tallies: list[Tally] = field(default_factory=list)
-    anchor: Scalar | None = None
+    anchor: Fold | Matmul | None = None
     serial: list[Scalar] = field(default_factory=list)
     gate: Variable | None = None
     nodes: list[Apply] = field(default_factory=list)  # that it computes, without views
@@ -77,11 +82,11 @@ class Kernel:
     @property
     def over(self) -> list[Scalar]:
         """The loops within an iteration."""
-        return self.serial if self.anchor is None else self.anchor.attr[1]
+        return self.serial if self.anchor is None else self.anchor.loops
 
     @property
     def is_product(self) -> bool:
-        return self.anchor is not None and self.anchor.op == "product"
+        return isinstance(self.anchor, Matmul)
 
     @property
     def values(self) -> list[Scalar]:
@@ -94,7 +99,7 @@ class Kernel:
 
     @property
     def buffers(self) -> list[Variable]:
-        loads = [load.attr for load in find("load", self.values)]
+        loads = [load.buffer for load in find(Load, self.values)]
         return self.call.buffers if self.call else self.written + loads
 
 
@@ -107,45 +112,37 @@ def substitute(
 
     def visit(value: Scalar) -> Scalar:
         if value not in done and old in value.free:
-            done[value] = copy = Scalar(
-                value.op, value.dtype, tuple(map(visit, value.args)), value.attr
-            )
-            copy.free = value.free - {old} | {new}
+            changed = done[value] = copy.copy(value)
+            changed.operands = tuple(map(visit, value.operands))
+            changed.free = value.free - {old} | {new}
         return done.get(value, value)
 
     return visit(root)
 
 
-def find(op: str, roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> list[Scalar]:
-    return [value for value in walk(roots, skip) if value.op == op]
-
-
 def unit_strides(value: Scalar, loop: Scalar) -> int:
     """How many of the loads in `value` move to an adjacent element as `loop` advances."""
-    return sum(
-        abs(Index.of(load.args[0]).terms.get(loop, 0)) == 1 for load in find("load", [value])
-    )
+    return sum(abs(Index.of(load.address).terms.get(loop, 0)) == 1 for load in find(Load, [value]))
 
 
-def runs_of(loop: Scalar, values: Sequence[Scalar]) -> tuple[int, list[Scalar]]:
+def runs_of(loop: Scalar, values: Sequence[Scalar]) -> tuple[int, list[Quotient]]:
     """The least number that `values` divide a loop by, and the quotients that are the same for so
     many iterations in a row."""
     own = Index(0, {loop: 1})
-    anchors = [free for value in values for free in value.free if free.op != "loop"]
-    found = [
-        q for q in walk(values, anchors) if q.op == "quotient" and Index.of(q.args[0]).same(own)
-    ]
-    run = min((q.attr[1] for q in found), default=1)
-    return run, [q for q in found if q.attr[1] % run == 0]
+    anchors = [free for value in values for free in value.free if not isinstance(free, LoopIndex)]
+    found = [q for q in find(Quotient, values, anchors) if Index.of(q.dividend).same(own)]
+    run = min((q.divisor for q in found), default=1)
+    return run, [q for q in found if q.divisor % run == 0]
 
 
 def reads_across(kernel: Kernel) -> bool:
     """Whether adjacent terms in memory belong to adjacent results, as in a sum over rows; or
     results have to advance side by side, since each takes its terms in order."""
-    assert kernel.anchor is not None
-    (term,), (kind, over) = kernel.anchor.args, kernel.anchor.attr
+    fold = kernel.anchor
+    assert isinstance(fold, Fold)
     return bool(kernel.axes) and (
-        kind == "steps" or unit_strides(term, kernel.axes[-1]) > unit_strides(term, over[-1])
+        fold.kind == RECURRENCE
+        or unit_strides(fold.term, kernel.axes[-1]) > unit_strides(fold.term, fold.loops[-1])
     )
 
 

@@ -10,11 +10,23 @@ from typing import Any
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, producer
 from symfx.ir.extent import DynamicDim
-from symfx.ir.index import Index, Position, Reader, extent, loops, ravel, unravel
-from symfx.ir.scalar import Scalar, const, node, select
+from symfx.ir.index import (
+    Fold,
+    Index,
+    Load,
+    Matmul,
+    Position,
+    Quotient,
+    Reader,
+    extent,
+    loops,
+    ravel,
+    unravel,
+)
+from symfx.ir.scalar import Scalar, const, find, interned, select
 
 from .inlining import footprint, primitive, size
-from .kernel import Call, Kernel, Store, Tally, find
+from .kernel import Call, Kernel, Store, Tally
 
 
 @dataclass(eq=False)
@@ -91,7 +103,7 @@ class Lowering:
         if x.owner is None or x in self.storage.stored:
             address = self.storage.address(x, at).scalar()
             dtype = x.dtype.replace("float16", "uint16")
-            return node("load", dtype, address, attr=self.storage.homes.get(x, x))
+            return interned(Load, self.storage.homes.get(x, x), address, dtype)
         return self.element(x, at)
 
     def readers(self, apply: Apply) -> list[Reader]:
@@ -135,7 +147,9 @@ class Lowering:
         else:
             value = self.computed[x] = self.element(x, at)
             kernel.stores.append(Store(x, self._own_address(x).scalar(), value))
-            kernel.anchor = next((v for v in value.free if v.op != "loop"), kernel.anchor)
+            kernel.anchor = next(
+                (v for v in value.free if isinstance(v, (Fold, Matmul))), kernel.anchor
+            )
 
     def _own_address(self, x: Variable) -> Index:
         """Of the element being visited."""
@@ -147,12 +161,12 @@ class Lowering:
         """The buffers read, and whether each is read only at the position being visited."""
         kernel = self.kernel
         found: dict[Variable, bool] = {}
-        for load in find("load", kernel.values):
-            aligned = size(load.attr) == kernel.size and Index.of(load.args[0]).same(
-                self._own_address(load.attr)
+        for load in find(Load, kernel.values):
+            aligned = size(load.buffer) == kernel.size and Index.of(load.address).same(
+                self._own_address(load.buffer)
             )
             simple = kernel.anchor is None and not kernel.serial
-            found[load.attr] = found.get(load.attr, True) and aligned and simple
+            found[load.buffer] = found.get(load.buffer, True) and aligned and simple
         return found
 
 
@@ -192,8 +206,8 @@ def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variabl
 
 def _split(kernel: Kernel) -> list[int] | None:
     shape = [extent(axis) for axis in kernel.axes]
-    for quotient in find("quotient", kernel.values):
-        divisor, terms = quotient.attr[1], Index.of(quotient.args[0]).terms
+    for quotient in find(Quotient, kernel.values):
+        divisor, terms = quotient.divisor, Index.of(quotient.dividend).terms
         for i, axis in enumerate(kernel.axes):
             if terms.get(axis, 0) > 0 and divisor % terms[axis] == 0:
                 inner = divisor // terms[axis]

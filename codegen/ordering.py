@@ -10,10 +10,11 @@ from collections.abc import Iterable
 
 from symfx import ops
 from symfx.graph import Variable
-from symfx.ir.index import loops
+from symfx.ir.index import Load, loops
+from symfx.ir.scalar import find
 
 from .inlining import primitive, size
-from .kernel import find, stride
+from .kernel import stride
 from .lowering import Effect, Lowering, Storage
 
 
@@ -39,12 +40,12 @@ def choose_orders(effects: Iterable[Effect], storage: Storage) -> None:
 def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
     """The axes by falling stride in the largest buffers read, if those agree."""
     _, at = loops(x.static_shape)
-    loads = find("load", [Lowering(storage, []).element(x, at)])
-    largest = max((size(load.attr) for load in loads), default=0)
+    loads = find(Load, [Lowering(storage, []).element(x, at)])
+    largest = max((size(load.buffer) for load in loads), default=0)
     moving = [axis for axis, index in enumerate(at) if index.terms]
     orders = set()
-    for load in (load for load in loads if size(load.attr) == largest):
-        strides = {axis: stride(load.args[0], *at[axis].terms) for axis in moving}
+    for load in (load for load in loads if size(load.buffer) == largest):
+        strides = {axis: stride(load.address, *at[axis].terms) for axis in moving}
         if all(strides.values()):
             ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
             orders.add(tuple(next(ranked) if axis in moving else axis for axis in range(x.ndim)))

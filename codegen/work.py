@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.ir.index import extent
-from symfx.ir.scalar import Scalar, walk
+from symfx.ir.index import Affine, Bounded, Fold, Load, LoopIndex, Matmul, extent
+from symfx.ir.scalar import Argument, Bitcast, Const, Scalar, find, walk
 from symfx.util.dtypes import FLOATS
 
-from .kernel import Kernel, find
+from .kernel import Kernel
 from .memory import nbytes
 
-FREE = ("const", "argument", "affine", "loop", "bounded", "view", "load", "fold", "product")
+FREE = (Const, Argument, Affine, LoopIndex, Bounded, Bitcast, Load, Fold, Matmul)
 
 
 class Work(NamedTuple):
@@ -32,20 +32,22 @@ def _touched(accesses: Sequence[tuple[Variable, Scalar]]) -> int:
     """In bytes. A kernel may read only a part of a buffer, as in one step of a loop."""
     counts: Counter[Variable] = Counter()
     for x, address in accesses:
-        counts[x] += math.prod(extent(loop) for loop in address.free if loop.op == "loop")
+        counts[x] += math.prod(extent(loop) for loop in address.free if isinstance(loop, LoopIndex))
     return sum(min(nbytes(x), n * np.dtype(x.dtype).itemsize) for x, n in counts.items())
 
 
 def work_of(kernel: Kernel) -> Work:
-    loads = [(load.attr, load.args[0]) for load in find("load", kernel.values)]
+    loads = [(load.buffer, load.address) for load in find(Load, kernel.values)]
     moved = _touched(loads) + _touched([store[:2] for store in kernel.stores])
     terms, kind = math.prod(map(extent, kernel.over)), None
-    if kernel.anchor is not None and kernel.is_product:
-        dtype = kernel.anchor.args[0].dtype
+    if isinstance(kernel.anchor, Matmul):
+        dtype = kernel.anchor.lhs.dtype
         operations, kind = 1, dtype if dtype in FLOATS else "codes"
     else:
         inner = {*kernel.over} or {*kernel.axes[-1:]}
-        operations = sum(v.op not in FREE and bool(v.free & inner) for v in walk(kernel.values))
+        operations = sum(
+            not isinstance(v, FREE) and bool(v.free & inner) for v in walk(kernel.values)
+        )
         operations += len(kernel.tallies) if kernel.anchor is None else 1
     shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
     shape += f" of {int(terms)}" * (terms > 1)

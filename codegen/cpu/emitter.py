@@ -52,7 +52,7 @@ class CpuWriter(Writer):
         with self.block(f"for run in range(quotient(offset + {count} + {length} - 1, {length})):"):
             self.line(f"low = run * {length} - offset")
             for quotient in quotients:
-                self.bind(quotient, f"quotient({first} + low, {self.number(quotient.attr[1])})")
+                self.bind(quotient, f"quotient({first} + low, {self.number(quotient.divisor)})")
             cut = f"larger(-low, 0), smaller({length}, {count} - low)"
             with self.block(f"for step in range({length if whole else cut}):"):
                 self.line(f"{name} = low + step")

@@ -17,8 +17,18 @@ import numpy as np
 from symfx.graph import Variable
 from symfx.ir import scalar
 from symfx.ir.elementary import power_of_two
-from symfx.ir.index import extent, neutral
-from symfx.ir.scalar import Scalar, const
+from symfx.ir.index import (
+    RECURRENCE,
+    Affine,
+    Bounded,
+    Fold,
+    Load,
+    Matmul,
+    Quotient,
+    extent,
+    neutral,
+)
+from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar, const
 from symfx.util.dtypes import Array
 from symfx.util.memory import address_of
 
@@ -79,6 +89,16 @@ def _multiply(a: Array, b: Array, depth: int, dtype: str) -> Array:
     return result
 
 
+def _operate(operation: Operation, operands: list[Array]) -> Any:
+    """Apply an operation to the values of its operands."""
+    if operation.opcode == "power_of_two":
+        (exponent,) = operands
+        return power_of_two(const(exponent, exponent.dtype.name), operation.dtype).evaluated()
+    if operation.opcode in scalar.LIBM:
+        return _libm(operation.opcode, *operands)
+    return scalar.NUMPY[operation.opcode](*operands)
+
+
 class Grid:
     """The values of expressions for all iterations of some loops. Inner loops add axes in front."""
 
@@ -103,39 +123,44 @@ class Grid:
         while pending:
             if (value := pending.pop()) in self.known:
                 continue
-            args = () if value.op in ("fold", "product") else value.args
+            args = () if isinstance(value, (Fold, Matmul)) else value.operands
             if missing := [arg for arg in args if arg not in self.known]:
                 pending += [value, *missing]
             else:
-                result = self._compute(value, [self.known[arg] for arg in args])
+                result = self._compute(value)
                 self.known[value] = np.asarray(result).astype(value.dtype, copy=False)
         return self.known[root]
 
-    def _compute(self, value: Scalar, args: list[Array]) -> Any:
-        op = value.op
-        if op in ("const", "argument"):
-            return value.attr
-        if op == "affine":
-            return value.attr[0] + sum(
-                x * int(k) for x, k in zip(args, value.attr[1:], strict=True)
-            )
-        if op == "load":
-            return self.emulator.memory[value.attr][args[0]]
-        if op in ("bounded", "cast", "view"):
-            return args[0].view(value.dtype) if op == "view" else args[0]
-        if op.startswith("power_of_two"):
-            return power_of_two(const(args[0], args[0].dtype.name), value.dtype).attr
-        if op in ("fold", "product"):
-            return self._fold(value) if op == "fold" else self._product(value)
-        if op in scalar.LIBM:
-            return _libm(op, *args)
-        return scalar.NUMPY["floordiv" if op == "quotient" else op](*args)
+    def _compute(self, value: Scalar) -> Any:
+        """The values of an expression whose operands are known. The caller converts their dtype."""
+        known = self.known
+        match value:
+            case Operation():
+                return _operate(value, [known[operand] for operand in value.operands])
+            case Const() | Argument():
+                return value.value
+            case Affine():
+                terms = (known[atom] * int(factor) for atom, factor in value.terms.items())
+                return value.offset + sum(terms)
+            case Load():
+                return self.emulator.memory[value.buffer][known[value.address]]
+            case Quotient():
+                return known[value.dividend] // int(value.divisor)
+            case Bounded() | Convert():
+                return known[value.operand]
+            case Bitcast():
+                return known[value.operand].view(value.dtype)
+            case Fold():
+                return self._fold(value)
+            case Matmul():
+                return self._product(value)
+        raise AssertionError(f"no loop has bound this {type(value).__name__}")
 
-    def _fold(self, value: Scalar) -> Array:
-        (term,), (kind, over) = value.args, value.attr
-        total = np.broadcast_to(neutral(kind, value.dtype).attr, self.shape)
-        if kind == "steps":
-            own = [x for x in term.free if x.op == "total"]
+    def _fold(self, value: Fold) -> Array:
+        term, kind, over = value.term, value.kind, value.loops
+        total = np.broadcast_to(neutral(kind, value.dtype).evaluated(), self.shape)
+        if kind == RECURRENCE:
+            own = value.running_totals
             for position in np.ndindex(*map(extent, over)):
                 now = dict(zip(over, map(np.asarray, position), strict=True))
                 total = self.at(now | dict.fromkeys(own, total))[term]
@@ -148,9 +173,9 @@ class Grid:
         first = np.take_along_axis(terms, (terms == best).argmax(0)[None], 0)[0]  # as 0 and -0 tie
         return np.where(best == best, first, best)
 
-    def _product(self, value: Scalar) -> Array:
-        inner = self.within(value.attr[1])
-        a, b = (np.moveaxis(inner.full(x), 0, -1) for x in value.args)
+    def _product(self, value: Matmul) -> Array:
+        inner = self.within(value.loops)
+        a, b = (np.moveaxis(inner.full(x), 0, -1) for x in (value.lhs, value.rhs))
         return _multiply(
             a[..., 0, :], b[..., 0, :, :].swapaxes(-1, -2), self.emulator.depth, value.dtype
         )
@@ -166,7 +191,7 @@ class Emulator:
     @property
     def passes(self) -> int:
         """How often NumPy goes through the kernel's expressions."""
-        in_order = self.kernel.anchor is not None and self.kernel.anchor.attr[0] == "steps"
+        in_order = isinstance(self.kernel.anchor, Fold) and self.kernel.anchor.kind == RECURRENCE
         return math.prod(map(extent, self.kernel.over if in_order else self.kernel.serial))
 
     def run(self, memory: dict[Variable, Array]) -> None:

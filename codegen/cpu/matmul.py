@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from symfx.ir.extent import DynamicDim, ceil_div
-from symfx.ir.index import extent, variable
+from symfx.ir.index import LoopIndex, Matmul, extent
 from symfx.ir.scalar import Scalar
 
 from ..emitter import Routine
@@ -39,9 +39,10 @@ class Part(NamedTuple):
 class Product:
     def __init__(self, w: CpuWriter, threads: int) -> None:
         self.w, anchor = w, w.kernel.anchor
-        assert anchor is not None
+        assert isinstance(anchor, Matmul)
         self.anchor, (*self.stack, self.row, self.column) = anchor, w.kernel.axes
-        (self.a, self.b), (self.how, (self.term,)) = anchor.args, anchor.attr
+        self.a, self.b = anchor.lhs, anchor.rhs
+        self.how, self.term = anchor.summing, anchor.reduction_loop
         m, n, k = extent(self.row), extent(self.column), extent(self.term)
         self.tile = tile = tile_for(self.a.dtype, None if isinstance(n, DynamicDim) else n)
         self.word = "int32" if tile.group == 2 else self.a.dtype
@@ -155,7 +156,7 @@ class Product:
         with w.block("for k in range(steps):"):
             w.bind(self.term, f"base + k * {self.tile.group}", "k")
             if self.tile.group == 2:
-                second = variable("loop", "int64", attr=self.term.attr)
+                second = LoopIndex(extent(self.term))
                 values.append(substitute(part.value, self.term, second))
                 w.bind(second, "base + smaller(k * 2 + 1, depth - 1)", "k")
                 w.line("exists = select(k * 2 + 1 < depth, int32(-1), int32(65535))")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from symfx.ir.extent import which_dynamic
-from symfx.ir.index import extent, neutral
-from symfx.ir.scalar import Scalar
+from symfx.ir.index import Fold, Load, extent, neutral
+from symfx.ir.scalar import Scalar, find
 from symfx.util.dtypes import in_memory
 
 from ..emitter import Parameter, Routine
-from ..kernel import Kernel, find, reads_across, stride
+from ..kernel import Kernel, reads_across, stride
 from .emitter import CpuWriter, pieces
 from .matmul import Product
 
@@ -27,16 +27,18 @@ def routine_for(kernel: Kernel, threads: int) -> Routine:
     w = CpuWriter(kernel)
     if (along := _transposed_axis(kernel)) is not None:
         return _strips(w, along)
-    if kernel.anchor is None or (kernel.anchor.op == "fold" and not reads_across(kernel)):
+    if kernel.anchor is None or (isinstance(kernel.anchor, Fold) and not reads_across(kernel)):
         return _loops(w)
-    return _columns(w, threads) if kernel.anchor.op == "fold" else Product(w, threads).routine()
+    return (
+        _columns(w, threads) if isinstance(kernel.anchor, Fold) else Product(w, threads).routine()
+    )
 
 
 def _loops(w: CpuWriter) -> Routine:
     kernel = w.kernel
     outer = kernel.axes[:1]
     with w.loops([*kernel.serial, *kernel.axes], dict.fromkeys(outer, "start, stop")):
-        if kernel.anchor is not None:
+        if isinstance(kernel.anchor, Fold):
             w.bind(kernel.anchor, w.fold(kernel.anchor, any_order=not kernel.ordered))
         w.effects()
     return w.finish(math.prod(map(extent, outer)))
@@ -47,7 +49,7 @@ def _transposed_axis(kernel: Kernel) -> Scalar | None:
     if kernel.anchor is not None or kernel.serial or kernel.size < LARGE or len(kernel.axes) < 2:
         return None
     *outer, last = kernel.axes
-    far = [x.args[0] for x in find("load", kernel.values) if stride(x.args[0], last) >= FAR]
+    far = [x.address for x in find(Load, kernel.values) if stride(x.address, last) >= FAR]
     fitting = (axis for axis in outer if far and all(stride(x, axis) == 1 for x in far))
     return (
         next(fitting, None)
@@ -71,8 +73,8 @@ def _strips(w: CpuWriter, along: Scalar) -> Routine:
 def _columns(w: CpuWriter, threads: int) -> Routine:
     """A reduction whose terms lie in successive rows: a line of totals advances a row at a time."""
     anchor, (*outer, last) = w.kernel.anchor, w.kernel.axes
-    assert anchor is not None
-    (term,), (kind, over) = anchor.args, anchor.attr
+    assert isinstance(anchor, Fold)
+    term, kind, over = anchor.term, anchor.kind, anchor.loops
     lines = math.prod(map(extent, outer))
     across, length = pieces(extent(last), LINE, lines, threads, 16)
     w.workspace("totals", in_memory(anchor.dtype), length)

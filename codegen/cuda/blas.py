@@ -13,7 +13,7 @@ import numpy as np
 
 from symfx import ops
 from symfx.graph import Apply, Variable, operands, producer
-from symfx.ir.index import Index, extent
+from symfx.ir.index import Index, Load, Matmul, extent
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import HALF
 
@@ -88,7 +88,7 @@ class Gemm(NamedTuple):
         """cuBLAS is column-major, so it computes the transpose."""
         library, anchor, (store,) = _library(), self.kernel.anchor, self.kernel.stores
         assert library is not None and anchor is not None
-        m, n, k = map(extent, (*self.kernel.axes, *anchor.attr[1]))
+        m, n, k = map(extent, (*self.kernel.axes, *anchor.loops))
         one, zero = (np.array(x, anchor.dtype) for x in (1, 0))
         a, b, c = (
             (ctypes.c_void_p(addresses[x.buffer]), DATA_TYPES[x.buffer.dtype], x.pitch)
@@ -100,20 +100,27 @@ class Gemm(NamedTuple):
 
 
 def _matrix(value: Scalar, down: Scalar, across: Scalar) -> Matrix | None:
-    index = Index.of(value.args[0]) if value.op == "load" else Index()
+    if not isinstance(value, Load):
+        return None
+    index = Index.of(value.address)
     if index.offset or index.terms.keys() != {down, across}:
         return None
     if index.terms[across] == 1 and index.terms[down] >= extent(across):
-        return Matrix(value.attr, False, index.terms[down])
+        return Matrix(value.buffer, False, index.terms[down])
     if index.terms[down] == 1 and index.terms[across] >= extent(down):
-        return Matrix(value.attr, True, index.terms[across])
+        return Matrix(value.buffer, True, index.terms[across])
     return None
 
 
 def gemm_of(kernel: Kernel) -> Gemm | None:
     anchor = kernel.anchor
-    if anchor is None or not kernel.sealed or kernel.gate is not None or len(kernel.stores) != 1:
+    if (
+        not isinstance(anchor, Matmul)
+        or not kernel.sealed
+        or kernel.gate is not None
+        or len(kernel.stores) != 1
+    ):
         return None
-    (row, column), (term,) = kernel.axes, anchor.attr[1]
-    left, right = _matrix(anchor.args[0], row, term), _matrix(anchor.args[1], term, column)
+    (row, column), (term,) = kernel.axes, anchor.loops
+    left, right = _matrix(anchor.lhs, row, term), _matrix(anchor.rhs, term, column)
     return Gemm(kernel, left, right) if left and right else None

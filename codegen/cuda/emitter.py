@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from symfx.ir.extent import DynamicDim
-from symfx.ir.index import Index, extent
-from symfx.ir.scalar import Scalar
+from symfx.ir.index import Affine, Index, Load, Quotient, extent
+from symfx.ir.scalar import Scalar, find
 
 from ..emitter import Routine, Writer
-from ..kernel import Kernel, find
+from ..kernel import Kernel
 from ..memory import padded
 
 THREADS = 256  # in every block, so that any routines can share a launch
@@ -30,12 +30,12 @@ def is_adjacent(address: Scalar, loop: Scalar, count: int) -> bool:
     """Whether each aligned run of `count` iterations visits an aligned run of addresses."""
 
     def is_steady(value: Scalar) -> bool:
-        if value.op == "quotient" and value.attr[1] % count == 0:
-            if is_adjacent(value.args[0], loop, count):
+        if isinstance(value, Quotient) and value.divisor % count == 0:
+            if is_adjacent(value.dividend, loop, count):
                 return True
-        return loop not in value.free or (value is not loop and all(map(is_steady, value.args)))
+        return loop not in value.free or (value is not loop and all(map(is_steady, value.operands)))
 
-    if address.op != "affine":
+    if not isinstance(address, Affine):
         return False
     index = Index.of(address)
     others = [(atom, factor) for atom, factor in index.terms.items() if atom is not loop]
@@ -75,16 +75,15 @@ class CudaWriter(Writer):
         kernel, last = self.kernel, self.kernel.axes[-1]
         loads = [
             load
-            for load in find(
-                "load", kernel.values, [] if kernel.anchor is None else [kernel.anchor]
-            )
-            if load.free <= set(kernel.axes) and is_adjacent(load.args[0], last, LANES)
+            for load in find(Load, kernel.values, [] if kernel.anchor is None else [kernel.anchor])
+            if load.free <= set(kernel.axes) and is_adjacent(load.address, last, LANES)
         ]
-        sources = {load: self.fresh("read") for load in loads}
+        sources: dict[Scalar, str] = {load: self.fresh("read") for load in loads}
         results = [self.fresh("result") for _ in kernel.stores]
         with self.block("", {last: first}):
-            for load, name in sources.items():
-                access = f"{self.buffer(load.attr)}, {self.value(load.args[0])}"
+            for load in loads:
+                name = sources[load]
+                access = f"{self.buffer(load.buffer)}, {self.value(load.address)}"
                 self.line(f"{', '.join(_lanes(name))} = load_lanes({access})")
             addresses = [self.value(store.address) for store in kernel.stores]
         for name, store in zip(results, kernel.stores, strict=True):
@@ -110,7 +109,7 @@ class CudaWriter(Writer):
     def finish(self, blocks: int) -> Routine:
         self._add_tallies()
         kernel, routine = self.kernel, self.routine(blocks, self.shared_bytes)
-        dividends = [math.prod(q.attr) for q in find("quotient", kernel.values)]
+        dividends = [q.extent * q.divisor for q in find(Quotient, kernel.values)]
         if max(kernel.size, math.prod(map(extent, kernel.over)), *dividends) < 2**31:
             return routine
         wide = [re.sub(r"\b(quotient|remainder)\(", r"\1_wide(", line) for line in routine.body]

@@ -14,12 +14,12 @@ from graphlib import TopologicalSorter
 
 from symfx.graph import Variable
 from symfx.ir.extent import which_dynamic
-from symfx.ir.index import Index, extent, ravel, variable
-from symfx.ir.scalar import Scalar, from_half
+from symfx.ir.index import Fold, Index, Load, Matmul, extent, ravel
+from symfx.ir.scalar import Scalar, find, from_half
 from symfx.util.dtypes import HALF
 
 from ..inlining import footprint
-from ..kernel import Kernel, find, substitute
+from ..kernel import Kernel, substitute
 from ..schedule import Block
 from .emitter import THREADS, typical
 from .templates import COLUMNS, Share
@@ -74,13 +74,13 @@ def _is_short(chain: Chain) -> bool:
 
 def _reduce_if_thin(kernel: Kernel) -> None:
     """A small product that would not fill a tile runs as a reduction, which can join a chain."""
-    if (anchor := kernel.anchor) is None or not kernel.is_product:
+    if not isinstance(anchor := kernel.anchor, Matmul):
         return
-    how, over = anchor.attr
+    how, over = anchor.summing, anchor.loops
     thin = min(typical(kernel.axes[-1:]), typical(over)) < 16 and how.flush_every >= extent(over[0])
     if thin and typical([*kernel.axes, *over]) <= THIN_WORK:
-        a, b = (from_half(x) if x.dtype == HALF else x for x in anchor.args)
-        total = kernel.anchor = variable("fold", anchor.dtype, a * b, attr=("sum", over))
+        a, b = (from_half(x) if x.dtype == HALF else x for x in (anchor.lhs, anchor.rhs))
+        total = kernel.anchor = Fold("sum", a * b, over, is_main=True)
         done: dict[Scalar, Scalar] = {}
         kernel.stores = [
             s._replace(value=substitute(s.value, anchor, total, done)) for s in kernel.stores
@@ -92,7 +92,7 @@ def _reduce_if_thin(kernel: Kernel) -> None:
 
 def _accesses(kernel: Kernel) -> Iterator[tuple[Variable, Scalar]]:
     yield from ((store.buffer, store.address) for store in kernel.stores)
-    yield from ((load.attr, load.args[0]) for load in find("load", kernel.values))
+    yield from ((load.buffer, load.address) for load in find(Load, kernel.values))
 
 
 def _share(kernels: list[Kernel]) -> Share | None:

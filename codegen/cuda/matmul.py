@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from symfx.ir.extent import ceil_div
-from symfx.ir.index import extent
+from symfx.ir.index import Load, Matmul, extent
 
 from ..emitter import Routine
 from ..kernel import unit_strides
@@ -23,9 +23,9 @@ from .tiles import CARRY, PLAIN_SHARED_BYTES, SHARED_BYTES, choose_shape, choose
 class Product:
     def __init__(self, w: CudaWriter, multiprocessors: int) -> None:
         self.w, anchor = w, w.kernel.anchor
-        assert anchor is not None
+        assert isinstance(anchor, Matmul)
         self.anchor, (*self.stack, self.row, self.column) = anchor, w.kernel.axes
-        (a, b), (how, (self.term,)) = anchor.args, anchor.attr
+        a, b, how, self.term = anchor.lhs, anchor.rhs, anchor.summing, anchor.reduction_loop
         self.operands = (a, self.row, "top"), (b, self.column, "first")
         left, right = (
             unit_strides(value, self.term) >= max(1, unit_strides(value, axis))
@@ -82,7 +82,7 @@ class Product:
         w, tile, (value, axis, start) = self.w, self.tile, self.operands[side]
         panel, corner = tile.panels[side], [(axis, start), (self.term, f"step * {tile.depth}")]
         (slow, slow_start), (fast, fast_start) = corner if panel.along_terms else corner[::-1]
-        whole = value.op == "load" and is_adjacent(value.args[0], fast, tile.chunk)
+        whole = isinstance(value, Load) and is_adjacent(value.address, fast, tile.chunk)
         width = tile.chunk if whole and self.copies_early else 1
         across, itemsize = panel.chunks * tile.chunk // width, np.dtype(tile.dtype).itemsize
         count = panel.rows * across
@@ -101,10 +101,9 @@ class Product:
                 )
                 names = {slow: "slow", fast: "fast"}
                 if width > 1:
+                    assert isinstance(value, Load)
                     with w.block("", names):
-                        source = (
-                            f"{w.buffer(value.attr)}, select(left > 0, {w.value(value.args[0])}, 0)"
-                        )
+                        source = f"{w.buffer(value.buffer)}, select(left > 0, {w.value(value.address)}, 0)"
                         w.line(
                             f"copy_chunk(target, {source}, larger(0, smaller(left, {width})) * {itemsize})"
                         )

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from symfx.ir.extent import ceil_div
-from symfx.ir.index import extent, neutral, variable
+from symfx.ir.index import RECURRENCE, Fold, RunningTotal, extent, neutral
 
 from ..emitter import Routine
 from ..kernel import Kernel, reads_across
@@ -87,10 +87,12 @@ def _elementwise(w: CudaWriter, multiprocessors: int, share: Share | None) -> Ro
 
 def _lanes(kernel: Kernel, share: Share | None) -> int:
     """How many threads share the terms of a result."""
-    assert kernel.anchor is not None
-    terms = typical(kernel.anchor.attr[1])
-    kind = kernel.anchor.attr[0]
-    if kind == "steps" or (kernel.ordered and kernel.anchor.is_float and kind in ("sum", "prod")):
+    assert isinstance(kernel.anchor, Fold)
+    terms = typical(kernel.anchor.loops)
+    kind = kernel.anchor.kind
+    if kind == RECURRENCE or (
+        kernel.ordered and kernel.anchor.is_float and kind in ("sum", "prod")
+    ):
         return 1
     if share is None:
         along = THREADS if terms > 2048 or not kernel.axes else 32
@@ -102,8 +104,8 @@ def _lanes(kernel: Kernel, share: Share | None) -> int:
 def _reduction(w: CudaWriter, share: Share | None) -> Routine:
     """Threads share the terms of each result, then combine in a fixed tree."""
     kernel, anchor = w.kernel, w.kernel.anchor
-    assert anchor is not None
-    (term,), (kind, over), dtype = anchor.args, anchor.attr, anchor.dtype
+    assert isinstance(anchor, Fold)
+    term, kind, over, dtype = anchor.term, anchor.kind, anchor.loops, anchor.dtype
     lanes = _lanes(kernel, share)
     at_once = THREADS // lanes
     share = share or Share(kernel.size, at_once)
@@ -143,7 +145,7 @@ def _combine_lanes(w: CudaWriter, kind: str, dtype: str, lanes: int, distance: i
             w.line(f"partial[thread] = {dtype.replace('bool', 'uint8')}(total)")
         w.line("cuda.syncthreads()")
         with w.block("if lane < half:"):
-            other = variable("other", dtype)
+            other = RunningTotal(dtype)
             text = f"partial[thread + half * {distance}]" + " != 0" * (dtype == "bool")
             w.bind(other, text, "other")
             w.line(f"total = {w.combined(kind, 'total', other)}")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symfx.ir.scalar import Scalar, apply, clamp, const, node, select
+from symfx.ir.scalar import Const, Opcode, Operation, Scalar, apply, clamp, const, interned, select
 
 LN2_HIGH = 355 / 512  # few bits, so that multiples of it are exact
 LN2_LOW = math.log(2) - LN2_HIGH
@@ -18,16 +18,16 @@ _LAYOUT = {"float32": ("int32", 23, 127), "float64": ("int64", 52, 1023)}
 
 def power_of_two(exponent: Scalar, dtype: str) -> Scalar:
     """2 ** exponent, for an integer exponent that gives a normal number."""
-    if exponent.op != "const":  # one call, since compile time grows with the source
-        return node(f"power_of_two_{dtype}", dtype, exponent)
+    if not isinstance(exponent, Const):  # one call, since compile time grows with the source
+        return interned(Operation, Opcode.POWER_OF_TWO, (exponent,), dtype)
     word, fraction_bits, bias = _LAYOUT[dtype]
     return ((exponent.to(word) + bias) << fraction_bits).view(dtype)
 
 
 def times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
     """`x * 2 ** exponent`, in two steps unless the exponent is known to give a normal number."""
-    if exponent.op == "const" and np.all(abs(exponent.attr) < 127):
-        return x * power_of_two(exponent, x.dtype) if exponent.attr.any() else x
+    if isinstance(exponent, Const) and np.all(abs(exponent.value) < 127):
+        return x * power_of_two(exponent, x.dtype) if exponent.value.any() else x
     limit = 2 * (_LAYOUT[x.dtype][2] - 1)
     exponent = clamp(exponent, -limit, limit)
     half = exponent >> 1
@@ -176,8 +176,8 @@ def divide_floor(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
 
 def power(a: Scalar, b: Scalar) -> Scalar:
     """`a ** b`. Integers wrap, and a negative integer exponent truncates towards zero."""
-    if b.op == "const" and not b.attr.ndim and b.attr in (1, 2):
-        return a if b.attr == 1 else a * a
+    if isinstance(b, Const) and not b.value.ndim and b.value in (1, 2):
+        return a if b.value == 1 else a * a
     if a.is_float:
         return apply("pow", a, b)
     result, square = const(1, a.dtype), a

@@ -1,33 +1,217 @@
-"""Affine indices, loops and reductions of the scalar IR.
+"""Loops, affine indices, loads and reductions in the scalar IR.
 
 An index is a sum of multiples of loops with known extents, so reshapes cancel and no kernel
 divides unless it must.
+
+A short reduction is an expression like any other. A long one, or a matrix product, is the *main
+reduction* of a kernel that is built around it: the target's template computes it, and the rest of
+the kernel sees it as a free variable.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from symfx.ir.extent import DynamicDim, derived, which_dynamic
-from symfx.ir.scalar import Scalar, apply, const, maximum, minimum, node, walk
+from symfx.ir.scalar import Argument, Const, Scalar, const, find, interned, maximum, minimum
+
+if TYPE_CHECKING:
+    from symfx.graph import Variable
 
 SHORT = 32
 """A reduction of up to this many terms is a plain loop in the kernel that reads it."""
 
 COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
-    "sum": lambda total, term: apply("add", total, term),
-    "prod": lambda total, term: apply("mul", total, term),
+    "sum": lambda total, term: total + term,
+    "prod": lambda total, term: total * term,
     "max": lambda total, term: maximum(term, total),
     "min": lambda total, term: minimum(term, total),
 }
+"""How each kind of fold takes one more term into its total."""
+
+RECURRENCE = "steps"
+"""The one other kind of fold, whose term is the next total itself."""
+
+
+class Atom(Scalar):
+    """An int64 that lies in `range(extent)`. An index is a sum of multiples of atoms."""
+
+    __slots__ = ("extent",)
+
+    def __init__(self, extent: int, operands: tuple[Scalar, ...] = ()) -> None:
+        super().__init__("int64", operands)
+        self.extent = extent
+
+
+class LoopIndex(Atom):
+    """The counter of a loop, which a kernel or a reduction binds. No two are equal."""
+
+    __slots__ = ()
+
+    def __init__(self, extent: int) -> None:
+        super().__init__(extent)
+        self.free = frozenset([self])
+
+
+class Quotient(Atom):
+    """An index that is never negative, divided by a known number and rounded down."""
+
+    __slots__ = ("divisor",)
+
+    def __init__(self, dividend: Scalar, divisor: int, extent: int) -> None:
+        super().__init__(extent, (dividend,))
+        self.divisor = divisor
+
+    @property
+    def dividend(self) -> Scalar:
+        """The index that is divided."""
+        return self.operands[0]
+
+
+class Bounded(Atom):
+    """An int64 that is not affine, with the promise that it lies in `range(extent)`."""
+
+    __slots__ = ()
+
+    def __init__(self, operand: Scalar, extent: int) -> None:
+        super().__init__(extent, (operand,))
+
+    @property
+    def operand(self) -> Scalar:
+        """The expression that computes the value."""
+        return self.operands[0]
+
+
+class Affine(Scalar):
+    """An `Index` as an expression: `offset`, plus each atom times its factor."""
+
+    __slots__ = ("offset", "factors")
+
+    def __init__(self, offset: int, factors: tuple[int, ...], atoms: tuple[Scalar, ...]) -> None:
+        super().__init__("int64", atoms)
+        self.offset = offset
+        self.factors = factors
+
+    @property
+    def terms(self) -> dict[Scalar, int]:
+        """The factor of each atom."""
+        return dict(zip(self.operands, self.factors, strict=True))
+
+
+class Load(Scalar):
+    """One element of a buffer. A float16 is loaded as its bits."""
+
+    __slots__ = ("buffer",)
+
+    def __init__(self, buffer: Variable, address: Scalar, dtype: str) -> None:
+        super().__init__(dtype, (address,))
+        self.buffer = buffer
+
+    @property
+    def address(self) -> Scalar:
+        """The position in the buffer, counted in elements."""
+        return self.operands[0]
+
+
+class RunningTotal(Scalar):
+    """A placeholder for what a fold has accumulated so far. No two are equal."""
+
+    __slots__ = ()
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__(dtype)
+        self.free = frozenset([self])
+
+
+class Fold(Scalar):
+    """The reduction of a term over nested loops. `kind` is a key of `COMBINE`, or `RECURRENCE`."""
+
+    __slots__ = ("kind", "loops")
+
+    def __init__(self, kind: str, term: Scalar, loops: list[Scalar], is_main: bool) -> None:
+        super().__init__(term.dtype, (term,))
+        self.kind = kind
+        self.loops = loops
+        if is_main:
+            self.free = frozenset([self])
+        else:
+            outer = term.free.difference(loops)
+            self.free = frozenset(x for x in outer if not isinstance(x, RunningTotal))
+
+    @property
+    def term(self) -> Scalar:
+        """What one iteration contributes."""
+        return self.operands[0]
+
+    @property
+    def running_totals(self) -> list[Scalar]:
+        """The placeholders through which a recurrence's term reads the total so far."""
+        return [x for x in self.term.free if isinstance(x, RunningTotal)]
+
+
+class Summing(NamedTuple):
+    """How a target may add up the terms of a matrix product."""
+
+    flush_every: int
+    """The most terms of codes that the target's own accumulator may add up."""
+
+    sparse: bool = False
+    """Whether the left operand has blocks of zeros that are worth skipping."""
+
+
+class Matmul(Scalar):
+    """An element of a matrix product, which is always a main reduction.
+
+    It is the sum of `lhs * rhs` over `reduction_loop`. The kernel's last two axes are the result's
+    rows and columns. `lhs` may not depend on the column, nor `rhs` on the row.
+    """
+
+    __slots__ = ("reduction_loop", "summing")
+
+    def __init__(
+        self, lhs: Scalar, rhs: Scalar, reduction_loop: Scalar, summing: Summing, dtype: str
+    ) -> None:
+        super().__init__(dtype, (lhs, rhs))
+        self.reduction_loop = reduction_loop
+        self.summing = summing
+        self.free = frozenset([self])
+
+    @property
+    def lhs(self) -> Scalar:
+        """An element of the left matrix."""
+        return self.operands[0]
+
+    @property
+    def rhs(self) -> Scalar:
+        """An element of the right matrix."""
+        return self.operands[1]
+
+    @property
+    def loops(self) -> list[Scalar]:
+        """The reduction loop in a list, as a `Fold` has its own."""
+        return [self.reduction_loop]
+
+
+def extent(atom: Scalar) -> int:
+    """The number of values that a loop, or another atom, takes."""
+    assert isinstance(atom, Atom)
+    return atom.extent
+
+
+def trip_count(nest: Iterable[Scalar]) -> int:
+    """The number of iterations of nested loops."""
+    return math.prod(map(extent, nest))
 
 
 class Index:
-    """`offset + sum(factor * atom)`, where each atom lies in `range(extent(atom))`."""
+    """An affine index, `offset + sum(factor * atom)`, with arithmetic that keeps it simplified.
+
+    `terms` holds the factor of each atom.
+    """
 
     __slots__ = ("terms", "offset")
 
@@ -44,94 +228,105 @@ class Index:
         return Index(self.offset + other.offset, terms)
 
     def __mul__(self, scale: int) -> Index:
-        return Index(self.offset * scale, {atom: c * scale for atom, c in self.terms.items()})
+        terms = {atom: factor * scale for atom, factor in self.terms.items()}
+        return Index(self.offset * scale, terms)
 
     def __sub__(self, other: Index | int) -> Index:
         return self + other * -1
 
     def __floordiv__(self, divisor: int) -> Index:
-        """The quotient of an index that is never negative."""
-        whole = {atom: c // divisor for atom, c in self.terms.items() if c % divisor == 0}
-        quotient = Index(self.offset // divisor, whole)
-        rest = self - quotient * divisor
+        """Divide an index that is never negative. Only what cannot be simplified is a `Quotient`."""
+        quotient, rest = _split(self, divisor)
         low, high = rest.bounds()
         if low // divisor == high // divisor:
             return quotient + low // divisor
-        if low < 0:
-            quotient, rest, high = Index(), self, self.bounds()[1]
-        for unit in sorted(rest.terms.values(), reverse=True):  # drop the terms that never carry
+        if low < 0:  # A kernel cannot divide a negative rest, so it divides the whole index.
+            quotient = Index()
+            rest = self
+            _, high = self.bounds()
+
+        # Terms that stay below a factor of the divisor never carry into the quotient.
+        for unit in sorted(rest.terms.values(), reverse=True):
             if unit > 1 and divisor % unit == 0:
-                large = {atom: c // unit for atom, c in rest.terms.items() if c % unit == 0}
-                units = Index(rest.offset // unit, large)
-                least, most = (rest - units * unit).bounds()
+                units, fraction = _split(rest, unit)
+                least, most = fraction.bounds()
                 if 0 <= least and most < unit:
                     return quotient + units // (divisor // unit)
-        attr = (high // divisor + 1, divisor)
-        atom = node("quotient", "int64", rest.scalar(), const(divisor, "int64"), attr=attr)
+
+        fields = rest.scalar(), divisor, high // divisor + 1
+        atom = interned(Quotient, *fields, key=(fields, isinstance(divisor, DynamicDim)))
         return quotient + Index(0, {atom: 1})
 
     def __mod__(self, divisor: int) -> Index:
         return self - self // divisor * divisor
 
     def bounds(self) -> tuple[int, int]:
-        """Values that the index never goes below and above."""
+        """Two values that the index never goes below and above."""
         spans = [factor * (extent(atom) - 1) for atom, factor in self.terms.items()]
-        return (
-            self.offset + sum(span for span in spans if span < 0),
-            self.offset + sum(span for span in spans if span > 0),
-        )
+        low = self.offset + sum(span for span in spans if span < 0)
+        high = self.offset + sum(span for span in spans if span > 0)
+        return low, high
 
     def same(self, other: Index) -> bool:
+        """Whether two indices have the same offset and the same terms."""
         return self.offset == other.offset and self.terms == other.terms
 
     def scalar(self) -> Scalar:
         """The index as an int64 expression."""
         if not self.terms:
             return const(self.offset, "int64")
-        atoms = sorted(self.terms, key=lambda atom: -abs(self.terms[atom]))
-        numbers = (self.offset, *(self.terms[atom] for atom in atoms))
-        return node("affine", "int64", *atoms, attr=numbers, key=(numbers, which_dynamic(numbers)))
+        atoms = tuple(sorted(self.terms, key=lambda atom: -abs(self.terms[atom])))
+        factors = tuple([self.terms[atom] for atom in atoms])
+        numbers = (self.offset, *factors)
+        key = (atoms, numbers, which_dynamic(numbers))
+        return interned(Affine, self.offset, factors, atoms, key=key)
 
     @staticmethod
     def if_affine(value: Scalar) -> Index | None:
-        """The index that an expression is, if it is a sum of multiples of loops."""
-        return Index.of(value) if value.op == "affine" else None
+        """The index that an expression is, if it is a sum of multiples of atoms."""
+        return Index.of(value) if isinstance(value, Affine) else None
 
     @staticmethod
     def of(value: Scalar, bound: int | None = None) -> Index:
         """An int64 expression as an index. One that is not affine must lie in `range(bound)`."""
-        if value.op in ("const", "argument"):
-            return Index(derived(int(value.attr), value.attr))
-        if value.op == "affine":
-            return Index(value.attr[0], dict(zip(value.args, value.attr[1:], strict=True)))
+        if isinstance(value, Affine):
+            return Index(value.offset, value.terms)
+        if isinstance(value, (Const, Argument)):
+            return Index(derived(int(value.value), value.value))
         assert bound is not None
-        return Index(0, {node("bounded", "int64", value, attr=(bound,)): 1})
+        return Index(0, {interned(Bounded, value, bound): 1})
+
+
+def _split(index: Index, unit: int) -> tuple[Index, Index]:
+    """Write an index as `units * unit + rest`, with the terms that `unit` divides in `units`."""
+    terms = {atom: factor // unit for atom, factor in index.terms.items() if factor % unit == 0}
+    units = Index(index.offset // unit, terms)
+    return units, index - units * unit
 
 
 Position = Sequence[Index]
+"""An index for each axis of a tensor."""
+
 Reader = Callable[[Position], Scalar]
 """Gives a tensor's element at a position."""
 
 
-def extent(atom: Scalar) -> int:
-    return atom.attr[0]
-
-
-def variable(op: str, dtype: str, *args: Scalar, attr: Any = None) -> Scalar:
-    """A value that a kernel's skeleton provides."""
-    result = Scalar(op, dtype, args, attr)
-    result.free = frozenset([result])
-    return result
-
-
 def loops(shape: Sequence[int]) -> tuple[list[Scalar], list[Index]]:
-    """New loops over a shape, and the position that they visit. An extent of 1 needs none."""
-    made = [None if n == 1 else variable("loop", "int64", attr=(n,)) for n in shape]
-    position = [Index() if loop is None else Index(0, {loop: 1}) for loop in made]
-    return [loop for loop in made if loop is not None], position
+    """Make new loops over a shape, and the position that they visit. An extent of 1 needs none."""
+    nest: list[Scalar] = []
+    position = []
+    for n in shape:
+        if n == 1:
+            position.append(Index())
+        else:
+            loop = LoopIndex(n)
+            nest.append(loop)
+            position.append(Index(0, {loop: 1}))
+    return nest, position
 
 
 def ravel(position: Position, shape: Sequence[int]) -> Index:
+    """The flat index of a position, in C order."""
     flat = Index()
     for index, n in zip(position, shape, strict=True):
         flat = flat * n + index
@@ -139,34 +334,45 @@ def ravel(position: Position, shape: Sequence[int]) -> Index:
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
+    """The position of a flat index, in C order."""
     position = []
     for axis, n in enumerate(shape):
         stride = math.prod(shape[axis + 1 :])
-        position.append(Index() if n == 1 else flat // stride)
-        flat = flat - position[-1] * stride
+        index = Index() if n == 1 else flat // stride
+        position.append(index)
+        flat = flat - index * stride
     return position
 
 
 def regroup(position: Position, shape: Sequence[int], other: Sequence[int]) -> list[Index]:
-    """The same element in another shape. Axes that the two shapes do not mix are kept apart."""
+    """Find the same element in another shape. Axes that the two shapes do not mix are kept apart."""
     result: list[Index] = []
-    flat, size, start = Index(), 1, 0
+    flat = Index()  # The position among the axes that have no counterpart in `other` yet,
+    size = 1  # and the number of their elements.
     for index, n in zip(position, shape, strict=True):
-        flat, size = flat * n + index, size * n
-        stops = range(start + 1, len(other) + 1)
-        if stop := next((i for i in stops if math.prod(other[start:i]) == size), None):
-            result += unravel(flat, other[start:stop])
-            flat, size, start = Index(), 1, stop
-    return result + unravel(flat, other[start:])
+        flat = flat * n + index
+        size = size * n
+        start = len(result)
+        for stop in range(start + 1, len(other) + 1):
+            if math.prod(other[start:stop]) == size:
+                result += unravel(flat, other[start:stop])
+                flat = Index()
+                size = 1
+                break
+    return result + unravel(flat, other[len(result) :])
 
 
 def confine(index: Index, n: int) -> tuple[Index, Scalar]:
     """The nearest index in `range(n)`, and whether it was there already."""
-    (low, high), value, inside = index.bounds(), index.scalar(), const(True, "bool")
+    low, high = index.bounds()
+    value = index.scalar()
+    inside = const(True, "bool")
     if low < 0:
-        inside, value = value >= 0, maximum(value, 0)
+        inside = value >= 0
+        value = maximum(value, 0)
     if high >= n:
-        inside, value = inside & (value < n), minimum(value, n - 1)
+        inside = inside & (value < n)
+        value = minimum(value, n - 1)
     return Index.of(value, n), inside
 
 
@@ -177,60 +383,54 @@ def broadcast(position: Position, shape: Sequence[int]) -> list[Index]:
 
 
 def is_long(terms: int) -> bool:
-    """Whether a reduction needs a kernel built around it."""
+    """Whether a reduction of so many terms needs a kernel built around it."""
     return terms > SHORT or isinstance(terms, DynamicDim)
 
 
 def neutral(kind: str, dtype: str) -> Scalar:
-    """The result of a reduction over nothing."""
-    if kind in ("sum", "prod", "steps"):
-        return const(kind == "prod", dtype)
+    """The result of a fold over nothing."""
+    if kind in ("sum", RECURRENCE):
+        return const(0, dtype)
+    if kind == "prod":
+        return const(1, dtype)
     if dtype == "bool":
         return const(kind == "min", dtype)
-    low, high = (
-        (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return const(low if kind == "max" else high, dtype)
+    if "float" in dtype:
+        return const(-np.inf if kind == "max" else np.inf, dtype)
+    limits = np.iinfo(dtype)
+    return const(limits.min if kind == "max" else limits.max, dtype)
 
 
 def fold(kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
-    """Reduce `term` over a shape, by one of `COMBINE`. A long fold is the anchor of its kernel."""
+    """Reduce `term` over a shape, by one of `COMBINE`. A long fold is a main reduction."""
     if 0 in shape:
         return neutral(kind, dtype)
-    # A long innermost loop suits vectors, so the last axes share one if that takes no division.
-    for first in range(len(shape) - 1 if is_long(math.prod(shape)) else 0):
-        over, (*outer, flat) = loops([*shape[:first], math.prod(shape[first:])])
-        body = term([*outer, *unravel(flat, shape[first:])]).to(dtype)
-        if flat.terms and not any(x.op == "quotient" and over[-1] in x.free for x in walk([body])):
-            return _looped(kind, body, over)
-    over, position = loops(shape)
+    if is_long(math.prod(shape)):
+        # A long innermost loop suits vectors, so the last axes share one if that takes no division.
+        for first in range(len(shape) - 1):
+            nest, (*outer, flat) = loops([*shape[:first], math.prod(shape[first:])])
+            body = term([*outer, *unravel(flat, shape[first:])]).to(dtype)
+            if flat.terms and not any(nest[-1] in q.free for q in find(Quotient, [body])):
+                return _fold_over(nest, kind, body)
+    nest, position = loops(shape)
     body = term(position).to(dtype)
-    return _looped(kind, body, over) if over else body
+    return _fold_over(nest, kind, body) if nest else body
 
 
 def recurrence(
     dtype: str, shape: Sequence[int], step: Callable[[Scalar, Position], Scalar]
 ) -> Scalar:
-    """A fold of the kind "steps": from zero, `step` gives each next total, in C order."""
+    """Build a fold that starts from zero, and in which `step` gives each next total, in C order."""
     if 0 in shape:
         return const(0, dtype)
-    (over, position), total = loops(shape), variable("total", dtype)
-    return (
-        _looped("steps", step(total, position), over) if over else step(const(0, dtype), position)
-    )
+    nest, position = loops(shape)
+    if not nest:
+        return step(const(0, dtype), position)
+    return _fold_over(nest, RECURRENCE, step(RunningTotal(dtype), position))
 
 
-def _looped(kind: str, body: Scalar, over: list[Scalar]) -> Scalar:
-    if is_long(math.prod(map(extent, over))):
-        return variable("fold", body.dtype, body, attr=(kind, over))
-    result = Scalar("fold", body.dtype, (body,), (kind, over))
-    result.free = frozenset(x for x in body.free.difference(over) if x.op != "total")
-    return result
-
-
-class Summing(NamedTuple):
-    flush_every: int  # the most terms of codes that the target's own accumulator may add up
-    sparse: bool = False  # whether the left operand has blocks of zeros that are worth skipping
+def _fold_over(nest: list[Scalar], kind: str, term: Scalar) -> Fold:
+    return Fold(kind, term, nest, is_main=is_long(trip_count(nest)))
 
 
 def product(
@@ -240,9 +440,7 @@ def product(
     dtype: str,
     how: Summing,
 ) -> Scalar:
-    """The anchor of a contraction: the sum of `left(k) * right(k)` over `range(depth)`.
-
-    `left` may not depend on the kernel's last axis, nor `right` on the one before it.
-    """
-    over, (k,) = loops([depth])
-    return variable("product", dtype, left(k), right(k), attr=(how, over))
+    """Build a `Matmul`: the sum of `left(k) * right(k)` over `range(depth)`."""
+    loop = LoopIndex(depth)
+    k = Index(0, {loop: 1})
+    return Matmul(left(k), right(k), loop, how, dtype)

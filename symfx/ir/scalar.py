@@ -3,39 +3,117 @@
 Ops describe themselves in it once, for every target. Equal expressions are the same object.
 Operations on constants are done at once with NumPy, and a constant may hold a whole array, so
 the same description also evaluates on the host.
+
+Each kind of expression is a subclass of `Scalar`. Those for arithmetic are here, and those for
+loops and memory are in `index`.
 """
 
 from __future__ import annotations
 
 import importlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import StrEnum, auto
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symfx.ir.extent import DynamicDim
-from symfx.util.dtypes import FLOATS, Array
+from symfx.util.dtypes import FLOATS, HALF, Array
+
+
+class Opcode(StrEnum):
+    """What an `Operation` computes. Each member equals its own name in lower case."""
+
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    FLOORDIV = auto()  # It is for integers, and never meets a divisor of 0 or -1.
+    NEG = auto()
+
+    # These work on the bits of integers, and the first four on booleans too.
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    SHL = auto()
+    SHR = auto()
+
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    SELECT = auto()
+
+    # IEEE 754 fixes the results of these functions of floats.
+    ABS = auto()
+    SQRT = auto()
+    COPYSIGN = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    RINT = auto()
+
+    # These call the target's math library, under the same name.
+    EXP = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG1P = auto()
+    LOG2 = auto()
+    LOG10 = auto()
+    POW = auto()
+    FMOD = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    SINH = auto()
+    COSH = auto()
+    TANH = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    ATAN2 = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
+    ERF = auto()
+    ERFC = auto()
+    TGAMMA = auto()
+    LGAMMA = auto()
+    J0 = auto()
+    J1 = auto()
+
+    # These change the dtype, so the functions of the same names build them, and `apply` does not.
+    TO_HALF = auto()
+    FROM_HALF = auto()
+    POWER_OF_TWO = auto()
 
 
 def from_scipy(name: str) -> Callable[..., Any]:
-    """A special function, for which SciPy is imported when it is first called."""
+    """Wrap a function of `scipy.special`, so that SciPy is imported only when it is first called."""
     return lambda *args: getattr(importlib.import_module("scipy.special"), name)(*args)
 
 
-_IN_NUMPY = (
+_LIBM_IN_NUMPY = (
     *"exp exp2 expm1 log log1p log2 log10 pow fmod".split(),
     *"sin cos tan sinh cosh tanh asin acos atan atan2 asinh acosh atanh".split(),
 )
-_IN_SCIPY = dict(erf="erf", erfc="erfc", tgamma="gamma", lgamma="gammaln", j0="j0", j1="j1")
-LIBM = (*_IN_NUMPY, *_IN_SCIPY)
+_LIBM_IN_SCIPY = dict(erf="erf", erfc="erfc", tgamma="gamma", lgamma="gammaln", j0="j0", j1="j1")
+
+LIBM = (*_LIBM_IN_NUMPY, *_LIBM_IN_SCIPY)
+"""The functions of floats that come from a target's math library, whose last bits may differ."""
+IEEE_FUNCTIONS = ("abs", "sqrt", "copysign", "floor", "ceil", "trunc", "rint")
+"""The functions of floats that give the same bits on every target."""
 COMPARISONS = ("lt", "le", "eq", "ne")
+
 NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *COMPARISONS)},
-    **{name: getattr(np, name) for name in (*_IN_NUMPY, "abs", "sqrt", "copysign")},
-    **{name: from_scipy(theirs) for name, theirs in _IN_SCIPY.items()},
-    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
+    **{name: getattr(np, name) for name in (*_LIBM_IN_NUMPY, *IEEE_FUNCTIONS)},
+    **{name: from_scipy(theirs) for name, theirs in _LIBM_IN_SCIPY.items()},
     "div": np.divide,
     "floordiv": np.floor_divide,
     "and": operator.and_,
@@ -45,36 +123,53 @@ NUMPY: dict[str, Callable[..., Any]] = {
     "shr": operator.rshift,
     "select": np.where,
 }
-"""The primitives, by their meaning in NumPy. `floordiv` is for integers, and never meets 0 or -1."""
+"""The meaning in NumPy of each opcode that `apply` takes."""
+
+_OPCODES = {name: Opcode(name) for name in NUMPY}  # A dict is much quicker than `Opcode(name)`.
+_ON_BOOLEANS = {Opcode.ADD: Opcode.OR, Opcode.MUL: Opcode.AND}
+_NOTHING: frozenset[Scalar] = frozenset()
 
 
-def _binary(op: str) -> tuple[Callable[[Scalar, Any], Scalar], Callable[[Scalar, Any], Scalar]]:
-    return lambda a, b: apply(op, a, b), lambda a, b: apply(op, b, a)
+def _operator(opcode: Opcode) -> Callable[[Scalar, Any], Scalar]:
+    return lambda self, other: apply(opcode, self, other)
+
+
+def _reflected(opcode: Opcode) -> Callable[[Scalar, Any], Scalar]:
+    return lambda self, other: apply(opcode, other, self)
 
 
 class Scalar:
-    """`op` applied to `args`. `free` holds the loops and anchors that must be open to compute it."""
+    """An expression of one dtype, and the base class of every kind of expression.
 
-    __slots__ = ("op", "dtype", "args", "attr", "free", "__weakref__")
-    __array_ufunc__ = None
+    `operands` holds the expressions that it is computed from, for code that walks through all
+    kinds alike; each kind also has names for its own. `free` holds its free variables: the loop
+    indices, running totals and main reductions that must have values before it can be computed.
 
-    def __init__(self, op: str, dtype: str, args: tuple[Scalar, ...] = (), attr: Any = None):
-        self.op, self.dtype, self.args, self.attr = op, dtype, args, attr
-        self.free: frozenset[Scalar] = frozenset().union(*(arg.free for arg in args))
+    `==` compares expressions by identity. `eq` and `ne` build comparisons of their values.
+    """
 
-    __add__, __radd__ = _binary("add")
-    __sub__, __rsub__ = _binary("sub")
-    __mul__, __rmul__ = _binary("mul")
-    __truediv__, __rtruediv__ = _binary("div")
-    __floordiv__, __rfloordiv__ = _binary("floordiv")
-    __and__, __rand__ = _binary("and")
-    __or__, __ror__ = _binary("or")
-    __xor__, __rxor__ = _binary("xor")
-    __lshift__, __rlshift__ = _binary("shl")
-    __rshift__, __rrshift__ = _binary("shr")
-    __lt__, __gt__ = _binary("lt")
-    __le__, __ge__ = _binary("le")
-    eq, ne = _binary("eq")[0], _binary("ne")[0]
+    __slots__ = ("dtype", "operands", "free", "__weakref__")
+    __array_ufunc__ = None  # An array on the left of an operator leaves the work to this class.
+
+    def __init__(self, dtype: str, operands: tuple[Scalar, ...] = ()) -> None:
+        self.dtype = dtype
+        self.operands = operands
+        self.free: frozenset[Scalar] = _NOTHING.union(*[operand.free for operand in operands])
+
+    __add__, __radd__ = _operator(Opcode.ADD), _reflected(Opcode.ADD)
+    __sub__, __rsub__ = _operator(Opcode.SUB), _reflected(Opcode.SUB)
+    __mul__, __rmul__ = _operator(Opcode.MUL), _reflected(Opcode.MUL)
+    __truediv__, __rtruediv__ = _operator(Opcode.DIV), _reflected(Opcode.DIV)
+    __floordiv__, __rfloordiv__ = _operator(Opcode.FLOORDIV), _reflected(Opcode.FLOORDIV)
+    __and__, __rand__ = _operator(Opcode.AND), _reflected(Opcode.AND)
+    __or__, __ror__ = _operator(Opcode.OR), _reflected(Opcode.OR)
+    __xor__, __rxor__ = _operator(Opcode.XOR), _reflected(Opcode.XOR)
+    __lshift__, __rlshift__ = _operator(Opcode.SHL), _reflected(Opcode.SHL)
+    __rshift__, __rrshift__ = _operator(Opcode.SHR), _reflected(Opcode.SHR)
+    __lt__, __gt__ = _operator(Opcode.LT), _reflected(Opcode.LT)
+    __le__, __ge__ = _operator(Opcode.LE), _reflected(Opcode.LE)
+    eq = _operator(Opcode.EQ)
+    ne = _operator(Opcode.NE)
 
     def __neg__(self) -> Scalar:
         return apply("neg", self)
@@ -90,14 +185,14 @@ class Scalar:
 
     @property
     def is_float(self) -> bool:
+        """Whether the dtype is a floating-point one."""
         return self.dtype in FLOATS
 
     def evaluated(self) -> Array:
         """The value of an expression that was built from constants alone."""
-        if self.op != "const":
+        if not isinstance(self, Const):
             raise ValueError("the expression is not a constant")
-        value: Array = self.attr
-        return value
+        return self.value
 
     def to(self, dtype: str) -> Scalar:
         """The value converted as NumPy's `astype` does."""
@@ -105,121 +200,203 @@ class Scalar:
             return self
         if dtype == "bool":
             return self.ne(0)
-        if self.op == "const":
+        if isinstance(self, Const):
             with np.errstate(all="ignore"):
-                return const(self.attr.astype(dtype), dtype)
-        return node("cast", dtype, self)
+                return const(self.value.astype(dtype), dtype)
+        return interned(Convert, self, dtype)
 
     def view(self, dtype: str) -> Scalar:
         """The same bits as another dtype of the same size."""
         if dtype == self.dtype:
             return self
-        if self.op == "const":
-            return const(self.attr.view(dtype), dtype)
-        if self.op == "view":
-            return self.args[0].view(dtype)
-        return node("view", dtype, self)
+        if isinstance(self, Const):
+            return const(self.value.view(dtype), dtype)
+        if isinstance(self, Bitcast):
+            return self.operand.view(dtype)
+        return interned(Bitcast, self, dtype)
+
+
+class Const(Scalar):
+    """A literal. While an expression is evaluated on the host, it may hold a whole array."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Array, dtype: str) -> None:
+        super().__init__(dtype)
+        self.value = value
+
+
+class Argument(Scalar):
+    """An int64 that is known, but that a kernel takes as an argument, since it changes between calls."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: DynamicDim) -> None:
+        super().__init__("int64")
+        self.value = value
+
+
+class Operation(Scalar):
+    """An opcode applied to operands."""
+
+    __slots__ = ("opcode",)
+
+    def __init__(self, opcode: Opcode, operands: tuple[Scalar, ...], dtype: str) -> None:
+        super().__init__(dtype, operands)
+        self.opcode = opcode
+
+
+class _Retyped(Scalar):
+    """One operand under another dtype."""
+
+    __slots__ = ()
+
+    def __init__(self, operand: Scalar, dtype: str) -> None:
+        super().__init__(dtype, (operand,))
+
+    @property
+    def operand(self) -> Scalar:
+        return self.operands[0]
+
+
+class Convert(_Retyped):
+    """The value of `operand` in another dtype. `Scalar.to` builds it."""
+
+    __slots__ = ()
+
+
+class Bitcast(_Retyped):
+    """The bits of `operand` as another dtype of the same size. `Scalar.view` builds it."""
+
+    __slots__ = ()
 
 
 _interned: WeakValueDictionary[object, Scalar] = WeakValueDictionary()
 
 
-def node(op: str, dtype: str, *args: Scalar, attr: Any = None, key: object = None) -> Scalar:
-    """The one Scalar with these fields. `key` stands for `attr` where its equality is too loose."""
-    identity = (op, dtype, args, attr if key is None else key)
+def interned(kind: Callable[..., Scalar], *fields: object, key: object = None) -> Scalar:
+    """Build `kind(*fields)`, or find the equal expression that exists already.
+
+    `key` stands for the fields where they cannot be hashed, or where their equality is too loose.
+    """
+    identity = (kind, fields if key is None else key)
     found = _interned.get(identity)
     if found is None:
-        found = _interned[identity] = Scalar(op, dtype, args, attr)
+        found = _interned[identity] = kind(*fields)
     return found
 
 
-def const(value: Any, dtype: str) -> Scalar:
+def const(value: ArrayLike, dtype: str) -> Scalar:
+    """A number or an array as an expression. A `DynamicDim` becomes an argument of the kernel."""
     if isinstance(value, DynamicDim):
-        return node("argument", "int64", attr=value).to(dtype)
+        return interned(Argument, value).to(dtype)
     data: Array = np.asarray(value, dtype)
     if data.ndim:
-        return Scalar("const", dtype, attr=data)
-    return node("const", dtype, attr=data, key=data.tobytes())
+        return Const(data, dtype)
+    return interned(Const, data, dtype, key=(data.tobytes(), dtype))
 
 
-def _typed(values: tuple[Any, ...]) -> list[Scalar]:
-    """Numbers take the dtype of the expressions beside them, which must agree."""
+def _of_one_dtype(values: Sequence[Scalar | ArrayLike]) -> tuple[Scalar, ...]:
+    """Give numbers the dtype of the expressions beside them, which must agree."""
     found = {value.dtype for value in values if isinstance(value, Scalar)}
     if len(found) != 1:
         raise TypeError(f"scalar operands need one dtype, not {sorted(found)}")
     dtype = found.pop()
-    return [value if isinstance(value, Scalar) else const(value, dtype) for value in values]
+    return tuple([value if isinstance(value, Scalar) else const(value, dtype) for value in values])
 
 
-def _fold_or_build(op: str, dtype: str, args: list[Scalar]) -> Scalar:
-    if all(arg.op == "const" for arg in args):
-        with np.errstate(all="ignore"):
-            return const(NUMPY[op](*(arg.attr for arg in args)), dtype)
-    return node(op, dtype, *args)
+def _evaluate_or_build(opcode: Opcode, operands: tuple[Scalar, ...], dtype: str) -> Scalar:
+    constants = [operand.value for operand in operands if isinstance(operand, Const)]
+    if len(constants) < len(operands):
+        return interned(Operation, opcode, operands, dtype)
+    with np.errstate(all="ignore"):
+        return const(NUMPY[opcode](*constants), dtype)
 
 
-def apply(op: str, *values: Any) -> Scalar:
-    """A primitive of `NUMPY` on operands of one dtype."""
-    args = _typed(values)
-    if args[0].dtype == "bool":
-        op = {"add": "or", "mul": "and"}.get(op, op)
-        if op == "and" and (true := const(True, "bool")) in args:
-            return args[args[0] is true]
-    return _fold_or_build(op, "bool" if op in COMPARISONS else args[0].dtype, args)
+def apply(op: str, *values: Scalar | ArrayLike) -> Scalar:
+    """Apply an `Opcode`, or the one of that name, to operands of one dtype."""
+    opcode = _OPCODES.get(op)
+    if opcode is None:
+        raise ValueError(f"cannot apply {str(op)!r}; choose from {', '.join(sorted(_OPCODES))}")
+    operands = _of_one_dtype(values)
+    dtype = operands[0].dtype
+    if dtype == "bool":
+        opcode = _ON_BOOLEANS.get(opcode, opcode)
+        true = const(True, "bool")
+        if opcode == "and" and true in operands:
+            left, right = operands
+            return right if left is true else left
+    return _evaluate_or_build(opcode, operands, "bool" if opcode in COMPARISONS else dtype)
 
 
-def select(condition: Scalar, yes: Any, no: Any) -> Scalar:
-    """`yes` or `no`, without a branch: both are computed."""
-    a, b = _typed((yes, no))
-    if condition.op == "const" and not condition.attr.ndim:
-        return a if condition.attr else b
-    return _fold_or_build("select", a.dtype, [condition, a, b])
+def select(condition: Scalar, yes: Scalar | ArrayLike, no: Scalar | ArrayLike) -> Scalar:
+    """Choose `yes` or `no`, without a branch: both are computed."""
+    if_true, if_false = _of_one_dtype((yes, no))
+    if isinstance(condition, Const) and not condition.value.ndim:
+        return if_true if condition.value else if_false
+    return _evaluate_or_build(Opcode.SELECT, (condition, if_true, if_false), if_true.dtype)
 
 
-def maximum(a: Scalar, b: Any) -> Scalar:
-    """The larger value; NaN if either is."""
-    return select((a > b) | a.ne(a) if a.is_float else a > b, a, b)
+def maximum(a: Scalar, b: Scalar | ArrayLike) -> Scalar:
+    """The larger of two values, or NaN if either is."""
+    takes_a = (a > b) | a.ne(a) if a.is_float else a > b
+    return select(takes_a, a, b)
 
 
-def minimum(a: Scalar, b: Any) -> Scalar:
-    return select((a < b) | a.ne(a) if a.is_float else a < b, a, b)
+def minimum(a: Scalar, b: Scalar | ArrayLike) -> Scalar:
+    """The smaller of two values, or NaN if either is."""
+    takes_a = (a < b) | a.ne(a) if a.is_float else a < b
+    return select(takes_a, a, b)
 
 
-def clamp(x: Scalar, low: Any, high: Any) -> Scalar:
-    """`x` within bounds that are not NaN. A NaN in `x` passes."""
+def clamp(x: Scalar, low: Scalar | ArrayLike, high: Scalar | ArrayLike) -> Scalar:
+    """Keep `x` within bounds that are not NaN. A NaN in `x` passes."""
     return select(x < low, low, select(x > high, high, x))
 
 
 def to_half(x: Scalar) -> Scalar:
-    """The bits of a float32 as a float16, in a uint16. Only the CUDA target prints it."""
-    if x.op == "const":
-        return const(x.attr.astype("float16").view("uint16"), "uint16")
-    return node("to_half", "uint16", x)
+    """Round a float32 to a float16, whose bits a uint16 holds. Only the CUDA target prints this."""
+    if isinstance(x, Const):
+        return const(x.value.astype("float16").view(HALF), HALF)
+    return interned(Operation, Opcode.TO_HALF, (x,), HALF)
 
 
 def from_half(bits: Scalar) -> Scalar:
-    if bits.op == "const":
-        return const(bits.attr.view("float16"), "float32")
-    return node("from_half", "float32", bits)
+    """Widen the float16 whose bits a uint16 holds to a float32. Only the CUDA target prints this."""
+    if isinstance(bits, Const):
+        return const(bits.value.view("float16"), "float32")
+    return interned(Operation, Opcode.FROM_HALF, (bits,), "float32")
 
 
-def evaluate(formula: Callable[..., Any], *arrays: Array) -> list[Array]:
-    """The results of a formula on arrays, which broadcast."""
+def evaluate(formula: Callable[..., Scalar | Iterable[Scalar]], *arrays: Array) -> list[Array]:
+    """Compute the results of a formula on arrays, which broadcast."""
     results = formula(*(const(array, array.dtype.name) for array in arrays))
+    if isinstance(results, Scalar):
+        results = [results]
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
-    results = [results] if isinstance(results, Scalar) else results
-    return [np.broadcast_to(result.attr, shape) for result in results]
+    return [np.broadcast_to(result.evaluated(), shape) for result in results]
 
 
 def evaluator(formula: Callable[..., Scalar]) -> Callable[..., Array]:
+    """Turn a formula with one result into a function of arrays."""
     return lambda *arrays: evaluate(formula, *arrays)[0]
 
 
 def walk(roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> Iterator[Scalar]:
-    """Every expression behind `roots`, once, but none that is only behind one of `skip`."""
-    stack, seen = list(roots), set(skip)
+    """Yield every expression behind `roots` once, but none that is only behind one of `skip`."""
+    stack = list(roots)
+    seen = set(skip)
     while stack:
-        if (value := stack.pop()) not in seen:
+        value = stack.pop()
+        if value not in seen:
             seen.add(value)
-            stack.extend(value.args)
+            stack.extend(value.operands)
             yield value
+
+
+Kind = TypeVar("Kind", bound=Scalar)
+
+
+def find(kind: type[Kind], roots: Iterable[Scalar], skip: Iterable[Scalar] = ()) -> list[Kind]:
+    """List the expressions of one kind that `walk` meets."""
+    return [value for value in walk(roots, skip) if isinstance(value, kind)]

@@ -58,7 +58,7 @@ def kernel_facts(function):
         )
         products = [
             {
-                "extents": [loop.attr[0] for loop in (*k.axes, *k.over)],
+                "extents": [loop.extent for loop in (*k.axes, *k.over)],
                 "blocks": r.units,
                 "source": "\n".join(r.body),
             }
