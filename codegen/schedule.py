@@ -10,6 +10,7 @@ import networkx as nx
 
 from symfx import ops
 from symfx.graph import Apply, TensorType, Variable, producer
+from symfx.util.settings import config
 
 from .fusion import Fusion, Group, new_buffer
 from .inlining import choose_stored, size
@@ -18,6 +19,7 @@ from .lowering import Effect, Storage, lower
 from .ordering import choose_orders
 from .statements import Effects, scatter_in_place
 from .static_graph import StaticGraph
+from .verify import verify_kernel
 
 
 @dataclass(eq=False)
@@ -66,6 +68,9 @@ class Schedule:
         self._bodies: dict[Group, tuple[Fusion, int]] = {}
         self.block = self._lower(self._fuse(None, graph.updates), 1, 1)
         self.kernels = self.block.kernels
+        if config.verify_kernels:
+            for kernel in self.kernels:
+                verify_kernel(kernel)
 
     def _fuse(self, step: Variable | None, state: Container[Variable]) -> Fusion:
         """The effects of a call, or of one step of a loop, whose state is its carries."""
