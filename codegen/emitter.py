@@ -55,7 +55,7 @@ class Parameter(NamedTuple):
     value: Variable | int
 
 
-class Routine(NamedTuple):
+class KernelSource(NamedTuple):
     """A kernel's code. It is to be run for each of `units` independent pieces of work."""
 
     parameters: list[Parameter]
@@ -88,17 +88,17 @@ class Routine(NamedTuple):
 
 
 @dataclass
-class Block:
+class Scope:
     lines: list[str] = field(default_factory=list)
     names: dict[Scalar, str] = field(default_factory=dict)
 
 
-class Writer:
+class Emitter:
     """`calls` lists the float operations that the target wants as calls, not as operators."""
 
     def __init__(self, kernel: Kernel, calls: Sequence[str] = ()) -> None:
         self.kernel, self.calls = kernel, calls
-        self.blocks = [Block()]
+        self.blocks = [Scope()]
         self.parameters: list[Parameter] = []
         self._known: dict[object, str] = {}
         self._counts: Counter[str] = Counter()
@@ -106,12 +106,14 @@ class Writer:
         if kernel.gate is not None:
             with self.block(f"if {self.buffer(kernel.gate)}[0]:"):
                 self.line("return")
-        self.totals = [self.fresh("count" if t.counts else "peak") for t in kernel.tallies]
+        self.totals = [self.fresh("count" if t.counts else "peak") for t in kernel.side_reductions]
         for total in self.totals:
             self.line(f"{total} = int32(0)")
 
-    def routine(self, units: int, scratch: int = 0) -> Routine:
-        return Routine(self.parameters, self.blocks[0].lines, units, scratch, self.kernel.label)
+    def routine(self, units: int, scratch: int = 0) -> KernelSource:
+        return KernelSource(
+            self.parameters, self.blocks[0].lines, units, scratch, self.kernel.label
+        )
 
     def fresh(self, prefix: str) -> str:
         self._counts[prefix] += 1
@@ -144,13 +146,13 @@ class Writer:
 
         Without a header, it is only a scope for them.
         """
-        self.blocks.append(Block(names=dict(names)))
+        self.blocks.append(Scope(names=dict(names)))
         yield
         lines = self.blocks.pop().lines
         self.line(*([header, *(f"    {line}" for line in lines)] if header else lines))
 
     def bind(self, value: Scalar, text: str, prefix: str = "i") -> str:
-        """Say what a loop or an anchor is, for the rest of the current block."""
+        """Say what a loop or an main_reduction is, for the rest of the current block."""
         name = self.blocks[-1].names[value] = text if text.isidentifier() else self.fresh(prefix)
         if name != text:
             self.line(f"{name} = {text}")
@@ -185,7 +187,7 @@ class Writer:
         self.blocks[-1].names[running] = total
         return self.value(COMBINE[kind](running, term))
 
-    def effects(self) -> None:
+    def emit_epilogue(self) -> None:
         """Compute, store and count one iteration. Every load comes before the first store."""
         for value in self.kernel.values:
             self.value(value)
@@ -196,12 +198,12 @@ class Writer:
             elif add:
                 text = f"{value.dtype}({target} + {text})"
             self.line(f"{target} = {text}")
-        self.tally()
+        self.emit_side_reductions()
 
-    def tally(self) -> None:
-        for total, tally in zip(self.totals, self.kernel.tallies, strict=True):
+    def emit_side_reductions(self) -> None:
+        for total, side_reduction in zip(self.totals, self.kernel.side_reductions, strict=True):
             self.line(
-                f"{total} = {'count' if tally.counts else 'larger'}({total}, {self.value(tally.value)})"
+                f"{total} = {'count' if side_reduction.counts else 'larger'}({total}, {self.value(side_reduction.value)})"
             )
 
     def value(self, root: Scalar) -> str:

@@ -19,7 +19,7 @@ Emit = Callable[..., Any]
 """Takes an IR builder and the arguments' values."""
 
 
-class Definer:
+class IntrinsicDefiner:
     """Defines intrinsics for one target, from its `intrinsic` decorator and module of types."""
 
     def __init__(self, intrinsic: Any, types: Any) -> None:

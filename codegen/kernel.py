@@ -32,7 +32,7 @@ class Store(NamedTuple):
         return same and not self.add
 
 
-class Tally(NamedTuple):
+class SideReduction(NamedTuple):
     """A boolean to count in an int64, or an int32 whose maximum goes to a 32-bit buffer."""
 
     buffer: Variable
@@ -43,7 +43,7 @@ class Tally(NamedTuple):
         return self.value.dtype == "bool"
 
 
-class Call(NamedTuple):
+class ExternalCall(NamedTuple):
     """Of a user's kernel."""
 
     op: ops.External
@@ -55,21 +55,21 @@ class Call(NamedTuple):
 class Kernel:
     """Iterations of `axes` are independent. Those of `serial` run in order.
 
-    The `anchor` is a long fold or a product, which the target's skeleton computes for each
+    The `main_reduction` is a long fold or a product, which the target's template computes for each
     iteration. The kernel does nothing while the buffer `gate` is not zero.
     """
 
     axes: list[Scalar]
     stores: list[Store]
-    tallies: list[Tally] = field(default_factory=list)
-    anchor: Fold | Matmul | None = None
+    side_reductions: list[SideReduction] = field(default_factory=list)
+    main_reduction: Fold | Matmul | None = None
     serial: list[Scalar] = field(default_factory=list)
     gate: Variable | None = None
     nodes: list[Apply] = field(default_factory=list)  # that it computes, without views
     ordered: bool = False  # whether a float sum must take its terms one by one
-    sealed: bool = False  # whether it was kept free of other effects
+    no_epilogue: bool = False  # whether it was kept free of other effects
     repeats: int = 1  # how often it runs in a call
-    call: Call | None = None  # in place of all of the above
+    call: ExternalCall | None = None  # in place of all of the above
 
     @property
     def label(self) -> str:
@@ -80,22 +80,24 @@ class Kernel:
         return math.prod(map(extent, self.axes))
 
     @property
-    def over(self) -> list[Scalar]:
+    def inner_loops(self) -> list[Scalar]:
         """The loops within an iteration."""
-        return self.serial if self.anchor is None else self.anchor.loops
+        return self.serial if self.main_reduction is None else self.main_reduction.loops
 
     @property
-    def is_product(self) -> bool:
-        return isinstance(self.anchor, Matmul)
+    def is_matmul(self) -> bool:
+        return isinstance(self.main_reduction, Matmul)
 
     @property
     def values(self) -> list[Scalar]:
         parts = [part for store in self.stores for part in (store.value, store.address)]
-        return parts + [tally.value for tally in self.tallies]
+        return parts + [side_reduction.value for side_reduction in self.side_reductions]
 
     @property
     def written(self) -> list[Variable]:
-        return [store.buffer for store in self.stores] + [tally.buffer for tally in self.tallies]
+        return [store.buffer for store in self.stores] + [
+            side_reduction.buffer for side_reduction in self.side_reductions
+        ]
 
     @property
     def buffers(self) -> list[Variable]:
@@ -106,7 +108,7 @@ class Kernel:
 def substitute(
     root: Scalar, old: Scalar, new: Scalar, memo: dict[Scalar, Scalar] | None = None
 ) -> Scalar:
-    """`root`, with one loop or anchor in place of another. Calls with one `memo` share their work."""
+    """`root`, with one loop or main_reduction in place of another. Calls with one `memo` share their work."""
     done = {} if memo is None else memo
     done[old] = new
 
@@ -138,7 +140,7 @@ def runs_of(loop: Scalar, values: Sequence[Scalar]) -> tuple[int, list[Quotient]
 def reads_across(kernel: Kernel) -> bool:
     """Whether adjacent terms in memory belong to adjacent results, as in a sum over rows; or
     results have to advance side by side, since each takes its terms in order."""
-    fold = kernel.anchor
+    fold = kernel.main_reduction
     assert isinstance(fold, Fold)
     return bool(kernel.axes) and (
         fold.kind == RECURRENCE

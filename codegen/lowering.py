@@ -26,38 +26,8 @@ from symfx.ir.index import (
 from symfx.ir.scalar import Scalar, const, find, interned, select
 
 from .inlining import footprint, primitive, size
-from .kernel import Call, Kernel, Store, Tally
-
-
-@dataclass(eq=False)
-class Effect:
-    """One thing for a kernel to do.
-
-    "compute" stores a variable that has memory of its own, and "copy" stores any variable in
-    another buffer. "tally" and "scatter" do the node that owns the variable. "guard" raises the
-    buffer to `code` where the variable is true. "row" is a copy to row `step` of the buffer.
-    "loop" stands for all the kernels of the loop that owns the variable, and "call" for a user's.
-    """
-
-    kind: str
-    variable: Variable
-    buffer: Variable
-    code: int = 0
-    step: Variable | None = None
-
-    @property
-    def node(self) -> Apply:
-        assert self.variable.owner is not None
-        return self.variable.owner
-
-    @property
-    def domain(self) -> Variable:
-        """The tensor whose elements are visited."""
-        return self.node.inputs[0] if self.kind == "tally" else self.variable
-
-    @property
-    def written(self) -> list[Variable]:
-        return self.node.outputs if self.kind == "tally" else [self.buffer]
+from .kernel import ExternalCall, Kernel, SideReduction, Store
+from .statements import Statement, StatementKind
 
 
 @dataclass
@@ -81,14 +51,14 @@ class Storage:
 
 
 class Lowering:
-    """Builds one kernel over `shape`. Its effects all visit the same number of elements."""
+    """Builds one kernel over `shape`. Its statements all visit the same number of elements."""
 
     def __init__(self, storage: Storage, shape: Sequence[int]) -> None:
         self.storage = storage
         axes, position = loops(shape)
         self.flat = ravel(position, shape)
         self.kernel = Kernel(axes, [])
-        self.computed: dict[Variable, Scalar] = {}  # by earlier effects, at this iteration
+        self.computed: dict[Variable, Scalar] = {}  # by earlier statements, at this iteration
         self.nodes: dict[Apply, None] = {}
         self._memo: dict[object, Any] = {}
 
@@ -118,37 +88,40 @@ class Lowering:
         result = self._memo[key]
         return result if isinstance(result, Scalar) else result[x.index]
 
-    def add(self, effect: Effect) -> None:
-        kernel, x = self.kernel, effect.variable
+    def add(self, statement: Statement) -> None:
+        kernel, x = self.kernel, statement.variable
         at = self.storage.position(
-            effect.buffer if effect.kind == "copy" else effect.domain, self.flat
+            statement.buffer if statement.kind is StatementKind.COPY else statement.domain,
+            self.flat,
         )
-        if effect.step is not None:
-            row = Index.of(self.read(effect.step, ()), effect.buffer.static_shape[0])
+        if statement.step is not None:
+            row = Index.of(self.read(statement.step, ()), statement.buffer.static_shape[0])
             value = self.read(x, unravel(self.flat, x.static_shape))
-            kernel.stores.append(Store(effect.buffer, (row * size(x) + self.flat).scalar(), value))
-        elif effect.kind == "scatter":
-            apply = effect.node
+            kernel.stores.append(
+                Store(statement.buffer, (row * size(x) + self.flat).scalar(), value)
+            )
+        elif statement.kind is StatementKind.SCATTER:
+            apply = statement.node
             readers: list[Reader] = [partial(self.read, x), *self.readers(apply)]
             scatter: ops.Scatter = primitive(apply).scatter(apply, *readers)
             kernel.axes, kernel.serial = scatter.parallel, scatter.serial
             address = ravel(scatter.target, x.static_shape).scalar()
-            kernel.stores.append(Store(effect.buffer, address, scatter.value, scatter.add))
-        elif effect.kind == "tally":
-            terms = primitive(effect.node).side_reduction(
-                effect.node, at, *self.readers(effect.node)
+            kernel.stores.append(Store(statement.buffer, address, scatter.value, scatter.add))
+        elif statement.kind is StatementKind.SIDE_REDUCTION:
+            terms = primitive(statement.node).side_reduction(
+                statement.node, at, *self.readers(statement.node)
             )
-            kernel.tallies += map(Tally, effect.written, terms)
-        elif effect.kind == "guard":
-            code = select(self.read(x, at), const(effect.code, "int32"), 0)
-            kernel.tallies.append(Tally(effect.buffer, code))
-        elif effect.kind == "copy":
-            kernel.stores.append(Store(effect.buffer, self.flat.scalar(), self.read(x, at)))
+            kernel.side_reductions += map(SideReduction, statement.written, terms)
+        elif statement.kind is StatementKind.GUARD:
+            code = select(self.read(x, at), const(statement.code, "int32"), 0)
+            kernel.side_reductions.append(SideReduction(statement.buffer, code))
+        elif statement.kind is StatementKind.COPY:
+            kernel.stores.append(Store(statement.buffer, self.flat.scalar(), self.read(x, at)))
         else:
             value = self.computed[x] = self.element(x, at)
             kernel.stores.append(Store(x, self._own_address(x).scalar(), value))
-            kernel.anchor = next(
-                (v for v in value.free if isinstance(v, (Fold, Matmul))), kernel.anchor
+            kernel.main_reduction = next(
+                (v for v in value.free if isinstance(v, (Fold, Matmul))), kernel.main_reduction
             )
 
     def _own_address(self, x: Variable) -> Index:
@@ -165,35 +138,42 @@ class Lowering:
             aligned = size(load.buffer) == kernel.size and Index.of(load.address).same(
                 self._own_address(load.buffer)
             )
-            simple = kernel.anchor is None and not kernel.serial
+            simple = kernel.main_reduction is None and not kernel.serial
             found[load.buffer] = found.get(load.buffer, True) and aligned and simple
         return found
 
 
-def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variable]) -> Kernel:
-    """The kernel for fused effects. Of the values that it computes, it stores those `needed`.
+def lower(statements: Sequence[Statement], storage: Storage, needed: Container[Variable]) -> Kernel:
+    """The kernel for fused statements. Of the values that it computes, it stores those `needed`.
 
     It starts as one flat loop, and an axis is split wherever that saves a division.
     """
-    if not effects:
+    if not statements:
         return Kernel([], [])
-    first = effects[0]
-    if isinstance(op := producer(first.variable), ops.External) and first.kind == "call":
+    first = statements[0]
+    if (
+        isinstance(op := producer(first.variable), ops.External)
+        and first.kind is StatementKind.CALL
+    ):
         tensors = [*first.node.inputs[: op.arity], *first.node.outputs]
-        call = Call(op, tensors, [storage.homes.get(x, x) for x in tensors])
+        call = ExternalCall(op, tensors, [storage.homes.get(x, x) for x in tensors])
         return Kernel([], [], nodes=[first.node], call=call)
-    is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
-    shape = list(first.domain.static_shape) if is_product else [size(first.domain)]
+    is_matmul = first.kind is StatementKind.COMPUTE and isinstance(
+        producer(first.variable), ops.Contraction
+    )
+    shape = list(first.domain.static_shape) if is_matmul else [size(first.domain)]
     while True:
         lowering = Lowering(storage, shape)
-        for effect in effects:
-            lowering.add(effect)
+        for statement in statements:
+            lowering.add(statement)
         kernel = lowering.kernel
-        finer = None if is_product or first.kind == "scatter" else _split(kernel)
+        finer = None if is_matmul or first.kind is StatementKind.SCATTER else _split(kernel)
         if finer is None:
             break
         shape = finer
-    unused = {e.buffer for e in effects if e.kind == "compute" and e.buffer not in needed}
+    unused = {
+        e.buffer for e in statements if e.kind is StatementKind.COMPUTE and e.buffer not in needed
+    }
     stores = [
         s._replace(buffer=storage.homes.get(s.buffer, s.buffer))
         for s in kernel.stores

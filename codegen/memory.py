@@ -25,7 +25,7 @@ def padded(count: int, multiple: int = ALIGNMENT) -> int:
     return count + -count % multiple
 
 
-class Layout:
+class MemoryLayout:
     """Offsets in an allocation of `size` bytes."""
 
     def __init__(self) -> None:

@@ -15,21 +15,23 @@ from symfx.ir.scalar import find
 
 from .inlining import primitive, size
 from .kernel import stride
-from .lowering import Effect, Lowering, Storage
+from .lowering import Lowering, Storage
+from .statements import Statement, StatementKind
 
 
-def choose_orders(effects: Iterable[Effect], storage: Storage) -> None:
+def choose_orders(statements: Iterable[Statement], storage: Storage) -> None:
     """Matrices stay as they are, since products read either order."""
-    for effect in effects:
-        x = effect.domain
+    for statement in statements:
+        x = statement.domain
         if (
-            effect.kind in ("copy", "row", "loop", "call")
+            statement.kind
+            in (StatementKind.COPY, StatementKind.ROW, StatementKind.LOOP, StatementKind.CALL)
             or x.ndim < 3
             or not size(x)
             or x in storage.orders
         ):
             continue
-        if x.owner is None or (effect.kind != "compute" and x in storage.stored):
+        if x.owner is None or (statement.kind is not StatementKind.COMPUTE and x in storage.stored):
             continue
         if isinstance(x.owner.op, (ops.Contraction, ops.Contiguous)):
             continue

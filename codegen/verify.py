@@ -21,7 +21,7 @@ from symfx.ir.verify import (
 )
 
 from .inlining import footprint
-from .kernel import Kernel, Tally
+from .kernel import Kernel, SideReduction
 
 
 def verify_kernel(kernel: Kernel) -> None:
@@ -35,7 +35,7 @@ def verify_kernel(kernel: Kernel) -> None:
 def _verify(kernel: Kernel) -> None:
     loops = [*kernel.axes, *kernel.serial]
     verify_loops(loops)
-    main = [] if kernel.anchor is None else [kernel.anchor]
+    main = [] if kernel.main_reduction is None else [kernel.main_reduction]
     roots = [*kernel.values, *main]
     values = list(walk(roots))
     _verify_main_reduction(kernel, values)
@@ -48,12 +48,12 @@ def _verify(kernel: Kernel) -> None:
     for load in values:
         if isinstance(load, Load):
             _verify_bounds(load.buffer, load.address, "load")
-    for side_reduction in kernel.tallies:
+    for side_reduction in kernel.side_reductions:
         _verify_side_reduction(side_reduction)
 
 
 def _verify_main_reduction(kernel: Kernel, values: list[Scalar]) -> None:
-    main = kernel.anchor
+    main = kernel.main_reduction
     found = [value for value in values if isinstance(value, (Fold, Matmul)) and value in value.free]
     if len(found) > 1:
         raise VerificationError(f"it has {len(found)} main reductions, and may have one at most")
@@ -72,7 +72,7 @@ def _verify_main_reduction(kernel: Kernel, values: list[Scalar]) -> None:
             raise VerificationError("the right operand of its matmul depends on the row")
 
 
-def _verify_side_reduction(side_reduction: Tally) -> None:
+def _verify_side_reduction(side_reduction: SideReduction) -> None:
     dtype = side_reduction.value.dtype
     buffer_dtype = side_reduction.buffer.dtype
     is_count = dtype == "bool" and buffer_dtype == "int64"

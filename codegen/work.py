@@ -39,16 +39,16 @@ def _touched(accesses: Sequence[tuple[Variable, Scalar]]) -> int:
 def work_of(kernel: Kernel) -> Work:
     loads = [(load.buffer, load.address) for load in find(Load, kernel.values)]
     moved = _touched(loads) + _touched([store[:2] for store in kernel.stores])
-    terms, kind = math.prod(map(extent, kernel.over)), None
-    if isinstance(kernel.anchor, Matmul):
-        dtype = kernel.anchor.lhs.dtype
+    terms, kind = math.prod(map(extent, kernel.inner_loops)), None
+    if isinstance(kernel.main_reduction, Matmul):
+        dtype = kernel.main_reduction.lhs.dtype
         operations, kind = 1, dtype if dtype in FLOATS else "codes"
     else:
-        inner = {*kernel.over} or {*kernel.axes[-1:]}
+        inner = {*kernel.inner_loops} or {*kernel.axes[-1:]}
         operations = sum(
             not isinstance(v, FREE) and bool(v.free & inner) for v in walk(kernel.values)
         )
-        operations += len(kernel.tallies) if kernel.anchor is None else 1
+        operations += len(kernel.side_reductions) if kernel.main_reduction is None else 1
     shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
     shape += f" of {int(terms)}" * (terms > 1)
     shape += f", {kernel.repeats} times" * (kernel.repeats > 1)

@@ -25,11 +25,11 @@ from .threads import thread_count
 MOST = 8  # each holds a compiler of a few hundred megabytes
 WORTH = 400  # lines of source that repay a worker's start
 
-Job = Sequence[Any]
+CompileJob = Sequence[Any]
 """The arguments of a compiler, as JSON can hold them: the cache's key, the source, and any more."""
 
 
-def compile_all(compiler: str, jobs: Sequence[Job]) -> dict[str, bytes]:
+def compile_all(compiler: str, jobs: Sequence[CompileJob]) -> dict[str, bytes]:
     """Machine code by key. `compiler` names a module with `compile_kernel(*job)`."""
     found = {key: code for key, *_ in jobs if (code := cache.load(key)) is not None}
     missing = list({job[0]: job for job in jobs if job[0] not in found}.values())
@@ -46,7 +46,7 @@ def compile_all(compiler: str, jobs: Sequence[Job]) -> dict[str, bytes]:
     return found | {job[0]: _compile(compiler, job) for job in missing if job[0] not in found}
 
 
-def _compile(compiler: str, job: Job) -> bytes:
+def _compile(compiler: str, job: CompileJob) -> bytes:
     code = cache.load(job[0])
     if code is None:
         collecting = gc.isenabled()
@@ -59,7 +59,7 @@ def _compile(compiler: str, job: Job) -> bytes:
     return code
 
 
-def _start(compiler: str, jobs: Sequence[Job], stack: ExitStack) -> Callable[[], object]:
+def _start(compiler: str, jobs: Sequence[CompileJob], stack: ExitStack) -> Callable[[], object]:
     """Returns a function that waits. The worker is killed if `stack` unwinds first."""
     path = [str(Path(symfx.__file__).parent.parent), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]

@@ -1,4 +1,4 @@
-"""What the CPU's skeletons share. A routine does the units in `range(start, stop)`.
+"""What the CPU's templates share. A routine does the units in `range(start, stop)`.
 
 Threads share out results, never the terms of one, so no result depends on their number.
 """
@@ -15,12 +15,12 @@ from symfx.ir.extent import ceil_div, which_dynamic
 from symfx.ir.index import extent
 from symfx.ir.scalar import Scalar
 
-from ..emitter import Routine, Writer
+from ..emitter import Emitter, KernelSource
 from ..kernel import Kernel, runs_of
 from ..memory import padded
 
 
-class CpuWriter(Writer):
+class CpuEmitter(Emitter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.scratch = 0
@@ -59,10 +59,12 @@ class CpuWriter(Writer):
                 self.bind(axis, f"{first} + {name}")
                 yield
 
-    def finish(self, units: int) -> Routine:
-        for total, tally in zip(self.totals, self.kernel.tallies, strict=True):
-            target = self.buffer(tally.buffer, "int64" if tally.counts else "int32")
-            self.line(f"atomic_{'add' if tally.counts else 'max'}({target}, {total})")
+    def finish(self, units: int) -> KernelSource:
+        for total, side_reduction in zip(self.totals, self.kernel.side_reductions, strict=True):
+            target = self.buffer(
+                side_reduction.buffer, "int64" if side_reduction.counts else "int32"
+            )
+            self.line(f"atomic_{'add' if side_reduction.counts else 'max'}({target}, {total})")
         self.blocks[0].lines.insert(0, "begin()")
         return self.routine(units, self.scratch)
 

@@ -32,11 +32,11 @@ from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar
 from symfx.util.dtypes import Array
 from symfx.util.memory import address_of
 
-from ..emitter import Parameter, Routine
+from ..emitter import KernelSource, Parameter
 from ..kernel import Kernel
-from .emitter import CpuWriter
+from .emitter import CpuEmitter
 from .loader import load_kernels
-from .matmul import Product
+from .matmul import CpuMatmul
 from .pool import ENTRY
 
 PRODUCT = """\
@@ -50,7 +50,9 @@ for i in range(start, stop):
 def _compiled(body: str, dtype: str, arrays: tuple[str, ...], numbers: tuple[str, ...]) -> Any:
     parameters = [Parameter(name, dtype, None) for name in arrays]  # type: ignore[arg-type]
     parameters += [Parameter(name, None, 0) for name in numbers]
-    return ENTRY(*load_kernels([Routine(parameters, ["begin()", *body.splitlines()], 1, 0, "")]))
+    return ENTRY(
+        *load_kernels([KernelSource(parameters, ["begin()", *body.splitlines()], 1, 0, "")])
+    )
 
 
 def _call(body: str, count: int, arrays: Mapping[str, Array], **numbers: int) -> None:
@@ -99,21 +101,21 @@ def _operate(operation: Operation, operands: list[Array]) -> Any:
     return scalar.NUMPY[operation.opcode](*operands)
 
 
-class Grid:
+class Iterations:
     """The values of expressions for all iterations of some loops. Inner loops add axes in front."""
 
     def __init__(self, emulator: Emulator, known: dict[Scalar, Any], shape: Sequence[int]) -> None:
         self.emulator, self.known, self.shape = emulator, known, tuple(shape)
 
-    def within(self, loops: Sequence[Scalar]) -> Grid:
+    def within(self, loops: Sequence[Scalar]) -> Iterations:
         known, shape = dict(self.known), self.shape
         for loop in reversed(loops):
             known[loop] = np.arange(extent(loop)).reshape(-1, *[1] * len(shape))
             shape = (extent(loop), *shape)
-        return Grid(self.emulator, known, shape)
+        return Iterations(self.emulator, known, shape)
 
-    def at(self, values: Mapping[Scalar, Any]) -> Grid:
-        return Grid(self.emulator, self.known | dict(values), self.shape)
+    def at(self, values: Mapping[Scalar, Any]) -> Iterations:
+        return Iterations(self.emulator, self.known | dict(values), self.shape)
 
     def full(self, value: Scalar) -> Array:
         return np.broadcast_to(self[value], self.shape)
@@ -186,27 +188,38 @@ class Emulator:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.memory = kernel, dict[Variable, Array]()
-        self.depth = Product(CpuWriter(kernel), 1).depth if kernel.is_product else 0
+        self.depth = CpuMatmul(CpuEmitter(kernel), 1).depth if kernel.is_matmul else 0
 
     @property
     def passes(self) -> int:
         """How often NumPy goes through the kernel's expressions."""
-        in_order = isinstance(self.kernel.anchor, Fold) and self.kernel.anchor.kind == RECURRENCE
-        return math.prod(map(extent, self.kernel.over if in_order else self.kernel.serial))
+        in_order = (
+            isinstance(self.kernel.main_reduction, Fold)
+            and self.kernel.main_reduction.kind == RECURRENCE
+        )
+        return math.prod(map(extent, self.kernel.inner_loops if in_order else self.kernel.serial))
 
     def run(self, memory: dict[Variable, Array]) -> None:
         kernel, self.memory = self.kernel, memory
         if kernel.gate is not None and memory[kernel.gate][0]:
             return
-        outer = Grid(self, {}, ()).within(kernel.axes)
+        outer = Iterations(self, {}, ()).within(kernel.axes)
         for position in np.ndindex(*map(extent, kernel.serial)):
-            grid = outer.at(dict(zip(kernel.serial, map(np.asarray, position), strict=True)))
-            stores = [(s, grid.full(s.address), grid.full(s.value)) for s in kernel.stores]
-            terms = [grid.full(tally.value) for tally in kernel.tallies]
+            iterations = outer.at(dict(zip(kernel.serial, map(np.asarray, position), strict=True)))
+            stores = [
+                (s, iterations.full(s.address), iterations.full(s.value)) for s in kernel.stores
+            ]
+            terms = [
+                iterations.full(side_reduction.value) for side_reduction in kernel.side_reductions
+            ]
             for store, address, value in stores:
                 target = memory[store.buffer]
                 target[address] = target[address] + value if store.add else value
-            for tally, term in zip(kernel.tallies, terms, strict=True):
-                total = memory[tally.buffer].view("int64" if tally.counts else "int32")
-                total[0] = total[0] + term.sum() if tally.counts else max(total[0], term.max())
+            for side_reduction, term in zip(kernel.side_reductions, terms, strict=True):
+                total = memory[side_reduction.buffer].view(
+                    "int64" if side_reduction.counts else "int32"
+                )
+                total[0] = (
+                    total[0] + term.sum() if side_reduction.counts else max(total[0], term.max())
+                )
         self.memory = {}

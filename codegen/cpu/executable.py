@@ -19,15 +19,15 @@ from symfx.util.dtypes import Array
 from symfx.util.memory import address_of, aligned_copy, aligned_empty
 
 from ..errors import GuardFailed
-from ..kernel import Call, Kernel
-from ..memory import Layout, constants_of, nbytes
-from ..schedule import Block, Schedule, kernels_of
+from ..kernel import ExternalCall, Kernel
+from ..memory import MemoryLayout, constants_of, nbytes
+from ..schedule import Region, Schedule, kernels_of
 from ..static_graph import StaticGraph
 from ..threads import thread_count
 from ..work import work_of
 from .loader import HEADER, load_kernels
-from .pool import ENTRY, Job, LongJob, Repeat, Stage, Task, entry_address
-from .templates import routine_for
+from .pool import ENTRY, Job, LongJob, Phase, PoolTask, TaskLoop, entry_address
+from .templates import emit_kernel
 
 OPERAND_COST = 24  # a product loads each operand about once, so it may as well round it then
 TASK_WORK = 100_000  # scalar operations that make it worth using another core
@@ -66,12 +66,12 @@ class CpuExecutable:
         works = {kernel: work_of(kernel).operations for kernel in plan.kernels}
         threads = thread_count() if sum(works.values()) > CALL_WORK else 1
         shares = [max(1, min(threads, n // k.repeats // TASK_WORK)) for k, n in works.items()]
-        self.routines = list(map(routine_for, plan.kernels, shares))
+        self.routines = list(map(emit_kernel, plan.kernels, shares))
 
         outside = [*graph.arguments, *plan.outputs, *graph.state]
         self.constants = constants_of(plan.kernels)
-        layout, own = Layout(), [plan.flag, *plan.totals]
-        layout.share(list(map(kernels_of, plan.block.items)), {*outside, *own, *self.constants})
+        layout, own = MemoryLayout(), [plan.flag, *plan.totals]
+        layout.share(list(map(kernels_of, plan.region.items)), {*outside, *own, *self.constants})
         self.arena, self.offsets = Arena.of(layout.size), list(layout.offsets.values())
         self.totals = np.zeros(len(own), "int64")
         self.zeroed, self.zeros = self.totals.data.cast("B"), bytes(8 * len(own))
@@ -91,7 +91,7 @@ class CpuExecutable:
         self.callbacks: list[object] = []
         self.errors: list[BaseException] = []  # that those raised
 
-        self.tasks: dict[Kernel, list[Task]] = {}
+        self.tasks: dict[Kernel, list[PoolTask]] = {}
         indices = self.indices.ctypes.data
         own_code = (r for k, r in zip(plan.kernels, self.routines, strict=True) if not k.call)
         entries = iter(load_kernels(list(own_code)))
@@ -100,14 +100,16 @@ class CpuExecutable:
             entry = self._callback(call, [slot[x] for x in call.buffers]) if call else next(entries)
             parts = min(routine.units, max(share, ceil_div(kernel.size, 2**30)))  # counts are int32
             cuts = [routine.units * part // parts for part in range(parts + 1)]
-            self.tasks[kernel] = [Task(entry, *span, indices) for span in itertools.pairwise(cuts)]
+            self.tasks[kernel] = [
+                PoolTask(entry, *span, indices) for span in itertools.pairwise(cuts)
+            ]
             indices += 8 * len(routine.parameters)
         self.workspace = max((routine.scratch for routine in self.routines), default=0)
         total = sum(work + STEP_WORK * kernel.repeats for kernel, work in works.items())
         self.job = self._job(total > LONG_WORK, max(shares, default=1))
 
     def _job(self, is_long: bool, threads: int) -> Job:
-        items, settings = self.schedule.block.items, (self.slots, self.workspace, threads)
+        items, settings = self.schedule.region.items, (self.slots, self.workspace, threads)
         if not is_long:
             return Job(self._stages(items), *settings)
         writes = [
@@ -116,7 +118,7 @@ class CpuExecutable:
         count = [*writes, True].index(True)
         return LongJob(self._stages(items[:count]), self._stages(items[count:]), *settings)
 
-    def _callback(self, call: Call, places: list[int]) -> int:
+    def _callback(self, call: ExternalCall, places: list[int]) -> int:
         """The address of a task that runs a user's kernel. If that raises, nothing is updated."""
         kernel, slots, flag, errors = call.op.kernel("cpu"), self.slots, self.flag, self.errors
 
@@ -132,12 +134,12 @@ class CpuExecutable:
         return entry_address(entry)
 
     def _stages(
-        self, items: list[Kernel | Block], after: Mapping[Kernel, Stage] = {}
-    ) -> list[Stage]:
-        stages: list[Stage] = []
+        self, items: list[Kernel | Region], after: Mapping[Kernel, Phase] = {}
+    ) -> list[Phase]:
+        stages: list[Phase] = []
         for item in items:
-            if isinstance(item, Block):
-                stages.append(Repeat(item.count, self._stages(item.items, after)))
+            if isinstance(item, Region):
+                stages.append(TaskLoop(item.count, self._stages(item.items, after)))
             else:
                 stages += [self.tasks[item], after.get(item, [])]
         return stages
@@ -184,9 +186,9 @@ class CpuExecutable:
 
         clock = ENTRY(stamp)
         address = entry_address(clock)
-        stamps = {kernel: [Task(address, n, 0, 0)] for n, kernel in enumerate(self.tasks)}
-        first: list[Stage] = [[Task(address, 0, 0, 0)]] * 2
-        stages = first + self._stages(self.schedule.block.items, stamps)
+        stamps = {kernel: [PoolTask(address, n, 0, 0)] for n, kernel in enumerate(self.tasks)}
+        first: list[Phase] = [[PoolTask(address, 0, 0, 0)]] * 2
+        stages = first + self._stages(self.schedule.region.items, stamps)
         self.job = Job(stages, self.slots, self.workspace, ordinary.threads)
         try:
             with contextlib.suppress(GuardFailed):

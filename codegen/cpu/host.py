@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """The sums that a product keeps in registers: `rows` by `vectors`, each of `lanes`.
 
     One instruction adds `group` terms to each.
@@ -42,7 +42,7 @@ def target_machine() -> Any:
     return target.create_target_machine(name, features, 3, reloc, "jitdefault", jit=True)
 
 
-def tile_for(dtype: str, columns: int | None) -> Tile:
+def tile_for(dtype: str, columns: int | None) -> RegisterTile:
     """Fill the registers, less one row of the right operand and a broadcast of the left.
 
     Of the tiles that do, it takes the one that wastes least on a result of so many columns.
@@ -58,11 +58,11 @@ def tile_for(dtype: str, columns: int | None) -> Tile:
     lanes = size // (8 if dtype == "float64" else 4)
     group = 2 if dtype == "int16" and "+neon" not in features else 1  # NEON adds no pairs
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: RegisterTile) -> float:
         loads = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
         return (columns + -columns % tile.columns) * (1 + loads / 2) if columns else 0
 
-    return min((Tile(*shape, lanes, group) for shape in shapes), key=cost)
+    return min((RegisterTile(*shape, lanes, group) for shape in shapes), key=cost)
 
 
 def block_words() -> int:

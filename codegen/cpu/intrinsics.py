@@ -11,11 +11,11 @@ from numba.extending import intrinsic
 
 from symfx.ir.scalar import LIBM
 
-from ..intrinsics import Definer, call, is_single
+from ..intrinsics import IntrinsicDefiner, call, is_single
 from . import microkernel
-from .host import Tile
+from .host import RegisterTile
 
-define = Definer(intrinsic, types)
+define = IntrinsicDefiner(intrinsic, types)
 
 
 def _llvm(name: str, builder: Any, *args: Any) -> Any:
@@ -43,7 +43,7 @@ def _atomic(operation: str, builder: Any, pointer: Any, value: Any) -> None:
 
 
 def _inner_loops(by_rows: bool, *shape: int) -> list[Any]:
-    tile = Tile(*shape)
+    tile = RegisterTile(*shape)
     return [
         define(partial(microkernel.multiply, tile)),
         define(partial(microkernel.transpose, tile)),

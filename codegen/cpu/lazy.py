@@ -16,7 +16,7 @@ from ..errors import GuardFailed
 from ..inlining import size
 from ..kernel import Kernel
 from ..memory import constants_of
-from ..schedule import Block, Schedule
+from ..schedule import Region, Schedule
 from ..static_graph import StaticGraph
 from ..work import Stopwatch, work_of
 from .emulator import Emulator
@@ -38,7 +38,7 @@ class LazyExecutable:
         self.emulators = {kernel: Emulator(kernel) for kernel in self.schedule.kernels}
         self.patience = PATIENCE * len(self.emulators)
         cost = sum(
-            work_of(k).operations / (MULTIPLY_ADDS if k.is_product else 1)
+            work_of(k).operations / (MULTIPLY_ADDS if k.is_matmul else 1)
             + PASS * e.passes * k.repeats
             for k, e in self.emulators.items()
         )
@@ -60,9 +60,9 @@ class LazyExecutable:
         arrays |= {x: x.data for x in constants_of(plan.kernels)}
         for x, source in graph.state.items():  # so that an interrupted call changes nothing
             arrays[x] = source.on_host().copy() if x in graph.updates else source.on_host()
-        memory = Memory({x: _flat(array) for x, array in arrays.items()})
+        memory = EmulatedMemory({x: _flat(array) for x, array in arrays.items()})
         with np.errstate(all="ignore"):
-            self._emulate(plan.block, memory)
+            self._emulate(plan.region, memory)
         if code := memory[plan.flag][0]:
             raise GuardFailed(graph.guards[code - 1])
         with uninterrupted():
@@ -71,10 +71,10 @@ class LazyExecutable:
         self.spent.seconds += time.perf_counter() - start
         return outputs
 
-    def _emulate(self, block: Block, memory: Memory) -> None:
+    def _emulate(self, block: Region, memory: EmulatedMemory) -> None:
         for _ in range(block.count):
             for item in block.items:
-                if isinstance(item, Block):
+                if isinstance(item, Region):
                     self._emulate(item, memory)
                 else:
                     self.emulators[item].run(memory)
@@ -89,7 +89,7 @@ class LazyExecutable:
         return self.compiled.source()
 
 
-class Memory(dict[Variable, Array]):
+class EmulatedMemory(dict[Variable, Array]):
     def __missing__(self, x: Variable) -> Array:
         return self.setdefault(x, _flat(np.zeros(size(x), x.dtype)))
 

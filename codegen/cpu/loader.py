@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from .. import cache
-from ..emitter import Routine
+from ..emitter import KernelSource
 from ..workers import compile_all
 from .host import processor, target_machine
 
@@ -47,7 +47,7 @@ def load(key: str, code: bytes) -> int:
     return _addresses[key]
 
 
-def load_kernels(routines: Sequence[Routine]) -> list[int]:
+def load_kernels(routines: Sequence[KernelSource]) -> list[int]:
     """The address of each routine's code."""
     jobs = []
     for routine in routines:

@@ -13,10 +13,10 @@ from symfx.ir.extent import DynamicDim, ceil_div
 from symfx.ir.index import LoopIndex, Matmul, extent
 from symfx.ir.scalar import Scalar
 
-from ..emitter import Routine
+from ..emitter import KernelSource
 from ..kernel import runs_of, substitute, unit_strides
 from ..memory import padded
-from .emitter import CpuWriter, pieces
+from .emitter import CpuEmitter, pieces
 from .host import block_words, tile_for
 
 STEPS = 128  # words of each operand in one pass, so that a tile's columns stay in the first cache
@@ -26,7 +26,7 @@ LINE = STEPS + 16  # the pitch of an operand that is packed along its terms
 ROOM = STEPS // 8 + 4  # for a list of `microkernel.find_runs`
 
 
-class Part(NamedTuple):
+class OperandSlice(NamedTuple):
     """`length` rows of the left operand or columns of the right, from `first`, a multiple of `block`."""
 
     value: Scalar
@@ -36,13 +36,13 @@ class Part(NamedTuple):
     block: int
 
 
-class Product:
-    def __init__(self, w: CpuWriter, threads: int) -> None:
-        self.w, anchor = w, w.kernel.anchor
-        assert isinstance(anchor, Matmul)
-        self.anchor, (*self.stack, self.row, self.column) = anchor, w.kernel.axes
-        self.a, self.b = anchor.lhs, anchor.rhs
-        self.how, self.term = anchor.summing, anchor.reduction_loop
+class CpuMatmul:
+    def __init__(self, w: CpuEmitter, threads: int) -> None:
+        self.w, main_reduction = w, w.kernel.main_reduction
+        assert isinstance(main_reduction, Matmul)
+        self.main_reduction, (*self.stack, self.row, self.column) = main_reduction, w.kernel.axes
+        self.a, self.b = main_reduction.lhs, main_reduction.rhs
+        self.how, self.term = main_reduction.summing, main_reduction.reduction_loop
         m, n, k = extent(self.row), extent(self.column), extent(self.term)
         self.tile = tile = tile_for(self.a.dtype, None if isinstance(n, DynamicDim) else n)
         self.word = "int32" if tile.group == 2 else self.a.dtype
@@ -79,7 +79,9 @@ class Product:
         pitch = padded(self.width, 16) | 16  # an odd number of cache lines, so a column spreads out
         w.workspace("left", self.word, ROWS * LINE)
         w.workspace("right", self.word, padded(self.steps, 16) * pitch)
-        w.workspace("sums", self.anchor.dtype, (self.height if self.passes > 1 else ROWS) * pitch)
+        w.workspace(
+            "sums", self.main_reduction.dtype, (self.height if self.passes > 1 else ROWS) * pitch
+        )
         if self.how.sparse:
             w.workspace("runs", "int64", ROWS * ROOM)
         sizes = dict(down=self.down, across=self.across, passes=self.passes, pitch=pitch)
@@ -87,7 +89,7 @@ class Product:
         for name, value in sizes.items():
             w.argument(name, value)
 
-    def routine(self) -> Routine:
+    def routine(self) -> KernelSource:
         w, group = self.w, self.tile.group
         self._declare()
         m, n, k = (w.number(extent(axis)) for axis in (self.row, self.column, self.term))
@@ -112,19 +114,23 @@ class Product:
         w, lanes = self.w, self.tile.lanes
         if not self._along_terms(self.b, self.column):
             self._pack_across(
-                Part(self.b, self.column, "first", "width", self.width), "right", "pitch"
+                OperandSlice(self.b, self.column, "first", "width", self.width), "right", "pitch"
             )
             return
         with w.block(f"for part in range(quotient(width + {lanes - 1}, {lanes})):"):
             w.line(f"columns = smaller({lanes}, width - part * {lanes})")
-            self._pack_along(Part(self.b, self.column, f"first + part * {lanes}", "columns", lanes))
+            self._pack_along(
+                OperandSlice(self.b, self.column, f"first + part * {lanes}", "columns", lanes)
+            )
             w.line(f"transpose(left, {LINE}, right, part * {lanes}, pitch, steps)")
 
     def _strip(self) -> None:
         w = self.w
         w.line(f"rows = smaller({ROWS}, height - strip * {ROWS})")
         w.line(f"kept = select(passes > 1, strip * {ROWS}, 0)")
-        part = Part(self.a, self.row, f"top + strip * {ROWS}", "rows", math.gcd(self.height, ROWS))
+        part = OperandSlice(
+            self.a, self.row, f"top + strip * {ROWS}", "rows", math.gcd(self.height, ROWS)
+        )
         self._pack_along(part) if self.by_rows else self._pack_across(part, "left", str(ROWS))
         strides, skip = (f"{LINE}, 1" if self.by_rows else f"1, {ROWS}"), ""
         if self.how.sparse:
@@ -136,10 +142,10 @@ class Product:
         with w.block("for i in range(select(done == passes - 1, rows, 0)):"):
             w.bind(self.row, f"{part.first} + i")
             with w.span("j", "width", self.column, "first", w.kernel.values, self.width):
-                w.bind(self.anchor, "sums[(kept + i) * pitch + j]", "total")
-                w.effects()
+                w.bind(self.main_reduction, "sums[(kept + i) * pitch + j]", "total")
+                w.emit_epilogue()
 
-    def _pack_along(self, part: Part) -> None:
+    def _pack_along(self, part: OperandSlice) -> None:
         """Into `left`, with a line of terms for each row or column."""
         w, group = self.w, self.tile.group
         target = f"{'as_terms(left)' if group == 2 else 'left'}[i * {LINE * group} + "
@@ -150,7 +156,7 @@ class Product:
             if group == 2:  # completes the last word of an odd depth
                 w.line(f"{target}depth] = int16(0)")
 
-    def _pack_across(self, part: Part, target: str, pitch: str) -> None:
+    def _pack_across(self, part: OperandSlice, target: str, pitch: str) -> None:
         """With a line of words for each step."""
         w, values = self.w, [part.value]
         with w.block("for k in range(steps):"):

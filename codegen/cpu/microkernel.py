@@ -14,7 +14,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from .host import Tile
+from .host import RegisterTile
 
 I16, I32, I64 = map(ir.IntType, (16, 32, 64))
 CHUNK = 8  # steps that are skipped together
@@ -57,7 +57,7 @@ def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return builder.add(total, functools.reduce(builder.add, parts))
 
 
-def find_runs(tile: Tile, by_rows: bool, builder: Any, *args: Any) -> None:
+def find_runs(tile: RegisterTile, by_rows: bool, builder: Any, *args: Any) -> None:
     """For each tile of rows, list the steps in which `left` is not all zero, as padding is.
 
     A list starts every `room` entries of `runs`, with its length. Pairs (start, stop) follow.
@@ -89,7 +89,7 @@ def find_runs(tile: Tile, by_rows: bool, builder: Any, *args: Any) -> None:
         builder.store(builder.load(count), own)
 
 
-def multiply(tile: Tile, builder: Any, *args: Any) -> None:
+def multiply(tile: RegisterTile, builder: Any, *args: Any) -> None:
     """sums[start + i, j] (+)= the sum over k of left[i, k] * right[k, j], in whole tiles.
 
     `right` and `sums` have rows of `pitch`. A column of tiles reuses one strip of `right` from the
@@ -98,8 +98,8 @@ def multiply(tile: Tile, builder: Any, *args: Any) -> None:
     left, row_step, k_step, right, sums, start, pitch, rows, columns, steps, fresh, *skip = args
     is_float = not isinstance(left.type.pointee, ir.IntType)
     vector = ir.VectorType(left.type.pointee if is_float else I32, tile.lanes)
-    grid = list(itertools.product(range(tile.rows), range(tile.vectors)))
-    cells = {cell: cgutils.alloca_once(builder, vector) for cell in grid}
+    places = list(itertools.product(range(tile.rows), range(tile.vectors)))
+    cells = {cell: cgutils.alloca_once(builder, vector) for cell in places}
 
     def lanes(base: Any, v: int) -> Any:
         return _vector(builder, _at(builder, base, (v, tile.lanes)), tile.lanes)
@@ -131,7 +131,7 @@ def multiply(tile: Tile, builder: Any, *args: Any) -> None:
             else:
                 accumulate(i, j, I64(0), steps)
             corner = _at(builder, sums, (builder.add(start, i), pitch), (j, 1))
-            targets = [lanes(_at(builder, corner, (r, pitch)), v) for r, v in grid]
+            targets = [lanes(_at(builder, corner, (r, pitch)), v) for r, v in places]
             with builder.if_else(fresh) as branches:
                 for adds, branch in enumerate(branches):
                     with branch:
@@ -148,7 +148,7 @@ def _write(builder: Any, value: Any, target: Any, adds: bool) -> None:
     builder.store(value, target, align=1)
 
 
-def transpose(tile: Tile, builder: Any, *args: Any) -> None:
+def transpose(tile: RegisterTile, builder: Any, *args: Any) -> None:
     """target[k, first + j] = source[j, k] for `tile.lanes` values of j, in whole squares."""
     source, source_pitch, target, first, pitch, steps = args
     n, half = tile.lanes, tile.lanes // 2

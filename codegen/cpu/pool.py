@@ -27,19 +27,19 @@ from .host import target_machine
 from .loader import load
 
 
-class Task(NamedTuple):
+class PoolTask(NamedTuple):
     entry: int  # the kernel's address
     start: int
     stop: int
     indices: int  # the address of the list of its parameters' slots
 
 
-class Repeat(NamedTuple):
+class TaskLoop(NamedTuple):
     times: int
-    stages: list[Stage]
+    stages: list[Phase]
 
 
-Stage = list[Task] | Repeat
+Phase = list[PoolTask] | TaskLoop
 DEEPEST = 64  # loops within loops
 ENTRY = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
@@ -157,7 +157,7 @@ def entry_address(entry: Any) -> int:
     return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
-def _list_rows(stages: list[Stage], rows: list[tuple[int, ...]], depth: int = 0) -> int:
+def _list_rows(stages: list[Phase], rows: list[tuple[int, ...]], depth: int = 0) -> int:
     """Append the driver's rows, and return how many tasks a run through them takes.
 
     A task ends in its rank within its stage. A loop lies between two markers, which are
@@ -167,7 +167,7 @@ def _list_rows(stages: list[Stage], rows: list[tuple[int, ...]], depth: int = 0)
         raise ValueError(f"loops may be nested {DEEPEST} deep at most")
     count = 0
     for stage in stages:
-        if isinstance(stage, Repeat):
+        if isinstance(stage, TaskLoop):
             rows.append((0, depth, stage.times, 0, top := len(rows) + 1))
             count += stage.times * _list_rows(stage.stages, rows, depth + 1)
             rows.append((0, depth, 0, 0, top))
@@ -180,7 +180,7 @@ def _list_rows(stages: list[Stage], rows: list[tuple[int, ...]], depth: int = 0)
 class Job:
     """Stages of tasks, each after the last. `slots` has the addresses and integers that they take."""
 
-    def __init__(self, stages: list[Stage], slots: Array, workspace: int, threads: int) -> None:
+    def __init__(self, stages: list[Phase], slots: Array, workspace: int, threads: int) -> None:
         rows: list[tuple[int, ...]] = []
         count, self.threads = _list_rows(stages, rows), threads
         self._counters = aligned_empty([48], "int64")  # the next task, and the tasks done
@@ -215,10 +215,10 @@ class LongJob(Job):
     Python handles signals only in its main thread, so that one waits while another leads.
     """
 
-    def __init__(self, first: list[Stage], final: list[Stage], *others: Any) -> None:
+    def __init__(self, first: list[Phase], final: list[Phase], *others: Any) -> None:
         self._fate: dict[str, bool] = {}
         self._gate = ENTRY(lambda *_: self._decide(stop=False))
-        super().__init__([*first, [Task(entry_address(self._gate), 0, 0, 0)], *final], *others)
+        super().__init__([*first, [PoolTask(entry_address(self._gate), 0, 0, 0)], *final], *others)
         self.run = self._watch
 
     def _decide(self, stop: bool) -> None:

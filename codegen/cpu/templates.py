@@ -9,44 +9,55 @@ from symfx.ir.index import Fold, Load, extent, neutral
 from symfx.ir.scalar import Scalar, find
 from symfx.util.dtypes import in_memory
 
-from ..emitter import Parameter, Routine
+from ..emitter import KernelSource, Parameter
 from ..kernel import Kernel, reads_across, stride
-from .emitter import CpuWriter, pieces
-from .matmul import Product
+from .emitter import CpuEmitter, pieces
+from .matmul import CpuMatmul
 
 LINE = 2048  # results that a reduction over rows holds at a time
 LARGE, FAR, STRIP = 2**16, 64, 16  # in elements
 
 
-def routine_for(kernel: Kernel, threads: int) -> Routine:
+def emit_kernel(kernel: Kernel, threads: int) -> KernelSource:
     if kernel.call:
         parameters = [Parameter(f"x{i}", "uint8", x) for i, x in enumerate(kernel.call.buffers)]
-        return Routine(
+        return KernelSource(
             parameters, ["pass  # the executable calls the user's kernel"], 1, 0, kernel.label
         )
-    w = CpuWriter(kernel)
+    w = CpuEmitter(kernel)
     if (along := _transposed_axis(kernel)) is not None:
         return _strips(w, along)
-    if kernel.anchor is None or (isinstance(kernel.anchor, Fold) and not reads_across(kernel)):
+    if kernel.main_reduction is None or (
+        isinstance(kernel.main_reduction, Fold) and not reads_across(kernel)
+    ):
         return _loops(w)
     return (
-        _columns(w, threads) if isinstance(kernel.anchor, Fold) else Product(w, threads).routine()
+        _columns(w, threads)
+        if isinstance(kernel.main_reduction, Fold)
+        else CpuMatmul(w, threads).routine()
     )
 
 
-def _loops(w: CpuWriter) -> Routine:
+def _loops(w: CpuEmitter) -> KernelSource:
     kernel = w.kernel
     outer = kernel.axes[:1]
     with w.loops([*kernel.serial, *kernel.axes], dict.fromkeys(outer, "start, stop")):
-        if isinstance(kernel.anchor, Fold):
-            w.bind(kernel.anchor, w.fold(kernel.anchor, any_order=not kernel.ordered))
-        w.effects()
+        if isinstance(kernel.main_reduction, Fold):
+            w.bind(
+                kernel.main_reduction, w.fold(kernel.main_reduction, any_order=not kernel.ordered)
+            )
+        w.emit_epilogue()
     return w.finish(math.prod(map(extent, outer)))
 
 
 def _transposed_axis(kernel: Kernel) -> Scalar | None:
     """The axis along which a large kernel's loads are adjacent, if they are far apart along its last."""
-    if kernel.anchor is not None or kernel.serial or kernel.size < LARGE or len(kernel.axes) < 2:
+    if (
+        kernel.main_reduction is not None
+        or kernel.serial
+        or kernel.size < LARGE
+        or len(kernel.axes) < 2
+    ):
         return None
     *outer, last = kernel.axes
     far = [x.address for x in find(Load, kernel.values) if stride(x.address, last) >= FAR]
@@ -58,7 +69,7 @@ def _transposed_axis(kernel: Kernel) -> Scalar | None:
     )
 
 
-def _strips(w: CpuWriter, along: Scalar) -> Routine:
+def _strips(w: CpuEmitter, along: Scalar) -> KernelSource:
     """The last axis goes in strips, so that each cache line is used up while it is at hand."""
     *outer, last = w.kernel.axes
     spans = {outer[0]: "start, stop"}
@@ -66,19 +77,19 @@ def _strips(w: CpuWriter, along: Scalar) -> Routine:
         with w.block(f"for strip in range({extent(last) // STRIP}):"), w.loops([along], spans):
             with w.block(f"for j in range({STRIP}):"):
                 w.bind(last, f"strip * {STRIP} + j")
-                w.effects()
+                w.emit_epilogue()
     return w.finish(extent(outer[0]))
 
 
-def _columns(w: CpuWriter, threads: int) -> Routine:
+def _columns(w: CpuEmitter, threads: int) -> KernelSource:
     """A reduction whose terms lie in successive rows: a line of totals advances a row at a time."""
-    anchor, (*outer, last) = w.kernel.anchor, w.kernel.axes
-    assert isinstance(anchor, Fold)
-    term, kind, over = anchor.term, anchor.kind, anchor.loops
+    main_reduction, (*outer, last) = w.kernel.main_reduction, w.kernel.axes
+    assert isinstance(main_reduction, Fold)
+    term, kind, over = main_reduction.term, main_reduction.kind, main_reduction.loops
     lines = math.prod(map(extent, outer))
     across, length = pieces(extent(last), LINE, lines, threads, 16)
-    w.workspace("totals", in_memory(anchor.dtype), length)
-    is_bool = anchor.dtype == "bool"
+    w.workspace("totals", in_memory(main_reduction.dtype), length)
+    is_bool = main_reduction.dtype == "bool"
     total, store = (
         "totals[j]" + " != 0" * is_bool,
         "totals[j] = " + ("uint8({})" if is_bool else "{}"),
@@ -90,12 +101,12 @@ def _columns(w: CpuWriter, threads: int) -> Routine:
         w.line("first = remainder(unit, across) * length")
         w.line(f"width = smaller(length, {w.number(extent(last))} - first)")
         with w.block("for j in range(width):"):
-            w.line(store.format(w.value(neutral(kind, anchor.dtype))))
+            w.line(store.format(w.value(neutral(kind, main_reduction.dtype))))
         with w.loops(over, prefix="k"), w.block("for j in range(width):"):
             w.bind(last, "first + j")
             w.line(store.format(w.combined(kind, total, term)))
         with w.block("for j in range(width):"):
             w.bind(last, "first + j")
-            w.bind(anchor, total, "total")
-            w.effects()
+            w.bind(main_reduction, total, "total")
+            w.emit_epilogue()
     return w.finish(lines * across)

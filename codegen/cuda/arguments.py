@@ -10,18 +10,18 @@ from cuda.bindings import driver
 from symfx.graph import Variable
 from symfx.util.dtypes import Array
 
-from ..memory import Layout, nbytes
+from ..memory import MemoryLayout, nbytes
 from .device import DeviceArray, api, get_device
 
 SMALL = 16 << 10  # bytes
 
 
-class Arguments:
+class ArgumentUploader:
     """Small arguments travel together, in one copy. If there are large ones, all go by a second
     stream to two places in turn, so that they arrive while the previous call still runs."""
 
     def __init__(self, variables: list[Variable]) -> None:
-        self.device, layout = get_device(), Layout()
+        self.device, layout = get_device(), MemoryLayout()
         small = [x for x in variables if nbytes(x) <= SMALL]
         self.packed = np.zeros(len(layout.append(small, alignment=16)), "uint8")
         layout.append(x for x in variables if x not in small)

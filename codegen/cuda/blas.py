@@ -27,7 +27,7 @@ DATA_TYPES = {"float32": 0, "float64": 1, HALF: 2}  # cudaDataType
 COMPUTE_TYPES = {"float32": 68, "float64": 70}  # without TF32
 
 
-class Library:
+class Cublas:
     def __init__(self, library: Any) -> None:
         self.library, self.handle = library, ctypes.c_void_p()
         self.workspace = DeviceArray([WORKSPACE], "uint8")
@@ -42,11 +42,11 @@ class Library:
 
 
 @functools.cache
-def _library() -> Library | None:
+def _library() -> Cublas | None:
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
-        return Library(ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path))
+        return Cublas(ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path))
     except (DynamicLibNotFoundError, OSError):
         message = "cuBLAS would run this large product faster: pip install 'symfx[cublas]'"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -73,7 +73,7 @@ def suits(node: Apply) -> bool:
     return plain and _library() is not None
 
 
-class Matrix(NamedTuple):
+class GemmOperand(NamedTuple):
     buffer: Variable
     transposed: bool
     pitch: int
@@ -81,46 +81,53 @@ class Matrix(NamedTuple):
 
 class Gemm(NamedTuple):
     kernel: Kernel
-    left: Matrix
-    right: Matrix
+    left: GemmOperand
+    right: GemmOperand
 
     def launch(self, addresses: Mapping[Variable, int]) -> None:
         """cuBLAS is column-major, so it computes the transpose."""
-        library, anchor, (store,) = _library(), self.kernel.anchor, self.kernel.stores
-        assert library is not None and anchor is not None
-        m, n, k = map(extent, (*self.kernel.axes, *anchor.loops))
-        one, zero = (np.array(x, anchor.dtype) for x in (1, 0))
+        library, main_reduction, (store,) = (
+            _library(),
+            self.kernel.main_reduction,
+            self.kernel.stores,
+        )
+        assert library is not None and main_reduction is not None
+        m, n, k = map(extent, (*self.kernel.axes, *main_reduction.loops))
+        one, zero = (np.array(x, main_reduction.dtype) for x in (1, 0))
         a, b, c = (
             (ctypes.c_void_p(addresses[x.buffer]), DATA_TYPES[x.buffer.dtype], x.pitch)
-            for x in (self.right, self.left, Matrix(store.buffer, False, n))
+            for x in (self.right, self.left, GemmOperand(store.buffer, False, n))
         )
-        flips, compute = (self.right.transposed, self.left.transposed), COMPUTE_TYPES[anchor.dtype]
+        flips, compute = (
+            (self.right.transposed, self.left.transposed),
+            COMPUTE_TYPES[main_reduction.dtype],
+        )
         product = *flips, n, m, k, one.ctypes, *a, *b, zero.ctypes, *c, compute, -1
         library.call("cublasGemmEx", library.handle, *product)
 
 
-def _matrix(value: Scalar, down: Scalar, across: Scalar) -> Matrix | None:
+def _matrix(value: Scalar, down: Scalar, across: Scalar) -> GemmOperand | None:
     if not isinstance(value, Load):
         return None
     index = Index.of(value.address)
     if index.offset or index.terms.keys() != {down, across}:
         return None
     if index.terms[across] == 1 and index.terms[down] >= extent(across):
-        return Matrix(value.buffer, False, index.terms[down])
+        return GemmOperand(value.buffer, False, index.terms[down])
     if index.terms[down] == 1 and index.terms[across] >= extent(down):
-        return Matrix(value.buffer, True, index.terms[across])
+        return GemmOperand(value.buffer, True, index.terms[across])
     return None
 
 
 def gemm_of(kernel: Kernel) -> Gemm | None:
-    anchor = kernel.anchor
+    main_reduction = kernel.main_reduction
     if (
-        not isinstance(anchor, Matmul)
-        or not kernel.sealed
+        not isinstance(main_reduction, Matmul)
+        or not kernel.no_epilogue
         or kernel.gate is not None
         or len(kernel.stores) != 1
     ):
         return None
-    (row, column), (term,) = kernel.axes, anchor.loops
-    left, right = _matrix(anchor.lhs, row, term), _matrix(anchor.rhs, term, column)
+    (row, column), (term,) = kernel.axes, main_reduction.loops
+    left, right = _matrix(main_reduction.lhs, row, term), _matrix(main_reduction.rhs, term, column)
     return Gemm(kernel, left, right) if left and right else None

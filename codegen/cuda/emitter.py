@@ -1,4 +1,4 @@
-"""What the GPU's skeletons share. A routine does the work of one block of threads."""
+"""What the GPU's templates share. A routine does the work of one block of threads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from symfx.ir.extent import DynamicDim
 from symfx.ir.index import Affine, Index, Load, Quotient, extent
 from symfx.ir.scalar import Scalar, find
 
-from ..emitter import Routine, Writer
+from ..emitter import Emitter, KernelSource
 from ..kernel import Kernel
 from ..memory import padded
 
@@ -47,7 +47,7 @@ def _lanes(name: str) -> list[str]:
     return [f"{name}_{lane}" for lane in range(LANES)]
 
 
-class CudaWriter(Writer):
+class CudaEmitter(Emitter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel, calls=["mul"])
         self.shared_bytes = 0
@@ -58,7 +58,7 @@ class CudaWriter(Writer):
         self.shared_bytes += padded(count * np.dtype(dtype).itemsize, 16)
 
     def has_vectors(self) -> bool:
-        """Whether `vector_effects` can do the kernel."""
+        """Whether `emit_vector_epilogue` can do the kernel."""
         kernel = self.kernel
         if kernel.serial or not kernel.axes or any(store.add for store in kernel.stores):
             return False
@@ -66,16 +66,20 @@ class CudaWriter(Writer):
         stores = all(is_adjacent(s.address, kernel.axes[-1], LANES) for s in kernel.stores)
         return stores and n % LANES == 0 and not isinstance(n, DynamicDim)
 
-    def vector_effects(self, first: str) -> None:
+    def emit_vector_epilogue(self, first: str) -> None:
         """The effects for `LANES` values of the last axis from `first`, with wide loads and stores.
 
         Lanes pass through registers in rotation, so the source holds the scalar code once, and needs
-        no indexed array. An anchor's values are `total_0` and so on.
+        no indexed array. An main_reduction's values are `total_0` and so on.
         """
         kernel, last = self.kernel, self.kernel.axes[-1]
         loads = [
             load
-            for load in find(Load, kernel.values, [] if kernel.anchor is None else [kernel.anchor])
+            for load in find(
+                Load,
+                kernel.values,
+                [] if kernel.main_reduction is None else [kernel.main_reduction],
+            )
             if load.free <= set(kernel.axes) and is_adjacent(load.address, last, LANES)
         ]
         sources: dict[Scalar, str] = {load: self.fresh("read") for load in loads}
@@ -90,12 +94,12 @@ class CudaWriter(Writer):
             self.line(
                 f"{' = '.join(_lanes(name))} = {store.value.dtype.replace('bool', 'uint8')}(0)"
             )
-        sources |= {} if kernel.anchor is None else {kernel.anchor: "total"}
+        sources |= {} if kernel.main_reduction is None else {kernel.main_reduction: "total"}
         with self.block(f"for lane in range({LANES}):"):
             self.bind(last, f"{first} + lane")
             for value, name in sources.items():
                 self.bind(value, f"{name}_0" + " != 0" * (value.dtype == "bool"), "t")
-            self.tally()
+            self.emit_side_reductions()
             for name, store in zip(results, kernel.stores, strict=True):
                 new = f"{store.value.dtype.replace('bool', 'uint8')}({self.value(store.value)})"
                 self.line(f"{', '.join(_lanes(name))} = {', '.join(_lanes(name)[1:])}, {new}")
@@ -106,25 +110,27 @@ class CudaWriter(Writer):
                 f"store_lanes({self.buffer(store.buffer)}, {address}, {', '.join(_lanes(name))})"
             )
 
-    def finish(self, blocks: int) -> Routine:
-        self._add_tallies()
+    def finish(self, blocks: int) -> KernelSource:
+        self._publish_side_reductions()
         kernel, routine = self.kernel, self.routine(blocks, self.shared_bytes)
         dividends = [q.extent * q.divisor for q in find(Quotient, kernel.values)]
-        if max(kernel.size, math.prod(map(extent, kernel.over)), *dividends) < 2**31:
+        if max(kernel.size, math.prod(map(extent, kernel.inner_loops)), *dividends) < 2**31:
             return routine
         wide = [re.sub(r"\b(quotient|remainder)\(", r"\1_wide(", line) for line in routine.body]
         return routine._replace(body=wide)
 
-    def _add_tallies(self) -> None:
+    def _publish_side_reductions(self) -> None:
         """They go from registers to a warp, to the block, and to at most one atomic each."""
-        tallies = list(enumerate(zip(self.totals, self.kernel.tallies, strict=True)))
+        tallies = list(enumerate(zip(self.totals, self.kernel.side_reductions, strict=True)))
         if not tallies:
             return
         self.shared("tallies", "int32", WARPS * len(tallies))
-        for i, (total, tally) in tallies:
-            kind = "sum" if tally.counts else "max"
+        for i, (total, side_reduction) in tallies:
+            kind = "sum" if side_reduction.counts else "max"
             self.line(f"share_{kind}(tallies, {i * WARPS}, thread, {total})")
         self.line("cuda.syncthreads()")
-        for i, (_, tally) in tallies:
-            kind, dtype = ("sum", "int64") if tally.counts else ("max", "int32")
-            self.line(f"publish_{kind}(tallies, {i}, thread, {self.buffer(tally.buffer, dtype)})")
+        for i, (_, side_reduction) in tallies:
+            kind, dtype = ("sum", "int64") if side_reduction.counts else ("max", "int32")
+            self.line(
+                f"publish_{kind}(tallies, {i}, thread, {self.buffer(side_reduction.buffer, dtype)})"
+            )

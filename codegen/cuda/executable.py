@@ -15,37 +15,37 @@ from symfx.util.dtypes import Array
 
 from ..errors import GuardFailed
 from ..kernel import Kernel
-from ..memory import Layout, constants_of
-from ..schedule import Block, Schedule
+from ..memory import MemoryLayout, constants_of
+from ..schedule import Region, Schedule
 from ..static_graph import Guard, StaticGraph
 from . import blas
-from .arguments import Arguments
+from .arguments import ArgumentUploader
 from .device import DeviceArray, api, get_device
 from .emitter import THREADS
 from .external import UserLaunch
-from .launch import HEADER, Launch
-from .launch_fusion import Chain, waves_of
+from .launch import HEADER, FusedLaunch
+from .launch_fusion import Chain, fuse_launches
 from .loader import load_kernels
-from .templates import routine_for
+from .templates import emit_kernel
 
 OPERAND_COST = 0  # every tile of a product loads its operands again, so they are stored first
 
 
-class Step(NamedTuple):
+class Command(NamedTuple):
     kernels: list[Kernel]
-    work: Launch | blas.Gemm | UserLaunch
+    work: FusedLaunch | blas.Gemm | UserLaunch
 
 
-class Repeat(NamedTuple):
+class CommandLoop(NamedTuple):
     """A loop. The graph holds its launches once for each step."""
 
     times: int
-    steps: list[Step | Repeat]
+    steps: list[Command | CommandLoop]
 
 
-def _unrolled(steps: list[Step | Repeat], once: bool = False) -> Iterator[Step]:
+def _unrolled(steps: list[Command | CommandLoop], once: bool = False) -> Iterator[Command]:
     for step in steps:
-        if isinstance(step, Step):
+        if isinstance(step, Command):
             yield step
         else:
             for _ in range(1 if once else step.times):
@@ -68,24 +68,27 @@ class CudaExecutable:
         device.activate()
         self.graph = graph
         self.schedule = plan = Schedule(graph, OPERAND_COST, blas.suits)
-        waves = waves_of(plan.block)
+        levels = fuse_launches(plan.region)
         self.starts_early = device.capability >= (9, 0)
-        self.program = self._steps(waves)
+        self.program = self._steps(levels)
         self.steps = list(_unrolled(self.program, once=True))
-        self.launches = [step.work for step in self.steps if isinstance(step.work, Launch)]
+        self.launches = [step.work for step in self.steps if isinstance(step.work, FusedLaunch)]
         self.functions = dict(zip(self.launches, load_kernels(self.launches), strict=True))
 
-        constants, layout = constants_of(plan.kernels), Layout()
+        constants, layout = constants_of(plan.kernels), MemoryLayout()
         layout.append([plan.flag, *plan.outputs, *constants])
         self.zeroed = layout.append(plan.totals, alignment=8)
-        steps = [[k for chain in wave for k in (chain.loop or chain).kernels] for wave in waves]
+        steps = [
+            [k for chain in level_chains for k in (chain.loop or chain).kernels]
+            for level_chains in levels
+        ]
         layout.share(steps, {*graph.state, *graph.arguments})
         self.arena = DeviceArray([layout.size], "uint8")
         self.addresses = {x: self.arena.address + at for x, at in layout.offsets.items()}
         device.clear(self.addresses[plan.flag], 4)
         for constant in constants:
             device.upload(self.addresses[constant], constant.data)
-        self.arguments = Arguments(list(graph.arguments))
+        self.arguments = ArgumentUploader(list(graph.arguments))
         self.entries = [entry for launch in self.launches for entry in launch.table]
         self.tables = [DeviceArray([len(self.entries)], "int64") for _ in self.arguments.places]
         self.captured: list[Any] = []
@@ -93,23 +96,26 @@ class CudaExecutable:
         self.moves = -1
         self.waits = bool(graph.outputs) or any(guard.node is None for guard in graph.guards)
 
-    def _steps(self, waves: list[list[Chain]]) -> list[Step | Repeat]:
-        steps: list[Step | Repeat] = []
-        for wave in waves:
-            steps += self._launches([chain for chain in wave if chain.kernels])
-            loops: list[Block] = [chain.loop for chain in wave if chain.loop]
-            steps += [Repeat(loop.count, self._steps(waves_of(loop))) for loop in loops]
+    def _steps(self, levels: list[list[Chain]]) -> list[Command | CommandLoop]:
+        steps: list[Command | CommandLoop] = []
+        for level_chains in levels:
+            steps += self._launches([chain for chain in level_chains if chain.kernels])
+            loops: list[Region] = [chain.loop for chain in level_chains if chain.loop]
+            steps += [CommandLoop(loop.count, self._steps(fuse_launches(loop))) for loop in loops]
         return steps
 
-    def _launches(self, wave: list[Chain]) -> Iterator[Step]:
-        others = {chain: work for chain in wave if (work := _written_elsewhere(chain.kernels[0]))}
-        if chains := [chain for chain in wave if chain not in others]:
+    def _launches(self, level_chains: list[Chain]) -> Iterator[Command]:
+        others = {
+            chain: work for chain in level_chains if (work := _written_elsewhere(chain.kernels[0]))
+        }
+        if chains := [chain for chain in level_chains if chain not in others]:
             sms = self.device.multiprocessors
-            tasks = [[routine_for(k, sms, chain.share) for k in chain.kernels] for chain in chains]
-            yield Step(
-                [k for chain in chains for k in chain.kernels], Launch(tasks, self.starts_early)
+            tasks = [[emit_kernel(k, sms, chain.share) for k in chain.kernels] for chain in chains]
+            yield Command(
+                [k for chain in chains for k in chain.kernels],
+                FusedLaunch(tasks, self.starts_early),
             )
-        yield from (Step([work.kernel], work) for work in others.values())
+        yield from (Command([work.kernel], work) for work in others.values())
 
     def _enqueue(self, copy: int, after_step: Callable[[], None] | None = None) -> None:
         """One call's work, on one copy of the arguments."""
@@ -119,13 +125,13 @@ class CudaExecutable:
         parameters, follows = np.array([table.ctypes.data], "int64"), False
         self.device.clear(self.arena.address + self.zeroed.start, len(self.zeroed))
         for _, work in _unrolled(self.program):
-            if isinstance(work, Launch):
+            if isinstance(work, FusedLaunch):
                 table[0] = places[work]
                 config = _configuration(work, self.device.stream, follows and self.starts_early)
                 api("cuLaunchKernelEx", config, self.functions[work], parameters.ctypes.data, 0)
             else:
                 work.launch(self.addresses | self.arguments.places[copy])
-            follows = isinstance(work, Launch) and after_step is None
+            follows = isinstance(work, FusedLaunch) and after_step is None
             if after_step is not None:
                 after_step()
 
@@ -140,7 +146,7 @@ class CudaExecutable:
             self._enqueue(copy)
         finally:
             captured = api("cuStreamEndCapture", stream)
-        instance = Captured(api("cuGraphInstantiate", captured, 0))
+        instance = GraphInstance(api("cuGraphInstantiate", captured, 0))
         api("cuGraphDestroy", captured)
         self.device.release_with(instance, "cuGraphExecDestroy", instance.handle)
         return instance
@@ -155,7 +161,9 @@ class CudaExecutable:
             addresses = self.addresses | places
             words = [addresses[e] if isinstance(e, Variable) else e for e in self.entries]
             table.write(np.array(words, "int64"))
-        libraries = (step.kernels[0] for step in self.steps if not isinstance(step.work, Launch))
+        libraries = (
+            step.kernels[0] for step in self.steps if not isinstance(step.work, FusedLaunch)
+        )
         fixed = [self.addresses.get(x, 0) for kernel in libraries for x in kernel.buffers]
         if fixed != self.fixed:
             self.captured, self.fixed = list(map(self._capture, range(len(self.tables)))), fixed
@@ -216,7 +224,7 @@ class CudaExecutable:
     def listing(self) -> list[tuple[list[Kernel], str]]:
         return [
             (kernels, work.source(f"kernel{n}", True))
-            if isinstance(work, Launch)
+            if isinstance(work, FusedLaunch)
             else (
                 kernels,
                 f"# {'' if kernels[0].call else 'cuBLAS: '}{ascii(kernels[0].label)[1:-1]}\n",
@@ -228,14 +236,14 @@ class CudaExecutable:
         return "\n\n".join([HEADER, *(source for _, source in self.listing())])
 
 
-class Captured:
+class GraphInstance:
     """An instantiated graph, which the driver frees with this object."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
 
 
-def _configuration(launch: Launch, stream: Any, starts_early: bool) -> Any:
+def _configuration(launch: FusedLaunch, stream: Any, starts_early: bool) -> Any:
     config, early = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1

@@ -18,13 +18,13 @@ from numba.cuda.extending import intrinsic  # noqa: E402
 from symfx.ir.scalar import LIBM  # noqa: E402
 from symfx.util.dtypes import DTYPES, in_memory  # noqa: E402
 
-from ..intrinsics import Definer, call, is_single  # noqa: E402
+from ..intrinsics import IntrinsicDefiner, call, is_single  # noqa: E402
 from . import microkernel  # noqa: E402
 from .emitter import LANES, WARPS  # noqa: E402
 from .microkernel import F32, I32, ptx  # noqa: E402
-from .tiles import Tile  # noqa: E402
+from .tiles import BlockTile  # noqa: E402
 
-define = Definer(intrinsic, types)
+define = IntrinsicDefiner(intrinsic, types)
 GLOBAL, SHARED = 1, 3  # address spaces
 I8, I16, I64 = map(ir.IntType, (8, 16, 64))
 
@@ -143,7 +143,7 @@ def _statement(text: str) -> Any:
 
 
 def _inner_loops(*fields: Any) -> list[Any]:
-    tile = Tile(*fields)
+    tile = BlockTile(*fields)
     sums = types.UniTuple(getattr(types, tile.sum_dtype), microkernel.count_of_sums(tile))
     return [
         define(lambda builder: microkernel.sum_type(tile)(None), sums),

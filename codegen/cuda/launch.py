@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from symfx.graph import Variable
 
-from ..emitter import Routine
+from ..emitter import KernelSource
 
 HEADER = "from symfx.codegen.cuda.intrinsics import *\n"
 
-Task = Sequence[Routine]
+ChainSource = Sequence[KernelSource]
 """Routines that a block runs one after the other."""
 
 
-class Launch:
+class FusedLaunch:
     """The kernel's one argument points to `table`: the addresses and integers of its routines.
 
     So a buffer can move without the CUDA graph changing, and tasks with equal code, such as each
@@ -22,8 +22,8 @@ class Launch:
     `starts_early`, the kernel may be launched while the one before it still runs.
     """
 
-    def __init__(self, tasks: Sequence[Task], starts_early: bool) -> None:
-        alike: dict[object, list[Task]] = {}
+    def __init__(self, tasks: Sequence[ChainSource], starts_early: bool) -> None:
+        alike: dict[object, list[ChainSource]] = {}
         for task in tasks:
             code = [(r.define("", ""), *(p.dtype for p in r.parameters), r.units) for r in task]
             alike.setdefault(tuple(code), []).append(task)
@@ -32,7 +32,7 @@ class Launch:
         self.blocks = 0
         self.varies = any(p.dtype is None for routine in self.routines for p in routine.parameters)
         self.shared_bytes = max(routine.scratch for routine in self.routines)
-        self.functions: list[list[Routine]] = []  # the copies of each
+        self.functions: list[list[KernelSource]] = []  # the copies of each
         self.dispatch = ["wait_for_previous_kernel()"] * starts_early
         self.dispatch.append("block = int64(cuda.blockIdx.x)")
         for copies in alike.values():
@@ -45,7 +45,7 @@ class Launch:
         self.table.append(n)
         return f"table[{len(self.table) - 1}]"
 
-    def _add(self, copies: list[Task]) -> None:
+    def _add(self, copies: list[ChainSource]) -> None:
         task, later = copies[0], bool(self.functions)
         block = f"block - {self._number(self.blocks)}" if later else "block"
         self.blocks += task[0].units * len(copies)

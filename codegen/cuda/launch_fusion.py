@@ -20,9 +20,9 @@ from symfx.util.dtypes import HALF
 
 from ..inlining import footprint
 from ..kernel import Kernel, substitute
-from ..schedule import Block
+from ..schedule import Region
 from .emitter import THREADS, typical
-from .templates import COLUMNS, Share
+from .templates import COLUMNS, BlockMapping
 
 LONGEST = 12  # kernels in a chain
 BLOCK_WORK = 2**15  # terms that one block does in about the time of a launch
@@ -34,18 +34,18 @@ THIN_WORK = 2**20
 class Chain:
     level: int
     kernels: list[Kernel]
-    share: Share | None = None
-    loop: Block | None = None  # in place of kernels
+    share: BlockMapping | None = None
+    loop: Region | None = None  # in place of kernels
 
 
-def waves_of(plan: Block) -> list[list[Chain]]:
+def fuse_launches(plan: Region) -> list[list[Chain]]:
     """Sets of independent chains, in order."""
-    chains: dict[Kernel | Block, Chain] = {}
+    chains: dict[Kernel | Region, Chain] = {}
     for kernel in TopologicalSorter(
         {k: list(plan.order.pred[k]) for k in plan.order}
     ).static_order():
         level = max((chains[k].level for k in plan.order.pred[kernel]), default=-1)
-        if isinstance(kernel, Block):
+        if isinstance(kernel, Region):
             chains[kernel] = Chain(level + 1, [], loop=kernel)
             continue
         if not kernel.values and not kernel.call:
@@ -61,32 +61,36 @@ def waves_of(plan: Block) -> list[list[Chain]]:
         else:
             chain = Chain(level + 1, [kernel])
         chains[kernel] = chain
-    waves: dict[int, list[Chain]] = {}
+    levels: dict[int, list[Chain]] = {}
     for chain in dict.fromkeys(chains[kernel] for kernel in plan.items):
-        waves.setdefault(chain.level, []).append(chain)
+        levels.setdefault(chain.level, []).append(chain)
     # Blocks start in order, so the long ones come first.
-    return [sorted(waves[n], key=_is_short) for n in sorted(waves)]
+    return [sorted(levels[n], key=_is_short) for n in sorted(levels)]
 
 
 def _is_short(chain: Chain) -> bool:
-    return not any(kernel.is_product for kernel in chain.kernels)
+    return not any(kernel.is_matmul for kernel in chain.kernels)
 
 
 def _reduce_if_thin(kernel: Kernel) -> None:
     """A small product that would not fill a tile runs as a reduction, which can join a chain."""
-    if not isinstance(anchor := kernel.anchor, Matmul):
+    if not isinstance(main_reduction := kernel.main_reduction, Matmul):
         return
-    how, over = anchor.summing, anchor.loops
+    how, over = main_reduction.summing, main_reduction.loops
     thin = min(typical(kernel.axes[-1:]), typical(over)) < 16 and how.flush_every >= extent(over[0])
     if thin and typical([*kernel.axes, *over]) <= THIN_WORK:
-        a, b = (from_half(x) if x.dtype == HALF else x for x in (anchor.lhs, anchor.rhs))
-        total = kernel.anchor = Fold("sum", a * b, over, is_main=True)
+        a, b = (
+            from_half(x) if x.dtype == HALF else x for x in (main_reduction.lhs, main_reduction.rhs)
+        )
+        total = kernel.main_reduction = Fold("sum", a * b, over, is_main=True)
         done: dict[Scalar, Scalar] = {}
         kernel.stores = [
-            s._replace(value=substitute(s.value, anchor, total, done)) for s in kernel.stores
+            s._replace(value=substitute(s.value, main_reduction, total, done))
+            for s in kernel.stores
         ]
-        kernel.tallies = [
-            t._replace(value=substitute(t.value, anchor, total, done)) for t in kernel.tallies
+        kernel.side_reductions = [
+            t._replace(value=substitute(t.value, main_reduction, total, done))
+            for t in kernel.side_reductions
         ]
 
 
@@ -95,11 +99,13 @@ def _accesses(kernel: Kernel) -> Iterator[tuple[Variable, Scalar]]:
     yield from ((load.buffer, load.address) for load in find(Load, kernel.values))
 
 
-def _share(kernels: list[Kernel]) -> Share | None:
+def _share(kernels: list[Kernel]) -> BlockMapping | None:
     """A way to give each block the same part of all the kernels, if there is a good one."""
-    if len(kernels) > LONGEST or any(k.is_product or k.serial or k.call for k in kernels):
+    if len(kernels) > LONGEST or any(k.is_matmul or k.serial or k.call for k in kernels):
         return None
-    tallied = {tally.buffer for kernel in kernels for tally in kernel.tallies}
+    tallied = {
+        side_reduction.buffer for kernel in kernels for side_reduction in kernel.side_reductions
+    }
     accesses = [list(_accesses(kernel)) for kernel in kernels]
     users = [x for own in accesses for x in {x for x, _ in own}]
     if tallied.intersection([*users, *(kernel.gate for kernel in kernels)]):
@@ -109,12 +115,12 @@ def _share(kernels: list[Kernel]) -> Share | None:
         keys, rough = math.prod(map(extent, axes)), typical(axes)
         if any(_varying(kernel.axes) > _varying(axes) for kernel in kernels):
             continue  # a block's work would have no bound
-        most = max(kernel.size // keys * typical(kernel.over) for kernel in kernels)
+        most = max(kernel.size // keys * typical(kernel.inner_loops) for kernel in kernels)
         each = COLUMNS if by_columns else max(1, min(4 * THREADS // max(1, most), rough // BUSY))
         each = 1 << int(each).bit_length() - 1
         if each * most > BLOCK_WORK and rough // each < BUSY:
             continue
-        share = Share(keys, each, by_columns)
+        share = BlockMapping(keys, each, by_columns)
         if all(_is_local(k, own, passed, share) for k, own in zip(kernels, accesses, strict=True)):
             return share
     return None
@@ -133,7 +139,10 @@ def _candidates(kernels: list[Kernel]) -> Iterator[tuple[list[Scalar], bool]]:
 
 
 def _is_local(
-    kernel: Kernel, accesses: list[tuple[Variable, Scalar]], passed: set[Variable], share: Share
+    kernel: Kernel,
+    accesses: list[tuple[Variable, Scalar]],
+    passed: set[Variable],
+    share: BlockMapping,
 ) -> bool:
     def key(index: Index, size: int) -> Index | None:
         if size % share.keys:

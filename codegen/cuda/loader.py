@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from .. import cache
 from ..workers import compile_all
 from .device import api, get_device
-from .launch import HEADER, Launch
+from .launch import HEADER, FusedLaunch
 
 _functions: dict[str, Any] = {}
 
@@ -27,12 +27,12 @@ def _toolchain() -> str:
     return cache.digest(files, tools, device.name, device.capability, api("cuDriverGetVersion"))
 
 
-def job_of(launch: Launch) -> tuple[str, str, int, int]:
+def job_of(launch: FusedLaunch) -> tuple[str, str, int, int]:
     source = f"{HEADER}\n\n{launch.source()}"
     return f"cuda_{cache.digest(_toolchain(), source)}", source, *get_device().capability
 
 
-def load_kernels(launches: Sequence[Launch]) -> list[Any]:
+def load_kernels(launches: Sequence[FusedLaunch]) -> list[Any]:
     jobs = list(map(job_of, launches))
     codes = compile_all(
         f"{__package__}.compiler", [job for job in jobs if job[0] not in _functions]

@@ -13,19 +13,24 @@ import numpy as np
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import Load, Matmul, extent
 
-from ..emitter import Routine
+from ..emitter import KernelSource
 from ..kernel import unit_strides
 from .device import get_device
-from .emitter import LANES, THREADS, CudaWriter, is_adjacent, typical
+from .emitter import LANES, THREADS, CudaEmitter, is_adjacent, typical
 from .tiles import CARRY, PLAIN_SHARED_BYTES, SHARED_BYTES, choose_shape, choose_tile
 
 
-class Product:
-    def __init__(self, w: CudaWriter, multiprocessors: int) -> None:
-        self.w, anchor = w, w.kernel.anchor
-        assert isinstance(anchor, Matmul)
-        self.anchor, (*self.stack, self.row, self.column) = anchor, w.kernel.axes
-        a, b, how, self.term = anchor.lhs, anchor.rhs, anchor.summing, anchor.reduction_loop
+class CudaMatmul:
+    def __init__(self, w: CudaEmitter, multiprocessors: int) -> None:
+        self.w, main_reduction = w, w.kernel.main_reduction
+        assert isinstance(main_reduction, Matmul)
+        self.main_reduction, (*self.stack, self.row, self.column) = main_reduction, w.kernel.axes
+        a, b, how, self.term = (
+            main_reduction.lhs,
+            main_reduction.rhs,
+            main_reduction.summing,
+            main_reduction.reduction_loop,
+        )
         self.operands = (a, self.row, "top"), (b, self.column, "first")
         left, right = (
             unit_strides(value, self.term) >= max(1, unit_strides(value, axis))
@@ -41,7 +46,7 @@ class Product:
         room = (SHARED_BYTES if self.copies_early else PLAIN_SHARED_BYTES) // tile.panels[1].end
         self.stages = max(2, min(4, room, ceil_div(k, tile.depth) + 1))
 
-    def routine(self) -> Routine:
+    def routine(self) -> KernelSource:
         w, tile, name = self.w, self.tile, self.name
         m, n, k = (w.number(extent(axis)) for axis in (self.row, self.column, self.term))
         stage_bytes, ahead = tile.panels[1].end, self.stages - 1
@@ -71,7 +76,7 @@ class Product:
                 )
                 w.line(f"cells = {name}_multiply(cells, stage, thread)")
         w.line("cuda.syncthreads()", f"{name}_spill(cells, sums, thread)", "cuda.syncthreads()")
-        self._effects()
+        self._epilogue()
         tiles = ceil_div(extent(self.row), tile.rows) * ceil_div(extent(self.column), tile.columns)
         parts = ", ".join(f"{name}_{part}" for part in ("zeros", "multiply", "spill", "a", "b"))
         routine = w.finish(math.prod(map(extent, self.stack)) * tiles)
@@ -113,7 +118,7 @@ class Product:
                     w.line(f"value = {w.value(value)}")
                 w.line(f"store_shared(target + remainder(place, {tile.chunk}) * {itemsize}, value)")
 
-    def _effects(self) -> None:
+    def _epilogue(self) -> None:
         w, tile = self.w, self.tile
         wide = w.has_vectors() and tile.rows * tile.columns > THREADS
         lanes = LANES if wide else 1
@@ -135,10 +140,10 @@ class Product:
                         )
                     )
                 if wide:
-                    w.vector_effects("column")
+                    w.emit_vector_epilogue("column")
                 else:
-                    w.bind(self.anchor, "total_0")
-                    w.effects()
+                    w.bind(self.main_reduction, "total_0")
+                    w.emit_epilogue()
 
     def _add_planes(self, name: str, start: int, plane: int, lanes: int) -> None:
         def load(prefix: str, offset: str) -> str:

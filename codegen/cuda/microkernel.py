@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from symfx.util.dtypes import HALF
 
-from .tiles import CARRY, Panel, Tile
+from .tiles import CARRY, BlockTile, Panel
 
 I32, F32, F64 = ir.IntType(32), ir.FloatType(), ir.DoubleType()
 LETTERS = {I32: "r", F32: "f", F64: "d", ir.IntType(64): "l", ir.IntType(16): "h"}
@@ -32,61 +32,61 @@ def ptx(builder: Any, text: str, results: list[Any], *args: Any, pure: bool = Fa
     )
 
 
-class Number:
+class UInt32:
     """An unsigned 32-bit value, with operators that emit code."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder = builder
         self.value = value if value.type == I32 else builder.trunc(value, I32)
 
-    def _apply(self, name: str, other: Number | int) -> Number:
-        operand = other.value if isinstance(other, Number) else I32(other)
-        return Number(self.builder, getattr(self.builder, name)(self.value, operand))
+    def _apply(self, name: str, other: UInt32 | int) -> UInt32:
+        operand = other.value if isinstance(other, UInt32) else I32(other)
+        return UInt32(self.builder, getattr(self.builder, name)(self.value, operand))
 
-    def __add__(self, other: Number | int) -> Number:
+    def __add__(self, other: UInt32 | int) -> UInt32:
         return self._apply("add", other)
 
-    def __mul__(self, other: int) -> Number:
+    def __mul__(self, other: int) -> UInt32:
         return self._apply("mul", other)
 
-    def __floordiv__(self, other: int) -> Number:
+    def __floordiv__(self, other: int) -> UInt32:
         return self._apply("udiv", other)
 
-    def __mod__(self, other: int) -> Number:
+    def __mod__(self, other: int) -> UInt32:
         return self._apply("urem", other)
 
-    def __xor__(self, other: Number) -> Number:
+    def __xor__(self, other: UInt32) -> UInt32:
         return self._apply("xor", other)
 
 
-def _address(panel: Panel, stage: Number, row: Number, chunk: Number) -> Any:
+def _address(panel: Panel, stage: UInt32, row: UInt32, chunk: UInt32) -> Any:
     permuted = chunk ^ row // (8 // panel.ways) % panel.ways
     return (stage + (row * panel.chunks + permuted) * 16).value
 
 
 def chunk_address(panel: Panel, builder: Any, stage: Any, row: Any, chunk: Any) -> Any:
-    place = _address(panel, *(Number(builder, x) for x in (stage, row, chunk)))
+    place = _address(panel, *(UInt32(builder, x) for x in (stage, row, chunk)))
     return builder.add(place, I32(panel.start))
 
 
-def count_of_sums(tile: Tile) -> int:
+def count_of_sums(tile: BlockTile) -> int:
     return tile.rows * tile.columns * tile.planes // 256
 
 
-def sum_type(tile: Tile) -> Any:
+def sum_type(tile: BlockTile) -> Any:
     return ir.ArrayType(F64 if tile.dtype == "float64" else F32, count_of_sums(tile))
 
 
-def multiply(tile: Tile, builder: Any, sums: Any, stage: Any, thread: Any) -> Any:
+def multiply(tile: BlockTile, builder: Any, sums: Any, stage: Any, thread: Any) -> Any:
     cells = [builder.extract_value(sums, i) for i in range(count_of_sums(tile))]
     step = _on_tensor_cores if tile.dtype == HALF else _by_multiply_adds
-    step(tile, builder, cells, Number(builder, stage), Number(builder, thread))
+    step(tile, builder, cells, UInt32(builder, stage), UInt32(builder, thread))
     for i, cell in enumerate(cells):
         sums = builder.insert_value(sums, cell, i)
     return sums
 
 
-def _warp_corner(tile: Tile, thread: Number) -> tuple[Number, Number, Number]:
+def _warp_corner(tile: BlockTile, thread: UInt32) -> tuple[UInt32, UInt32, UInt32]:
     """A warp's first row and column, in squares of 8, and its group."""
     (down, across), warp = tile.warps, thread // 32
     top, first = (
@@ -97,7 +97,7 @@ def _warp_corner(tile: Tile, thread: Number) -> tuple[Number, Number, Number]:
 
 
 def _on_tensor_cores(
-    tile: Tile, builder: Any, cells: list[Any], stage: Number, thread: Number
+    tile: BlockTile, builder: Any, cells: list[Any], stage: UInt32, thread: UInt32
 ) -> None:
     (left, right), (top, first, group) = tile.panels, _warp_corner(tile, thread)
     squares = [
@@ -105,7 +105,7 @@ def _on_tensor_cores(
     ]
     line, low, high = thread % 8, thread // 8 % 2, thread // 16 % 2
 
-    def fragment(panel: Panel, i: Number, k: Number, more_i: int, more_k: int) -> list[Any]:
+    def fragment(panel: Panel, i: UInt32, k: UInt32, more_i: int, more_k: int) -> list[Any]:
         """Four squares of 8; each group of 8 lanes names one, at (i, k) in units of squares."""
         row, chunk, more_rows = (
             (i, k + more_k, more_i) if panel.along_terms else (k, i + more_i, more_k)
@@ -144,7 +144,7 @@ def _carry(builder: Any, cells: list[Any]) -> None:
         cells[half + i] = builder.fadd(cells[half + i], carry)
 
 
-def _thread_lines(tile: Tile, thread: Number) -> tuple[list[Number], list[Number], Number]:
+def _thread_lines(tile: BlockTile, thread: UInt32) -> tuple[list[UInt32], list[UInt32], UInt32]:
     """A thread's four rows, its four columns and its group. Neighbours read different banks."""
     across, down = tile.columns // 4, tile.rows // 4
     places = thread // across % down, thread % across
@@ -156,16 +156,16 @@ def _thread_lines(tile: Tile, thread: Number) -> tuple[list[Number], list[Number
 
 
 def _by_multiply_adds(
-    tile: Tile, builder: Any, cells: list[Any], stage: Number, thread: Number
+    tile: BlockTile, builder: Any, cells: list[Any], stage: UInt32, thread: UInt32
 ) -> None:
     (*lines, group), n, kind = _thread_lines(tile, thread), tile.chunk, cells[0].type
     registers = ", ".join(f"${i}" for i in range(n))
 
-    def chunk(panel: Panel, row: Number, place: Number) -> list[Any]:
+    def chunk(panel: Panel, row: UInt32, place: UInt32) -> list[Any]:
         text = f"ld.shared.v{n}.f{128 // n} {{{registers}}}, [${n}+{panel.start}];"
         return ptx(builder, text, [kind] * n, _address(panel, stage, row, place))
 
-    def block(panel: Panel, own: list[Number], k: Number) -> list[Any]:
+    def block(panel: Panel, own: list[UInt32], k: UInt32) -> list[Any]:
         """For each of `n` terms, four values."""
         if panel.along_terms:
             return list(zip(*(chunk(panel, i, k) for i in own), strict=True))
@@ -177,9 +177,9 @@ def _by_multiply_adds(
             cells[4 * i + j] = _fma(builder, a[t][i], b[t][j], cells[4 * i + j])
 
 
-def spill(tile: Tile, builder: Any, sums: Any, target: Any, thread: Any) -> None:
+def spill(tile: BlockTile, builder: Any, sums: Any, target: Any, thread: Any) -> None:
     """Write the sums to `target[plane, row, column]`, so that effects need know nothing of this."""
-    thread = Number(builder, thread)
+    thread = UInt32(builder, thread)
     if tile.dtype == HALF:
         top, first, group = _warp_corner(tile, thread)
         row, column = top * 8 + thread % 32 // 4, first * 8 + thread % 4 * 2

@@ -14,15 +14,15 @@ from typing import NamedTuple
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import RECURRENCE, Fold, RunningTotal, extent, neutral
 
-from ..emitter import Routine
+from ..emitter import KernelSource
 from ..kernel import Kernel, reads_across
-from .emitter import LANES, THREADS, CudaWriter, typical
-from .matmul import Product
+from .emitter import LANES, THREADS, CudaEmitter, typical
+from .matmul import CudaMatmul
 
 COLUMNS = 16  # that a block takes, where adjacent results are adjacent in memory
 
 
-class Share(NamedTuple):
+class BlockMapping(NamedTuple):
     """A kernel's iterations as `keys` equal parts, of which a block does `each`.
 
     A part is a run of iterations; or `by_columns`, every `keys`-th one.
@@ -37,17 +37,21 @@ class Share(NamedTuple):
         return ceil_div(self.keys, self.each)
 
 
-def routine_for(kernel: Kernel, multiprocessors: int, share: Share | None = None) -> Routine:
-    w = CudaWriter(kernel)
-    if kernel.is_product:
-        return Product(w, multiprocessors).routine()
+def emit_kernel(
+    kernel: Kernel, multiprocessors: int, share: BlockMapping | None = None
+) -> KernelSource:
+    w = CudaEmitter(kernel)
+    if kernel.is_matmul:
+        return CudaMatmul(w, multiprocessors).routine()
     return (
-        _elementwise(w, multiprocessors, share) if kernel.anchor is None else _reduction(w, share)
+        _elementwise(w, multiprocessors, share)
+        if kernel.main_reduction is None
+        else _reduction(w, share)
     )
 
 
 @contextmanager
-def _turns(w: CudaWriter, share: Share, at_once: int, place: str) -> Iterator[str]:
+def _turns(w: CudaEmitter, share: BlockMapping, at_once: int, place: str) -> Iterator[str]:
     """A loop over the block's iterations. It sets `flat`, and gives the test that it exists."""
     size, keys, each = w.number(w.kernel.size), w.number(share.keys), share.each
     count = w.number(each * (w.kernel.size // share.keys))
@@ -62,13 +66,13 @@ def _turns(w: CudaWriter, share: Share, at_once: int, place: str) -> Iterator[st
             yield f"(local < {count}) & (flat < {size})"
 
 
-def _elementwise(w: CudaWriter, multiprocessors: int, share: Share | None) -> Routine:
+def _elementwise(w: CudaEmitter, multiprocessors: int, share: BlockMapping | None) -> KernelSource:
     kernel, size = w.kernel, typical(w.kernel.axes)
     wide = w.has_vectors()
     if share is None:
         wide &= size >= THREADS * multiprocessors
         turns = 2 if size >= 4 * LANES * THREADS * multiprocessors else 1
-        share = Share(kernel.size, turns * THREADS * (LANES if wide else 1))
+        share = BlockMapping(kernel.size, turns * THREADS * (LANES if wide else 1))
     elif share.by_columns:
         wide &= share.keys % LANES == 0
     else:
@@ -78,20 +82,20 @@ def _elementwise(w: CudaWriter, multiprocessors: int, share: Share | None) -> Ro
     with _turns(w, share, THREADS * lanes, f"thread * {lanes}") as exists, w.block(f"if {exists}:"):
         w.bind_flat(kernel.axes, "flat")
         if wide:
-            w.vector_effects(w.value(kernel.axes[-1]))
+            w.emit_vector_epilogue(w.value(kernel.axes[-1]))
         else:
             with w.loops(kernel.serial):
-                w.effects()
+                w.emit_epilogue()
     return w.finish(share.blocks)
 
 
-def _lanes(kernel: Kernel, share: Share | None) -> int:
+def _lanes(kernel: Kernel, share: BlockMapping | None) -> int:
     """How many threads share the terms of a result."""
-    assert isinstance(kernel.anchor, Fold)
-    terms = typical(kernel.anchor.loops)
-    kind = kernel.anchor.kind
+    assert isinstance(kernel.main_reduction, Fold)
+    terms = typical(kernel.main_reduction.loops)
+    kind = kernel.main_reduction.kind
     if kind == RECURRENCE or (
-        kernel.ordered and kernel.anchor.is_float and kind in ("sum", "prod")
+        kernel.ordered and kernel.main_reduction.is_float and kind in ("sum", "prod")
     ):
         return 1
     if share is None:
@@ -101,14 +105,19 @@ def _lanes(kernel: Kernel, share: Share | None) -> int:
     return 1 << max(1, min(THREADS // results, terms // 2)).bit_length() - 1
 
 
-def _reduction(w: CudaWriter, share: Share | None) -> Routine:
+def _reduction(w: CudaEmitter, share: BlockMapping | None) -> KernelSource:
     """Threads share the terms of each result, then combine in a fixed tree."""
-    kernel, anchor = w.kernel, w.kernel.anchor
-    assert isinstance(anchor, Fold)
-    term, kind, over, dtype = anchor.term, anchor.kind, anchor.loops, anchor.dtype
+    kernel, main_reduction = w.kernel, w.kernel.main_reduction
+    assert isinstance(main_reduction, Fold)
+    term, kind, over, dtype = (
+        main_reduction.term,
+        main_reduction.kind,
+        main_reduction.loops,
+        main_reduction.dtype,
+    )
     lanes = _lanes(kernel, share)
     at_once = THREADS // lanes
-    share = share or Share(kernel.size, at_once)
+    share = share or BlockMapping(kernel.size, at_once)
     if reads_across(kernel):  # adjacent threads take adjacent results
         lane, place, distance = (
             f"quotient(thread, {at_once})",
@@ -130,15 +139,15 @@ def _reduction(w: CudaWriter, share: Share | None) -> Routine:
                 w.line(f"total = {w.combined(kind, 'total', term)}")
         if lanes > 1:
             _combine_lanes(w, kind, dtype, lanes, distance)
-        with w.block(f"if (lane == 0) & {exists}:", {anchor: "total"}):
+        with w.block(f"if (lane == 0) & {exists}:", {main_reduction: "total"}):
             w.bind_flat(kernel.axes, "flat")
-            w.effects()
+            w.emit_epilogue()
         if lanes == 2:  # the next turn would write what this one read last
             w.line("cuda.syncthreads()")
     return w.finish(share.blocks)
 
 
-def _combine_lanes(w: CudaWriter, kind: str, dtype: str, lanes: int, distance: int) -> None:
+def _combine_lanes(w: CudaEmitter, kind: str, dtype: str, lanes: int, distance: int) -> None:
     with w.block(f"for level in range({lanes.bit_length() - 1}):"):
         w.line(f"half = {lanes // 2} >> level")
         with w.block("if (lane >= half) & (lane < 2 * half):"):

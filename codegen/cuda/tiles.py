@@ -39,7 +39,7 @@ class Panel(NamedTuple):
         return math.gcd(self.chunks, 8)
 
 
-class Tile(NamedTuple):
+class BlockTile(NamedTuple):
     dtype: str
     rows: int
     columns: int
@@ -111,7 +111,7 @@ def choose_shape(dtype: str, m: int, n: int, k: int, room: float, small: bool) -
 
 def choose_tile(
     dtype: str, shape: tuple[int, int], k: int, along_terms: tuple[bool, bool], span: int | None
-) -> Tile:
+) -> BlockTile:
     """`span` is the most terms that a float32 may add up, if the product has more."""
     rows, columns = shape
     if dtype == HALF:
@@ -121,4 +121,4 @@ def choose_tile(
         splits = THREADS * 16 // (rows * columns)
         depth = max(16, 16 // np.dtype(dtype).itemsize * splits * (2 if splits < 16 else 1))
     carry_every = 0 if span is None else min(span // 16, depth // 16 // splits)
-    return Tile(dtype, rows, columns, depth, splits, *along_terms, carry_every)
+    return BlockTile(dtype, rows, columns, depth, splits, *along_terms, carry_every)

@@ -1,4 +1,4 @@
-"""Shapes that exercise each skeleton's edges, and what fusion promises."""
+"""Shapes that exercise each template's edges, and what fusion promises."""
 
 import numpy as np
 import pytest

@@ -7,7 +7,7 @@ import pytest
 
 import symfx as sx
 import symfx.tensor as T
-from symfx.codegen.kernel import Kernel, Store, Tally
+from symfx.codegen.kernel import Kernel, SideReduction, Store
 from symfx.codegen.verify import verify_kernel
 from symfx.graph import TensorType
 from symfx.ir.index import (
@@ -111,11 +111,11 @@ def kernel(value, address=None, dtype="float32", **fields):
 
 
 def around(reduction, **fields):
-    return kernel(reduction + 1, anchor=reduction, **fields)
+    return kernel(reduction + 1, main_reduction=reduction, **fields)
 
 
 def counting(value, dtype):
-    return kernel(x, tallies=[Tally(buffer(dtype, 1), value)])
+    return kernel(x, side_reductions=[SideReduction(buffer(dtype, 1), value)])
 
 
 first, second = long_sum(left), long_sum(right)
@@ -129,7 +129,7 @@ MALFORMED_KERNELS = [
     ("nothing binds a free LoopIndex", kernel(x, axes=[ROW])),
     ("nothing binds a free LoopIndex", around(long_sum(load(Index(0, {LoopIndex(3): 1}))))),
     ("nothing binds a free Fold", kernel(first)),
-    ("it has 2 main reductions", kernel(first + second, anchor=first)),
+    ("it has 2 main reductions", kernel(first + second, main_reduction=first)),
     ("it has 2 main reductions", around(long_sum(first * right))),
     ("both a main reduction and serial loops", around(first, axes=[ROW], serial=[COLUMN])),
     ("an axis of rows and an axis of columns", around(matmul(left, right), axes=[ROW])),

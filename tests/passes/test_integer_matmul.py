@@ -180,9 +180,9 @@ def test_convolutions_of_codes_are_exact(channels, stride, target):
 OTHER_TILES = """
 import sys
 from symfx.codegen.cpu import matmul
-from symfx.codegen.cpu.host import Tile
+from symfx.codegen.cpu.host import RegisterTile
 from test_integer_matmul import codes, exact_product, product as compiled
-matmul.tile_for = lambda dtype, columns: Tile(*map(int, sys.argv[1].split()))
+matmul.tile_for = lambda dtype, columns: RegisterTile(*map(int, sys.argv[1].split()))
 a, b = codes(10, 53, 301), codes(10, 301, 70)
 print((compiled(10, "cpu", (True, True))[1](a, b) == exact_product(a, b)).all())
 """

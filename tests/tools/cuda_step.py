@@ -58,12 +58,12 @@ def kernel_facts(function):
         )
         products = [
             {
-                "extents": [loop.extent for loop in (*k.axes, *k.over)],
+                "extents": [loop.extent for loop in (*k.axes, *k.inner_loops)],
                 "blocks": r.units,
                 "source": "\n".join(r.body),
             }
             for k, r in zip(kernels, launch.routines, strict=True)
-            if k.is_product
+            if k.is_matmul
         ]
         facts.append(
             {
@@ -72,7 +72,7 @@ def kernel_facts(function):
                 "shared": launch.shared_bytes,
                 "float64": b".f64" in cubin,
                 "products": products,
-                "tallies": sum(len(k.tallies) for k in kernels),
+                "tallies": sum(len(k.side_reductions) for k in kernels),
                 "instructions": machine_code(cubin),
             }
         )
