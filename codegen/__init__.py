@@ -1,4 +1,9 @@
-"""From a graph with known shapes to running kernels: fusion, lowering, and a folder per target."""
+"""The code generator: from a graph with known shapes to running kernels.
+
+`schedule` turns the graph into kernels in the same way for every target, and lists its steps.
+`emitter` prints their scalar code. The folders `cpu` and `cuda` each add templates for the loops
+around that code, and an executable that binds the kernels to memory and runs them.
+"""
 
 from .errors import DeviceError, GuardFailed
 from .kernel import Kernel

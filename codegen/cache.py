@@ -19,18 +19,22 @@ from typing import Any
 
 import platformdirs
 
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
 
 def folder() -> Path:
+    """The cache's folder, which may not exist yet."""
     chosen = os.environ.get("SYMFX_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("symfx")
 
 
 def digest(*parts: object) -> str:
+    """Hash the `repr` of some values, to a name for an entry."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 def fingerprint(files: Iterable[Path]) -> str:
-    """Of the files that give generated source its meaning, so that an upgrade starts afresh."""
+    """Hash the files that give generated source its meaning, so that an upgrade starts afresh."""
     return digest(*(file.read_bytes() for file in files))
 
 
@@ -39,14 +43,17 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 
 def load(key: str) -> bytes | None:
+    """Read an entry, or return None if it is missing or damaged."""
     try:
         data = (folder() / f"{key}.bin").read_bytes()
     except OSError:
         return None
-    return data[32:] if data[:32] == _checksum(key, data[32:]) else None
+    checksum, content = data[:CHECKSUM_BYTES], data[CHECKSUM_BYTES:]
+    return content if checksum == _checksum(key, content) else None
 
 
 def save(key: str, content: bytes) -> None:
+    """Write an entry. A cache that cannot be written is only a warning."""
     _write(f"{key}.bin", _checksum(key, content) + content)
 
 
@@ -61,6 +68,7 @@ def run_source(key: str, source: str) -> dict[str, Any]:
 
 
 def _write(name: str, data: bytes) -> None:
+    """Write a file so that it appears whole or not at all."""
     try:
         folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder(), prefix=".") as scratch:

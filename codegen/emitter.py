@@ -1,12 +1,12 @@
 """Printing the scalar IR as Numba source, for both targets.
 
-Each expression is printed once, in the outermost block where it can be. Users' names never reach
-the code, so equal kernels have equal source and compile once.
+A target's *template* writes a kernel's loops and its main reduction, and asks the emitter for the
+expressions within. Each of those is printed once, in the outermost block where it can be. Users'
+names never reach the code, so equal kernels have equal source and compile once.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,6 +26,7 @@ from symfx.ir.index import (
     RunningTotal,
     extent,
     neutral,
+    trip_count,
 )
 from symfx.ir.scalar import (
     Argument,
@@ -38,7 +39,7 @@ from symfx.ir.scalar import (
 )
 from symfx.util.dtypes import SIGNED, in_memory
 
-from .kernel import Kernel
+from .kernel import Kernel, SideReduction
 
 INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "and": "&", "or": "|",
@@ -48,163 +49,211 @@ PREFIX = {"neg": "-", "not": "~"}
 
 
 class Parameter(NamedTuple):
-    """A pointer to a buffer's `dtype`; or, if that is None, an int64 value."""
+    """A parameter of generated code: a pointer to elements of `dtype`, or else an int64."""
 
     name: str
     dtype: str | None
     value: Variable | int
+    """The buffer, or the integer. For a pointer, an integer is an offset in the CPU's workspace."""
 
 
 class KernelSource(NamedTuple):
-    """A kernel's code. It is to be run for each of `units` independent pieces of work."""
+    """A kernel's code for one target, and what has to be known to run it."""
 
     parameters: list[Parameter]
     body: list[str]
     units: int
-    scratch: int  # bytes
+    """The number of independent pieces of work, for each of which the code is to be run."""
+    scratch: int
+    """The bytes that it needs of a thread's workspace, or of a block's shared memory."""
     label: str
-    setup: str = ""  # source that goes before the definition
+    setup: str = ""
+    """Source that goes before the definition."""
 
     def define(self, name: str, first: str, decorator: str = "") -> str:
+        """Print the code as a function. `first` lists the parameters that say which units to do."""
         names = ", ".join([first, *(parameter.name for parameter in self.parameters)])
-        return "".join(
-            [
-                self.setup,
-                decorator,
-                f"def {name}({names}):\n",
-                *(f"    {line}\n" for line in self.body),
-            ]
-        )
+        body = "".join(f"{line}\n" for line in indented(self.body))
+        return f"{self.setup}{decorator}def {name}({names}):\n{body}"
 
     @property
     def comment(self) -> str:
-        """What the routine computes, and on what. Users' names are escaped."""
-        bound = (
-            f"{name}={value.name or ''}{list(value.static_shape)}"
-            for name, _, value in self.parameters
-            if isinstance(value, Variable)
-        )
-        return "".join(f"# {ascii(line)[1:-1]}\n" for line in (self.label, " ".join(bound)))
+        """Two lines of comment, which say what the code computes and on which buffers."""
+        buffers = []
+        for name, _, value in self.parameters:
+            if isinstance(value, Variable):
+                buffers.append(f"{name}={value.name or ''}{list(value.static_shape)}")
+        return as_comment(self.label) + as_comment(" ".join(buffers))
+
+
+def as_comment(text: str) -> str:
+    """Make text one line of comment. It may hold users' names, so it is escaped."""
+    return f"# {ascii(text)[1:-1]}\n"
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    """Indent lines of source by one level."""
+    return [f"    {line}" for line in lines]
 
 
 @dataclass
 class Scope:
+    """An open block of source: its lines so far, and the expressions that have a name in it."""
+
     lines: list[str] = field(default_factory=list)
     names: dict[Scalar, str] = field(default_factory=dict)
 
 
 class Emitter:
-    """`calls` lists the float operations that the target wants as calls, not as operators."""
+    """Writes the source of one kernel, line by line.
+
+    `calls` lists the float operations that the target wants as calls, not as operators.
+    """
 
     def __init__(self, kernel: Kernel, calls: Sequence[str] = ()) -> None:
-        self.kernel, self.calls = kernel, calls
-        self.blocks = [Scope()]
+        self.kernel = kernel
+        self.calls = calls
+        self.scopes = [Scope()]
         self.parameters: list[Parameter] = []
-        self._known: dict[object, str] = {}
-        self._counts: Counter[str] = Counter()
+        self._parameter_names: dict[Variable | int, str] = {}
+        self._name_counts: Counter[str] = Counter()
         self._written = set(kernel.written)
         if kernel.gate is not None:
             with self.block(f"if {self.buffer(kernel.gate)}[0]:"):
                 self.line("return")
-        self.totals = [self.fresh("count" if t.counts else "peak") for t in kernel.side_reductions]
-        for total in self.totals:
+
+        self.side_totals: list[tuple[SideReduction, str]] = []
+        """Each side reduction, and the int32 in which one thread keeps its part of the result."""
+        for reduction in kernel.side_reductions:
+            total = self.fresh("count" if reduction.is_count else "peak")
+            self.side_totals.append((reduction, total))
             self.line(f"{total} = int32(0)")
 
-    def routine(self, units: int, scratch: int = 0) -> KernelSource:
-        return KernelSource(
-            self.parameters, self.blocks[0].lines, units, scratch, self.kernel.label
-        )
+    def source(self, units: int, scratch: int) -> KernelSource:
+        """Return what has been written."""
+        lines = self.scopes[0].lines
+        return KernelSource(self.parameters, lines, units, scratch, self.kernel.label)
 
     def fresh(self, prefix: str) -> str:
-        self._counts[prefix] += 1
-        return f"{prefix}{self._counts[prefix] - 1}"
+        """Make a name that the source does not have yet."""
+        number = self._name_counts[prefix]
+        self._name_counts[prefix] += 1
+        return f"{prefix}{number}"
 
     def line(self, *lines: str) -> None:
-        self.blocks[-1].lines += lines
+        """Append lines to the current block."""
+        self.scopes[-1].lines += lines
 
     def argument(self, name: str, value: int, dtype: str | None = None) -> str:
+        """Add a parameter that receives an integer, and return its name."""
         self.parameters.append(Parameter(name, dtype, value))
         return name
 
     def number(self, n: int) -> str:
+        """Spell an integer: as a parameter if it is a `DynamicDim`, and otherwise as a literal."""
         if not isinstance(n, DynamicDim):
             return str(n)
-        if n not in self._known:
-            self._known[n] = self.argument(self.fresh("n"), n)
-        return self._known[n]
+        if n not in self._parameter_names:
+            self._parameter_names[n] = self.argument(self.fresh("n"), n)
+        return self._parameter_names[n]
 
     def buffer(self, x: Variable, dtype: str | None = None) -> str:
-        if x not in self._known:
-            self._known[x] = self.fresh("out" if x in self._written else "in")
-            element = dtype or in_memory(x.dtype)
-            self.parameters.append(Parameter(self._known[x], element, x))
-        return self._known[x]
+        """Name the pointer to a buffer. The first call for it may give another dtype than its own."""
+        if x not in self._parameter_names:
+            name = self._parameter_names[x] = self.fresh("out" if x in self._written else "in")
+            self.parameters.append(Parameter(name, dtype or in_memory(x.dtype), x))
+        return self._parameter_names[x]
 
     @contextmanager
     def block(self, header: str, names: Mapping[Scalar, str] = {}) -> Iterator[None]:
-        """An indented block, in which `names` stand for loops or anchors.
+        """Open an indented block, in which `names` stand for free variables.
 
         Without a header, it is only a scope for them.
         """
-        self.blocks.append(Scope(names=dict(names)))
+        self.scopes.append(Scope(names=dict(names)))
         yield
-        lines = self.blocks.pop().lines
-        self.line(*([header, *(f"    {line}" for line in lines)] if header else lines))
+        lines = self.scopes.pop().lines
+        if header:
+            self.line(header, *indented(lines))
+        else:
+            self.line(*lines)
 
-    def bind(self, value: Scalar, text: str, prefix: str = "i") -> str:
-        """Say what a loop or an main_reduction is, for the rest of the current block."""
-        name = self.blocks[-1].names[value] = text if text.isidentifier() else self.fresh(prefix)
-        if name != text:
+    def bind(self, value: Scalar, text: str, prefix: str = "i") -> None:
+        """Say that `text` computes an expression, for the rest of the current block."""
+        name = text
+        if not text.isidentifier():
+            name = self.fresh(prefix)
             self.line(f"{name} = {text}")
-        return name
+        self.scopes[-1].names[value] = name
 
     def bind_flat(self, axes: Sequence[Scalar], flat: str) -> None:
         """Bind nested loops to the digits of one index."""
         for i, axis in enumerate(axes):
-            stride = self.number(math.prod(map(extent, axes[i + 1 :])))
+            stride = self.number(trip_count(axes[i + 1 :]))
             digit = flat if stride == "1" else f"quotient({flat}, {stride})"
-            self.bind(axis, f"remainder({digit}, {self.number(extent(axis))})" if i else digit)
+            if i > 0:
+                digit = f"remainder({digit}, {self.number(extent(axis))})"
+            self.bind(axis, digit)
 
     @contextmanager
     def loops(
         self, axes: Sequence[Scalar], spans: Mapping[Scalar, str] = {}, prefix: str = "i"
     ) -> Iterator[None]:
-        """Nested loops, over their extents unless `spans` gives the arguments of `range`."""
+        """Open nested loops, over their extents unless `spans` gives the arguments of `range`."""
         with ExitStack() as stack:
             for axis in axes:
-                name, span = self.fresh(prefix), spans.get(axis) or self.number(extent(axis))
+                name = self.fresh(prefix)
+                span = spans.get(axis) or self.number(extent(axis))
                 stack.enter_context(self.block(f"for {name} in range({span}):", {axis: name}))
             yield
 
+    def fold(self, fold: Fold, any_order: bool = False) -> str:
+        """Print a reduction as a plain loop, and return the name of its result.
+
+        With `any_order`, a float sum may be reassociated, which lets it be vectorised.
+        """
+        total = self.fresh("total")
+        self.line(f"{total} = {self.value(neutral(fold.kind, fold.dtype))}")
+        with self.loops(fold.loops, prefix="k"):
+            if any_order and fold.kind == "sum" and fold.is_float:
+                self.line(f"{total} = add_in_any_order({total}, {self.value(fold.term)})")
+            else:
+                self.line(f"{total} = {self.next_total(fold, total)}")
+        return total
+
+    def next_total(self, fold: Fold, total: str) -> str:
+        """Print one step of a fold whose total so far is `total`, and return the new total."""
+        if fold.kind != RECURRENCE:
+            return self.combined(fold.kind, total, fold.term)
+        for placeholder in fold.running_totals:
+            self.scopes[-1].names[placeholder] = total
+        return self.value(fold.term)
+
     def combined(self, kind: str, total: str, term: Scalar) -> str:
-        """The next value of a fold's running `total`."""
-        if kind == RECURRENCE:
-            self.blocks[-1].names.update(
-                (x, total) for x in term.free if isinstance(x, RunningTotal)
-            )
-            return self.value(term)
-        running = RunningTotal(term.dtype)
-        self.blocks[-1].names[running] = total
-        return self.value(COMBINE[kind](running, term))
+        """Print how one of `COMBINE` takes a term into `total`, and return the result."""
+        placeholder = RunningTotal(term.dtype)
+        self.scopes[-1].names[placeholder] = total
+        return self.value(COMBINE[kind](placeholder, term))
 
     def emit_epilogue(self) -> None:
         """Compute, store and count one iteration. Every load comes before the first store."""
         for value in self.kernel.values:
             self.value(value)
-        for buffer, address, value, add in self.kernel.stores:
-            target, text = f"{self.buffer(buffer)}[{self.value(address)}]", self.value(value)
-            if value.dtype == "bool":
-                text = f"uint8({target} | {text})" if add else f"uint8({text})"
-            elif add:
-                text = f"{value.dtype}({target} + {text})"
+        for store in self.kernel.stores:
+            target = f"{self.buffer(store.buffer)}[{self.value(store.address)}]"
+            text = self.value(store.value)
+            if store.value.dtype == "bool":
+                text = f"uint8({target} | {text})" if store.add else f"uint8({text})"
+            elif store.add:
+                text = f"{store.value.dtype}({target} + {text})"
             self.line(f"{target} = {text}")
         self.emit_side_reductions()
 
     def emit_side_reductions(self) -> None:
-        for total, side_reduction in zip(self.totals, self.kernel.side_reductions, strict=True):
-            self.line(
-                f"{total} = {'count' if side_reduction.counts else 'larger'}({total}, {self.value(side_reduction.value)})"
-            )
+        """Take one iteration's terms into the thread's `side_totals`."""
+        for reduction, total in self.side_totals:
+            function = "count" if reduction.is_count else "larger"
+            self.line(f"{total} = {function}({total}, {self.value(reduction.value)})")
 
     def value(self, root: Scalar) -> str:
         """Print whatever `root` needs, and return a short expression for it."""
@@ -213,11 +262,9 @@ class Emitter:
             value = stack.pop()
             if self._name(value) is not None:
                 continue
-            missing = (
-                []
-                if isinstance(value, Fold)
-                else [a for a in value.operands if self._name(a) is None]
-            )
+            # A fold prints its term itself, within its loops.
+            operands = () if isinstance(value, Fold) else value.operands
+            missing = [operand for operand in operands if self._name(operand) is None]
             if missing:
                 stack += [value, *reversed(missing)]
             else:
@@ -225,36 +272,27 @@ class Emitter:
         return str(self._name(root))
 
     def _name(self, value: Scalar) -> str | None:
-        for block in reversed(self.blocks):
-            if value in block.names:
-                return block.names[value]
+        """What stands for an expression in the current block, if it has been printed or bound."""
+        for scope in reversed(self.scopes):
+            if value in scope.names:
+                return scope.names[value]
         return None
 
-    def _print(self, value: Scalar) -> None:
-        depths = (
-            max(i for i, b in enumerate(self.blocks) if free in b.names) for free in value.free
-        )
-        depth = max(depths, default=0)
-        self.blocks, inner = self.blocks[: depth + 1], self.blocks[depth + 1 :]
-        text = self.fold(value) if isinstance(value, Fold) else self._expression(value)
-        if not isinstance(value, (Const, Affine)) and not text.isidentifier():
-            name = self.fresh("t")
-            self.line(f"{name} = {text}")
-            text = name
-        self.blocks[-1].names[value] = text
-        self.blocks += inner
+    def _depth(self, variable: Scalar) -> int:
+        """The number of the innermost scope that binds a free variable."""
+        return max(i for i, scope in enumerate(self.scopes) if variable in scope.names)
 
-    def fold(self, value: Fold, any_order: bool = False) -> str:
-        """A reduction as a plain loop."""
-        term, kind, over = value.term, value.kind, value.loops
-        total = self.fresh("total")
-        self.line(f"{total} = {self.value(neutral(kind, value.dtype))}")
-        with self.loops(over, prefix="k"):
-            if any_order and kind == "sum" and term.is_float:
-                self.line(f"{total} = add_in_any_order({total}, {self.value(term)})")
-            else:
-                self.line(f"{total} = {self.combined(kind, total, term)}")
-        return total
+    def _print(self, value: Scalar) -> None:
+        """Print an expression in the outermost block that has all of its free variables."""
+        depth = max(map(self._depth, value.free), default=0)
+        inner = self.scopes[depth + 1 :]
+        del self.scopes[depth + 1 :]
+        text = self.fold(value) if isinstance(value, Fold) else self._expression(value)
+        if isinstance(value, (Const, Affine)):  # These are spelt out wherever they are used.
+            self.scopes[-1].names[value] = text
+        else:
+            self.bind(value, text, "t")
+        self.scopes += inner
 
     def _expression(self, value: Scalar) -> str:
         """The source of an expression whose operands have been printed."""

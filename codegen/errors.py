@@ -1,4 +1,4 @@
-"""How a target fails."""
+"""The exceptions by which a target fails."""
 
 from .static_graph import Guard
 

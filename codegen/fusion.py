@@ -1,7 +1,7 @@
-"""Grouping statements into kernels.
+"""Fusion: grouping statements into kernels.
 
 A statement joins a kernel over as many elements if it reads that kernel's values only at its own
-position, and no cycle forms. So a product's kernel gains the bias, the rounding, the counters and
+position, and no cycle forms. So a product's epilogue gains the bias, the rounding, the counters and
 the update that follow it.
 """
 
@@ -12,131 +12,181 @@ from dataclasses import dataclass, field
 
 from symfx.graph import Apply, TensorType, Variable
 
-from .inlining import primitive, size
+from .inlining import cost_of, size
 from .lowering import Lowering, Storage
 from .statements import Statement, StatementKind
 
 MAX_COST = 200
+"""The most that one kernel computes for each element, in the units of `Primitive.cost`."""
 MAX_BUFFERS = 40
+"""The most buffers that fusion lets one kernel read and write."""
+RECENT_READERS = 2
+"""How many of a buffer's latest readers a new reader tries to join."""
+
+Reads = dict[Variable, bool]
+"""The buffers that are read, and whether each is *aligned*: read only at the position visited."""
 
 
 @dataclass(eq=False)
 class Group:
+    """The statements that will become one kernel, which visits `size` elements."""
+
     number: int
     size: int
     statements: list[Statement] = field(default_factory=list)
     nodes: set[Apply] = field(default_factory=set)
-    reads: dict[Variable, bool] = field(default_factory=dict)
-    """The buffers read, and whether only at the position being visited."""
+    reads: Reads = field(default_factory=dict)
     ancestors: int = 0
     """The groups that must run first, as a set of bits."""
-    no_epilogue: bool = False
     followers: dict[Group, None] = field(default_factory=dict)
+    """The groups that have been ordered directly after this one."""
+    no_epilogue: bool = False
+    """Whether no other statement may join."""
 
     def precedes(self, other: Group) -> bool:
-        return bool(other.ancestors >> self.number & 1)
+        """Whether this group must run before another."""
+        return bool((other.ancestors >> self.number) & 1)
 
 
 def new_buffer(like: Variable) -> Variable:
+    """Make a variable that stands for fresh memory, of another's dtype and shape."""
     return TensorType(like.dtype, like.static_shape)(like.name)
 
 
 class Fusion:
+    """The groups of one call or one loop's body, and the order among them.
+
+    `state` holds the buffers that are updated in place. Every reader wants their old values, so a
+    write to one is not ordered here: `UpdatePlacer` does that once all readers are known.
+    """
+
     def __init__(
         self, storage: Storage, state: Container[Variable], no_epilogue: Callable[[Apply], bool]
     ) -> None:
-        self.storage, self.state, self.no_epilogue = storage, state, no_epilogue
+        self.storage = storage
+        self.state = state
         self.groups: list[Group] = []
         self.writer: dict[Variable, Group] = {}
+        """The latest group to write each temporary."""
         self.readers: dict[Variable, list[Group]] = {}
-        self.fusable: set[Variable] = set()  # complete at each position as soon as it is visited
-        self.hosts: dict[Apply, Group] = {}  # that compute a scalar node with several outputs
+        self._no_epilogue = no_epilogue
+        self._fusable: set[Variable] = set()  # complete at each position as soon as it is visited
+        self._scalar_groups: dict[Apply, Group] = {}  # for scalar nodes with several outputs
 
     def new_group(self, size: int) -> Group:
+        """Append an empty group."""
         self.groups.append(Group(len(self.groups), size))
         return self.groups[-1]
 
     def add(self, statement: Statement, alone: bool = False) -> Group | None:
-        if not size(statement.domain):
-            return None
-        trial = Lowering(self.storage, [size(statement.domain)])
-        trial.add(statement)
-        reads = trial.reads()
-        if statement.kind is StatementKind.SCATTER:
-            reads = dict.fromkeys(
-                [*reads, *[statement.buffer] * (statement.buffer not in self.state)], False
-            )
-        elif (
-            statement.kind is StatementKind.SIDE_REDUCTION
-        ):  # in a loop, it follows the kernel that clears its totals
-            reads |= {x: False for x in statement.written if x in self.writer}
-        before = {self.writer[x] for x in reads if x in self.writer}
-        own = [x for x, aligned in reads.items() if aligned and not alone]
-        producers = [self.writer[x] for x in own if x in self.fusable]
-        siblings = [group for x in own for group in self.readers.get(x, [])[-2:] if group.reads[x]]
-        siblings += [
-            self.hosts[n] for n in trial.nodes if n in self.hosts and size(statement.domain) == 1
-        ]
-        candidates = (
-            g for kin in (producers, siblings) for g in sorted(kin, key=lambda g: -g.number)
-        )
-        group = next((g for g in candidates if self._can_join(g, trial, reads, before)), None)
-        if group is None:
-            group = self.new_group(size(statement.domain))
+        """Put a statement in a group that suits it, or else a new one. An empty tensor needs none.
 
-        group.statements.append(statement)
-        group.nodes.update(trial.nodes)
-        if group.size == 1 and trial.kernel.main_reduction is None:
-            self.hosts.update((node, group) for node in trial.nodes if len(node.outputs) > 1)
-        for x, aligned in reads.items():
-            if x not in group.reads:
-                self.readers.setdefault(x, []).append(group)
-            group.reads[x] = group.reads.get(x, True) and aligned
+        With `alone`, it joins no group for the sake of what it reads.
+        """
+        count = size(statement.domain)
+        if not count:
+            return None
+        trial = Lowering(self.storage, [count])  # Only its scalar code shows where it reads.
+        trial.add(statement)
+        reads = self._reads(statement, trial)
+        before = self._writers_of(reads)
+
+        for group in self._candidates(trial, {} if alone else reads, count):
+            if self._can_join(group, trial, reads, before):
+                break
+        else:
+            group = self.new_group(count)
+        self._join(group, statement, trial, reads)
         self.order(before - {group}, group)
-        if (
-            statement.buffer not in self.state and statement.kind is not StatementKind.GUARD
-        ):  # readers want old state
-            self.writer.update(dict.fromkeys(statement.written, group))
-        if statement.kind is StatementKind.COMPUTE:
-            group.no_epilogue = self.no_epilogue(statement.node)
-            self.fusable.add(statement.buffer)
         return group
 
     def add_whole(
         self, statement: Statement, reads: Iterable[Variable], written: Iterable[Variable]
     ) -> Group:
-        """A loop, or a user's kernel: nothing joins it."""
+        """Give a loop, or a user's kernel, a group that nothing joins."""
         group = self.new_group(0)
-        group.statements, group.reads, group.no_epilogue = (
-            [statement],
-            dict.fromkeys(reads, False),
-            True,
-        )
-        for x in group.reads:
-            self.readers.setdefault(x, []).append(group)
-        self.order({self.writer[x] for x in group.reads if x in self.writer}, group)
+        group.statements.append(statement)
+        group.no_epilogue = True
+        self._note_reads(group, dict.fromkeys(reads, False))
+        self.order(self._writers_of(group.reads), group)
         self.writer.update(dict.fromkeys(written, group))
         return group
 
-    def _can_join(
-        self, group: Group, trial: Lowering, reads: dict[Variable, bool], before: set[Group]
-    ) -> bool:
-        inside = [x for x in reads if self.writer.get(x) is group]
-        return (
-            not group.no_epilogue
-            and all(reads[x] and x in self.fusable for x in inside)
-            and not any(map(group.precedes, before))
-            and sum(primitive(node).cost for node in {*group.nodes, *trial.nodes}) <= MAX_COST
-            and len({*group.reads, *reads}) + len(group.statements) < MAX_BUFFERS
-        )
-
     def order(self, before: set[Group], group: Group) -> None:
+        """Make `group`, and so all that follows it, run after each of `before`."""
         gained = 0
         for other in before:
             other.followers[group] = None
-            gained |= other.ancestors | 1 << other.number
+            gained |= other.ancestors | (1 << other.number)
         pending = [group]
         while pending:
-            if gained & ~(later := pending.pop()).ancestors:
+            later = pending.pop()
+            if gained & ~later.ancestors:
                 later.ancestors |= gained
                 pending += later.followers
+
+    def _reads(self, statement: Statement, trial: Lowering) -> Reads:
+        """What a statement loads, and also the buffers that it changes but does not fill."""
+        reads = trial.reads()
+        if statement.kind is StatementKind.SCATTER:
+            reads = dict.fromkeys(reads, False)
+            if statement.buffer not in self.state:
+                reads[statement.buffer] = False
+        elif statement.kind is StatementKind.SIDE_REDUCTION:
+            # In a loop, it follows the kernel that clears its totals.
+            reads |= {x: False for x in statement.written if x in self.writer}
+        return reads
+
+    def _writers_of(self, reads: Reads) -> set[Group]:
+        return {self.writer[x] for x in reads if x in self.writer}
+
+    def _candidates(self, trial: Lowering, reads: Reads, count: int) -> list[Group]:
+        """The groups to try: those that produce what is read, then those that read it too."""
+        producers = []
+        siblings = []
+        for x, is_aligned in reads.items():
+            if not is_aligned:
+                continue
+            if x in self._fusable:
+                producers.append(self.writer[x])
+            recent = self.readers.get(x, [])[-RECENT_READERS:]
+            siblings += [group for group in recent if group.reads[x]]
+        if count == 1:
+            shared = [node for node in trial.nodes if node in self._scalar_groups]
+            siblings += [self._scalar_groups[node] for node in shared]
+        return _latest_first(producers) + _latest_first(siblings)
+
+    def _can_join(self, group: Group, trial: Lowering, reads: Reads, before: set[Group]) -> bool:
+        """Whether joining is correct, forms no cycle, and leaves the kernel small enough."""
+        inside = [x for x in reads if self.writer.get(x) is group]
+        return (
+            not group.no_epilogue
+            and all(reads[x] and x in self._fusable for x in inside)
+            and not any(map(group.precedes, before))
+            and cost_of({*group.nodes, *trial.nodes}) <= MAX_COST
+            and len({*group.reads, *reads}) + len(group.statements) < MAX_BUFFERS
+        )
+
+    def _join(self, group: Group, statement: Statement, trial: Lowering, reads: Reads) -> None:
+        group.statements.append(statement)
+        group.nodes.update(trial.nodes)
+        if group.size == 1 and trial.kernel.main_reduction is None:
+            for node in trial.nodes:
+                if len(node.outputs) > 1:
+                    self._scalar_groups[node] = group
+        self._note_reads(group, reads)
+        if statement.buffer not in self.state and statement.kind is not StatementKind.GUARD:
+            self.writer.update(dict.fromkeys(statement.written, group))
+        if statement.kind is StatementKind.COMPUTE:
+            group.no_epilogue = self._no_epilogue(statement.node)
+            self._fusable.add(statement.buffer)
+
+    def _note_reads(self, group: Group, reads: Reads) -> None:
+        for x, is_aligned in reads.items():
+            if x not in group.reads:
+                self.readers.setdefault(x, []).append(group)
+            group.reads[x] = group.reads.get(x, True) and is_aligned
+
+
+def _latest_first(groups: list[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: -group.number)

@@ -1,10 +1,10 @@
-"""Which tensors get memory. Every other one is computed where it is read."""
+"""Inlining: which tensors get memory. Every other one is computed where it is read."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from symfx import ops
 from symfx.graph import Apply, Variable, producer, toposort
@@ -16,79 +16,108 @@ MAX_COST = 120
 """The most that is inlined into one stored value, in the units of `Primitive.cost`."""
 CHEAP = 24
 """What a scalar may cost and still be recomputed by each reader, outside its loops."""
+HALVES_IN_A_LINE = 64
+"""How many float16 codes fill a line of 128 bytes."""
 
 
 def size(x: Variable) -> int:
+    """The number of elements of a tensor."""
     return math.prod(x.static_shape)
 
 
 def footprint(x: Variable) -> tuple[int, ...]:
-    """The extents in memory. Each row of a matrix for tensor cores starts on a line of 128 bytes."""
+    """The extents of a tensor in memory. Each row of a matrix for tensor cores starts on a line."""
     if x.ndim == 2 and x.dtype == HALF and isinstance(producer(x), ops.Encode):
-        return x.static_shape[0], x.static_shape[1] + -x.static_shape[1] % 64
+        rows, columns = x.static_shape
+        return rows, columns + -columns % HALVES_IN_A_LINE
     return x.static_shape
 
 
 def primitive(node: Apply) -> ops.Primitive:
+    """The op of a node. Only primitives reach the code generator."""
     assert isinstance(node.op, ops.Primitive)
     return node.op
 
 
-def is_anchor(node: Apply) -> bool:
-    """Whether a kernel has to be built around the node."""
-    return isinstance(node.op, ops.Contraction) or is_long(primitive(node).terms(node))
+def cost_of(nodes: Iterable[Apply]) -> int:
+    """Roughly how many scalar operations it takes to compute one element of each node."""
+    return sum(primitive(node).cost for node in nodes)
 
 
 def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -> set[Variable]:
-    """Store what would otherwise be computed more than once, or make a kernel too large.
+    """Choose to store what would otherwise be computed more than once, or make a kernel too large.
 
-    `operand_cost` is what the target will recompute while it loads an operand of a product.
+    `operand_cost` is what the target will recompute while it loads an operand of a product. Without
+    `fused`, only views are inlined.
     """
     nodes = toposort(results, follow=value_inputs)
-    uses = Counter(results)
-    allowance: dict[Variable, int] = {}  # for values that are read again and again
-    for node in reversed(nodes):
-        op, y = primitive(node), node.outputs[0]
-        if isinstance(op, ops.Scan):
-            uses.update(node.inputs)
-            continue
-        visits = size(node.inputs[0] if op.is_side_reduction else y) * op.terms(node)
-        for x in dict.fromkeys(value_inputs(node)):
-            uses[x] += uses[y] if op.is_view else 1
-            limits = [allowance.get(x, MAX_COST)]
-            if isinstance(op, ops.Contraction):
-                limits.append(operand_cost)
-            elif visits > size(x) and not isinstance(op, ops.Pad):
-                limits.append(0)
-            if x.loops != y.loops:
-                limits.append(0)
-            if op.is_view:
-                limits.append(allowance.get(y, MAX_COST))
-            allowance[x] = min(limits)
-
+    budgets = _budgets(nodes, results, operand_cost)
     stored: set[Variable] = set()
-    inlined: dict[Variable, frozenset[Apply]] = {}
+    inlined: dict[Variable, frozenset[Apply]] = {}  # the nodes that a reader of each would compute
     for node in nodes:
         op = primitive(node)
         if isinstance(op, (ops.Step, ops.Carry, ops.Scan, ops.External)):
             stored.update(node.outputs)
             continue
-        parts = [x for x in value_inputs(node) if x in inlined]
-        while True:
-            members = frozenset([node]).union(*(inlined[x] for x in parts if x not in stored))
-            cost = sum(primitive(member).cost for member in members)
-            rest = [x for x in parts if x not in stored]
-            if cost <= MAX_COST or not rest:
-                break
-            stored.add(max(rest, key=lambda x: len(inlined[x])))
+        members = _inline_operands(node, inlined, stored)
+        cost = cost_of(members)
         for y in node.outputs:
-            limit = 0 if uses[y] > 1 else allowance.get(y, MAX_COST)
+            budget = budgets.get(y, MAX_COST)
             if size(y) == 1:
-                limit = max(limit, CHEAP)
-            needs_kernel = is_anchor(node) or op.is_side_reduction or op.scatters(node)
-            apart = not op.is_view and (cost > limit or not fused)
-            if needs_kernel or apart or isinstance(op, ops.Contiguous):
+                budget = max(budget, CHEAP)
+            is_too_dear = not op.is_view and (cost > budget or not fused)
+            if is_too_dear or _must_be_stored(node):
                 stored.add(y)
             else:
                 inlined[y] = members
     return stored
+
+
+def _budgets(
+    nodes: Sequence[Apply], results: Sequence[Variable], operand_cost: int
+) -> dict[Variable, int]:
+    """What each value may cost and still be inlined. That is 0 if it would be computed again."""
+    uses = Counter(results)
+    budgets: dict[Variable, int] = {}
+    for node in reversed(nodes):
+        op = primitive(node)
+        if isinstance(op, ops.Scan):
+            uses.update(node.inputs)
+            continue
+        y = node.outputs[0]
+        visits = size(node.inputs[0] if op.is_side_reduction else y) * op.terms(node)
+        for x in dict.fromkeys(value_inputs(node)):
+            uses[x] += uses[y] if op.is_view else 1
+            limits = [budgets.get(x, MAX_COST)]
+            if isinstance(op, ops.Contraction):
+                limits.append(operand_cost)
+            elif visits > size(x) and not isinstance(op, ops.Pad):  # It is read several times.
+                limits.append(0)
+            if x.loops != y.loops:  # It is read in every step of a loop.
+                limits.append(0)
+            if op.is_view:
+                limits.append(budgets.get(y, MAX_COST))
+            budgets[x] = min(limits)
+    return budgets | {x: 0 for x, count in uses.items() if count > 1}
+
+
+def _inline_operands(
+    node: Apply, inlined: Mapping[Variable, frozenset[Apply]], stored: set[Variable]
+) -> frozenset[Apply]:
+    """Collect a node and what is inlined in it. While that is too much, store the largest operand."""
+    operands = [x for x in value_inputs(node) if x in inlined]
+    while True:
+        operands = [x for x in operands if x not in stored]
+        members = frozenset([node]).union(*(inlined[x] for x in operands))
+        if not operands or cost_of(members) <= MAX_COST:
+            return members
+        stored.add(max(operands, key=lambda x: len(inlined[x])))
+
+
+def _must_be_stored(node: Apply) -> bool:
+    """Whether a node asks for memory, or is no plain expression that a reader could compute."""
+    op = primitive(node)
+    is_main_reduction = isinstance(op, ops.Contraction) or is_long(op.terms(node))
+    if is_main_reduction or op.is_side_reduction or op.scatters(node):
+        return True
+    return isinstance(op, ops.Contiguous)

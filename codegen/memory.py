@@ -1,4 +1,4 @@
-"""Laying buffers out in one allocation."""
+"""Memory planning: laying buffers out in one allocation."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import bisect
 import math
 import sys
 from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,15 +19,28 @@ ALIGNMENT = 128
 
 
 def nbytes(x: Variable) -> int:
+    """The size of a tensor's buffer in bytes."""
     return int(math.prod(footprint(x))) * np.dtype(x.dtype).itemsize
 
 
 def padded(count: int, multiple: int = ALIGNMENT) -> int:
+    """Round up to a multiple."""
     return count + -count % multiple
 
 
+def constants_of(kernels: Iterable[Kernel]) -> list[Constant]:
+    """The constants that kernels load from memory, each once."""
+    buffers = dict.fromkeys(x for kernel in kernels for x in kernel.buffers)
+    return [x for x in buffers if isinstance(x, Constant)]
+
+
+class _Span(NamedTuple):
+    start: int
+    stop: int
+
+
 class MemoryLayout:
-    """Offsets in an allocation of `size` bytes."""
+    """The offsets of buffers in an allocation of `size` bytes."""
 
     def __init__(self) -> None:
         self.offsets: dict[Variable, int] = {}
@@ -38,41 +52,51 @@ class MemoryLayout:
         for x in buffers:
             self.offsets[x] = self.size
             self.size += padded(nbytes(x), alignment)
-        span, self.size = range(start, self.size), padded(self.size)
+        span = range(start, self.size)
+        self.size = padded(self.size)
         return span
 
     def share(self, steps: Sequence[Sequence[Kernel]], elsewhere: Container[Variable]) -> None:
-        """Place the remaining buffers. Those that no step needs at once may overlap."""
+        """Place the remaining buffers of kernels that run in steps, apart from those `elsewhere`.
+
+        A buffer lives from the first step that uses it to the last. Two may overlap in memory if
+        their lives do not.
+        """
         used = [[x for kernel in step for x in kernel.buffers] for step in steps]
-        last = {x: number for number, buffers in enumerate(used) for x in buffers}
-        gaps = [(self.size, sys.maxsize)]  # in order, and none touches the next
-        dying: list[list[tuple[int, int]]] = [[] for _ in steps]
-        for buffers, dead in zip(used, dying, strict=True):
+        last_use = {x: number for number, buffers in enumerate(used) for x in buffers}
+        gaps = [_Span(self.size, sys.maxsize)]  # They are in order, and none touches the next.
+        freed_after: list[list[_Span]] = [[] for _ in steps]
+        for number, buffers in enumerate(used):
             for x in buffers:
                 if x not in self.offsets and x not in elsewhere:
-                    start, stop = span = _take(gaps, padded(nbytes(x)))
-                    self.offsets[x], self.size = start, max(self.size, stop)
-                    dying[last[x]].append(span)
-            for span in dead:
-                _give_back(gaps, *span)
+                    span = _take(gaps, padded(nbytes(x)))
+                    self.offsets[x] = span.start
+                    self.size = max(self.size, span.stop)
+                    freed_after[last_use[x]].append(span)
+            for span in freed_after[number]:
+                _give_back(gaps, span)
 
 
-def _take(gaps: list[tuple[int, int]], size: int) -> tuple[int, int]:
-    """From the first gap that is large enough."""
-    i, (low, high) = next((i, gap) for i, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
-    gaps[i : i + 1] = [(low + size, high)] * (low + size < high)
-    return low, low + size
+def _take(gaps: list[_Span], size: int) -> _Span:
+    """Allocate from the first gap that is large enough."""
+    i = next(i for i, gap in enumerate(gaps) if gap.stop - gap.start >= size)
+    taken = _Span(gaps[i].start, gaps[i].start + size)
+    if taken == gaps[i]:
+        del gaps[i]
+    else:
+        gaps[i] = _Span(taken.stop, gaps[i].stop)
+    return taken
 
 
-def _give_back(gaps: list[tuple[int, int]], low: int, high: int) -> None:
-    if low < high:
-        first = stop = bisect.bisect(gaps, (low, low))
-        if first and gaps[first - 1][1] == low:
-            first, low = first - 1, gaps[first - 1][0]
-        if gaps[stop][0] == high:
-            stop, high = stop + 1, gaps[stop][1]
-        gaps[first:stop] = [(low, high)]
-
-
-def constants_of(kernels: Iterable[Kernel]) -> list[Constant]:
-    return list({x: None for kernel in kernels for x in kernel.buffers if isinstance(x, Constant)})
+def _give_back(gaps: list[_Span], span: _Span) -> None:
+    """Make a span a gap again, merged with the gaps that it touches."""
+    start, stop = span
+    if start == stop:
+        return
+    i = bisect.bisect(gaps, span)
+    if gaps[i].start == stop:
+        stop = gaps.pop(i).stop
+    if i > 0 and gaps[i - 1].stop == start:
+        i -= 1
+        start = gaps.pop(i).start
+    gaps.insert(i, _Span(start, stop))

@@ -1,4 +1,4 @@
-"""The order in memory of a temporary's axes.
+"""Choosing the order in memory of each temporary's axes.
 
 A tensor is laid out like the largest one that it is computed from. So whatever follows a
 convolution keeps the channels last, and fuses with it, although its shape says otherwise.
@@ -18,37 +18,45 @@ from .kernel import stride
 from .lowering import Lowering, Storage
 from .statements import Statement, StatementKind
 
+_ORDER_IS_GIVEN = (StatementKind.COPY, StatementKind.ROW, StatementKind.LOOP, StatementKind.CALL)
+
 
 def choose_orders(statements: Iterable[Statement], storage: Storage) -> None:
-    """Matrices stay as they are, since products read either order."""
+    """Enter in `storage.orders` the order in which each statement is to visit its domain."""
     for statement in statements:
-        x = statement.domain
-        if (
-            statement.kind
-            in (StatementKind.COPY, StatementKind.ROW, StatementKind.LOOP, StatementKind.CALL)
-            or x.ndim < 3
-            or not size(x)
-            or x in storage.orders
-        ):
-            continue
-        if x.owner is None or (statement.kind is not StatementKind.COMPUTE and x in storage.stored):
-            continue
-        if isinstance(x.owner.op, (ops.Contraction, ops.Contiguous)):
-            continue
-        if not primitive(x.owner).scatters(x.owner) and (order := _order_of_reads(x, storage)):
-            storage.orders[x] = order
+        if _may_choose(statement, storage):
+            order = _order_of_reads(statement.domain, storage)
+            if order is not None:
+                storage.orders[statement.domain] = order
+
+
+def _may_choose(statement: Statement, storage: Storage) -> bool:
+    """Whether the order of a statement's domain is still open, and matters."""
+    x = statement.domain
+    if statement.kind in _ORDER_IS_GIVEN or x in storage.orders:
+        return False
+    if x.ndim < 3 or not size(x):  # Matrices stay as they are, since products read either order.
+        return False
+    is_only_read = statement.kind is not StatementKind.COMPUTE and x in storage.stored
+    if x.owner is None or is_only_read:
+        return False
+    op = primitive(x.owner)
+    return not isinstance(op, (ops.Contraction, ops.Contiguous)) and not op.scatters(x.owner)
 
 
 def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
-    """The axes by falling stride in the largest buffers read, if those agree."""
+    """Rank the axes of `x` by falling stride in the largest buffers that it reads, if those agree."""
     _, at = loops(x.static_shape)
+    loop_of = {axis: loop for axis, index in enumerate(at) for loop in index.terms}
     loads = find(Load, [Lowering(storage, []).element(x, at)])
     largest = max((size(load.buffer) for load in loads), default=0)
-    moving = [axis for axis, index in enumerate(at) if index.terms]
     orders = set()
-    for load in (load for load in loads if size(load.buffer) == largest):
-        strides = {axis: stride(load.address, *at[axis].terms) for axis in moving}
+    for load in loads:
+        if size(load.buffer) < largest:
+            continue
+        strides = {axis: stride(load.address, loop) for axis, loop in loop_of.items()}
         if all(strides.values()):
-            ranked = iter(sorted(moving, key=lambda axis: -strides[axis]))
-            orders.add(tuple(next(ranked) if axis in moving else axis for axis in range(x.ndim)))
+            # An axis of extent 1 has no loop, and keeps its place.
+            ranked = iter(sorted(strides, key=lambda axis: -strides[axis]))
+            orders.add(tuple(next(ranked) if axis in strides else axis for axis in range(x.ndim)))
     return orders.pop() if len(orders) == 1 else None

@@ -1,9 +1,9 @@
-"""Everything that a call has to do, as statements: each after those that it reads."""
+"""Statements: everything that a call has to do, each after those whose results it reads."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -50,6 +50,7 @@ class Statement:
 
     @property
     def node(self) -> Apply:
+        """The node that owns the variable."""
         assert self.variable.owner is not None
         return self.variable.owner
 
@@ -60,29 +61,44 @@ class Statement:
 
     @property
     def written(self) -> list[Variable]:
+        """The buffers that the statement writes."""
         return self.node.outputs if self.kind is StatementKind.SIDE_REDUCTION else [self.buffer]
 
 
 def scatter_in_place(graph: StaticGraph) -> tuple[StaticGraph, set[Variable]]:
-    """The targets whose update only scatters into them, and so need not visit the rest.
+    """Find the targets whose update only scatters into them, and so need not visit the rest.
 
-    In the new graph those scatters read only temporaries, so that each can run last.
+    Returns a new graph, and those targets. In it the scatters read only temporaries, so that each
+    can run last.
     """
-    reads = Counter([*graph.roots, *(x for node in toposort(graph.roots) for x in node.inputs)])
+    reads = Counter(graph.roots)
+    reads.update(x for node in toposort(graph.roots) for x in node.inputs)
     updates = {}
     for target, value in graph.updates.items():
-        if (node := value.owner) and isinstance(op := node.op, ops.IncSubtensor):
-            x, y, layout, *parts = node.inputs
-            if op.scatters(node) and x is target and reads[value] == 1:
-                stored = (
-                    z if isinstance(z, Constant) else ops.Contiguous()(z) for z in (y, *parts)
-                )
-                updates[target] = op(x, next(stored), layout, *stored)
+        node = value.owner
+        if node is None or not isinstance(node.op, ops.IncSubtensor):
+            continue
+        base, source, layout, *indices = node.inputs
+        if node.op.scatters(node) and base is target and reads[value] == 1:
+            updates[target] = node.op(base, _temporary(source), layout, *map(_temporary, indices))
     return replace(graph, updates={**graph.updates, **updates}), set(updates)
 
 
+def _temporary(x: Variable) -> Variable:
+    return x if isinstance(x, Constant) else ops.Contiguous()(x)
+
+
+def _copies(sources: Iterable[Variable], targets: Iterable[Variable]) -> list[Statement]:
+    pairs = zip(sources, targets, strict=True)
+    return [Statement(StatementKind.COPY, source, target) for source, target in pairs]
+
+
 class StatementList:
-    """`within` has those of each loop's body by its step, and the rest under None."""
+    """The statements of a graph, in an order in which they can run.
+
+    `all` holds every one. `within` holds those of each loop's body under the loop's step, and the
+    rest under None. The graph's results are copied to `outputs`, and its guards raise `flag`.
+    """
 
     def __init__(
         self,
@@ -94,90 +110,90 @@ class StatementList:
     ) -> None:
         self.all: list[Statement] = []
         self.within: dict[Variable | None, list[Statement]] = defaultdict(list)
-        self._depths: dict[Variable | None, int] = {None: 0}
-        for node in reversed(ops.scans([*graph.outputs, *graph.updates.values(), *graph.roots])):
-            self._depths[node.inputs[0]] = self._depths[self._scope(node.outputs[0])] + 1
-        self._guards: dict[Variable | None, list[Statement]] = defaultdict(list)
-        for code, (condition, *_) in enumerate(graph.guards, 1):
-            if condition.loops.issubset(self._depths):
-                self._guards[self._scope(condition)].append(
-                    Statement(StatementKind.GUARD, condition, flag, code)
-                )
+        self._stored = stored
+        self._done: set[Variable] = set()
 
-        ends = [*self._guards[None]]
-        ends += [
-            Statement(StatementKind.COPY, *pair)
-            for pair in zip(graph.outputs, outputs, strict=True)
-        ]
+        self._depths: dict[Variable | None, int] = {None: 0}  # how deeply each loop is nested
+        for scan in reversed(ops.scans([*graph.outputs, *graph.updates.values(), *graph.roots])):
+            step = scan.inputs[0]
+            self._depths[step] = self._depths[self._scope(scan.outputs[0])] + 1
+
+        self._guards: dict[Variable | None, list[Statement]] = defaultdict(list)
+        for code, guard in enumerate(graph.guards, 1):
+            if guard.condition.loops.issubset(self._depths):  # Otherwise its loop is gone.
+                statement = Statement(StatementKind.GUARD, guard.condition, flag, code)
+                self._guards[self._scope(guard.condition)].append(statement)
+
+        for statement in [*self._guards[None], *_copies(graph.outputs, outputs)]:
+            self._add_root(statement, [statement.variable])
         for target, value in graph.updates.items():
-            ends.append(
-                Statement(
-                    StatementKind.SCATTER if target in in_place else StatementKind.COPY,
-                    value,
-                    target,
-                )
-            )
-        done: set[Variable] = set()
-        for end in ends:
-            needed = value_inputs(end.node) if end.kind is StatementKind.SCATTER else [end.variable]
-            for node in toposort(needed, done, self._inputs):
-                done.update(node.outputs)
-                self._add(self._scope(node.outputs[0]), self._of_node(node, stored))
-            self._add(None, [end])
+            if target in in_place:
+                scatter = Statement(StatementKind.SCATTER, value, target)
+                self._add_root(scatter, value_inputs(scatter.node))
+            else:
+                self._add_root(Statement(StatementKind.COPY, value, target), [value])
 
     def _scope(self, x: Variable) -> Variable | None:
+        """The step of the innermost loop that a variable lies in, or None."""
         return max(x.loops, key=self._depths.__getitem__, default=None)
-
-    def _inputs(self, node: Apply) -> list[Variable]:
-        guards = self._guards[node.inputs[0]] if isinstance(node.op, ops.Scan) else []
-        return [*value_inputs(node), *(guard.variable for guard in guards)]
 
     def _add(self, step: Variable | None, statements: Sequence[Statement]) -> None:
         self.all += statements
         self.within[step] += statements
 
-    def _of_node(self, node: Apply, stored: Container[Variable]) -> list[Statement]:
-        op, y = primitive(node), node.outputs[0]
+    def _add_root(self, statement: Statement, needed: Sequence[Variable]) -> None:
+        """Add a statement that the call must do, after whatever `needed` still lacks."""
+        for node in toposort(needed, self._done, self._inputs):
+            self._done.update(node.outputs)
+            self._add(self._scope(node.outputs[0]), self._of_node(node))
+        self._add(None, [statement])
+
+    def _inputs(self, node: Apply) -> list[Variable]:
+        """What must be computed for a node. A loop also needs the guards within its body."""
+        guards = self._guards[node.inputs[0]] if isinstance(node.op, ops.Scan) else []
+        return [*value_inputs(node), *(guard.variable for guard in guards)]
+
+    def _of_node(self, node: Apply) -> list[Statement]:
+        """The statements that compute a node. There are none if it is inlined."""
+        op = primitive(node)
+        y = node.outputs[0]
         if isinstance(op, ops.Scan):
             return self._of_loop(node)
+        if isinstance(op, (ops.Step, ops.Carry)):  # Their loop writes them.
+            return []
         if isinstance(op, ops.External):
             return [Statement(StatementKind.CALL, y, y)]
         if op.is_side_reduction:
+            # A call clears totals only as it starts, so those in a loop are cleared in each step.
             totals = node.outputs if y.loops else []
-            zeros = [
-                Statement(StatementKind.COPY, Constant(np.zeros((), x.dtype)), x) for x in totals
-            ]
-            return [*zeros, Statement(StatementKind.SIDE_REDUCTION, y, y)]
+            zeros = [Constant(np.zeros((), total.dtype)) for total in totals]
+            return [*_copies(zeros, totals), Statement(StatementKind.SIDE_REDUCTION, y, y)]
         if op.scatters(node):
-            return [
-                Statement(StatementKind.COPY, node.inputs[0], y),
-                Statement(StatementKind.SCATTER, y, y),
-            ]
-        own = [] if isinstance(op, (ops.Step, ops.Carry)) else node.outputs
-        return [Statement(StatementKind.COMPUTE, y, y) for y in own if y in stored]
+            copy = Statement(StatementKind.COPY, node.inputs[0], y)
+            return [copy, Statement(StatementKind.SCATTER, y, y)]
+        return [Statement(StatementKind.COMPUTE, x, x) for x in node.outputs if x in self._stored]
 
     def _of_loop(self, node: Apply) -> list[Statement]:
-        """The step and the carries have memory, which the body updates as a call does its state."""
+        """Finish a loop's body, and return the statements that start the loop, run it and end it.
+
+        The step and the carries have memory, which the body updates as a call does its state.
+        """
         loop = ops.Loop.of(node)
-        step, state = loop.step, [loop.step, *loop.carries]
-        first = ops.extent_constant((ops.step_count(step) or 1) - 1 if loop.reverse else 0)
-        nexts = [step + (-1 if loop.reverse else 1), *loop.nexts]
+        step = loop.step
+        state = [step, *loop.carries]
+        if loop.reverse:
+            first_step = ops.extent_constant((ops.step_count(step) or 1) - 1)
+            next_step = step + -1
+        else:
+            first_step = ops.extent_constant(0)
+            next_step = step + 1
+
         self._add(step, self._guards[step])
-        self._add(
-            step,
-            [Statement(StatementKind.ROW, x, stack, step=step) for x, stack in ops.stacks_of(node)],
-        )
-        self._add(
-            step, [Statement(StatementKind.COPY, *pair) for pair in zip(nexts, state, strict=True)]
-        )
+        for x, stack in ops.stacks_of(node):
+            self._add(step, [Statement(StatementKind.ROW, x, stack, step=step)])
+        self._add(step, _copies([next_step, *loop.nexts], state))
         return [
-            *(
-                Statement(StatementKind.COPY, *pair)
-                for pair in zip([first, *loop.initial], state, strict=True)
-            ),
+            *_copies([first_step, *loop.initial], state),
             Statement(StatementKind.LOOP, node.outputs[0], node.outputs[0]),
-            *(
-                Statement(StatementKind.COPY, *pair)
-                for pair in zip(loop.carries, node.outputs, strict=False)
-            ),
+            *_copies(loop.carries, node.outputs[: len(loop.carries)]),
         ]

@@ -7,12 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.graph import (
-    Apply,
-    Variable,
-    describe,
-    toposort,
-)
+from symfx.graph import Apply, Variable, describe, toposort
 from symfx.graph.origin import locate
 from symfx.graph.rewrite import Graph, Substitution, Visitor, rebuild
 from symfx.graph.shared import SharedVariable
@@ -25,10 +20,12 @@ class Guard(NamedTuple):
     """
 
     condition: Variable
-    node: Apply | None  # the node that indexes; None for a value that is not finite
+    node: Apply | None
+    """The node that would be at fault, or None if the guard looks for a value that is not finite."""
     assumption: str | None = None
 
     def error(self, suffix: str = "") -> Exception:
+        """Make the exception that tells the user of the failure, with `suffix` in its message."""
         if self.node is None:
             return FloatingPointError(f"a result is NaN or infinite{suffix}")
         assert isinstance(self.node.op, ops.Primitive)
@@ -39,36 +36,48 @@ class Guard(NamedTuple):
 
 @dataclass(frozen=True)
 class StaticGraph:
-    """A graph in which every shape is known. Its leaves stand for the keys' values."""
+    """A graph in which every shape is known."""
 
     arguments: Mapping[Variable, Variable]
+    """For each leaf that a call provides, the variable whose value it stands for."""
     state: Mapping[Variable, SharedVariable]
+    """For each leaf that lasts between calls, the shared variable that holds its value."""
     outputs: Sequence[Variable]
     updates: Mapping[Variable, Variable]
+    """The new values of leaves of `state`."""
     guards: Sequence[Guard] = ()
-    ordered: bool = False  # whether every target must add up float terms in the same order
+    ordered: bool = False
+    """Whether every target must add up float terms in the same order."""
     fused: bool = True
+    """Whether several ops may share a kernel."""
 
     @property
     def roots(self) -> list[Variable]:
+        """Everything that a call computes: the guards' conditions, the outputs, then the updates."""
         return [*(guard.condition for guard in self.guards), *self.outputs, *self.updates.values()]
 
     def rewritten(self, visit: Visitor) -> StaticGraph:
+        """Rebuild the graph, with what `visit` returns for each node."""
         return self.mapped(rebuild(self.roots, visit))
 
     def substituted(self, better: Mapping[Variable, Variable]) -> StaticGraph:
-        """With each key replaced by its value, in which earlier keys are replaced too."""
+        """Replace each key by its value, in which earlier keys are replaced too."""
         new: Substitution = {}
         for old, value in better.items():
             new[old] = rebuild([value], replaced=new)[value]
         return self.mapped(rebuild(self.roots, replaced=new))
 
     def mapped(self, new: Mapping[Variable, Variable]) -> StaticGraph:
+        """Replace the roots that are keys of `new`, and rebuild nothing."""
+        guards = [
+            guard._replace(condition=new.get(guard.condition, guard.condition))
+            for guard in self.guards
+        ]
         return replace(
             self,
             outputs=[new.get(x, x) for x in self.outputs],
             updates={target: new.get(x, x) for target, x in self.updates.items()},
-            guards=[g._replace(condition=new.get(g.condition, g.condition)) for g in self.guards],
+            guards=guards,
         )
 
     def pruned(self, keep: Sequence[Variable] = ()) -> StaticGraph:
@@ -85,5 +94,6 @@ class StaticGraph:
         )
 
     def as_graph(self) -> Graph:
+        """Make a plain graph without the guards, whose updates are of the shared variables."""
         updates = {self.state[target]: value for target, value in self.updates.items()}
         return Graph(list(self.arguments), self.outputs, updates)

@@ -17,20 +17,24 @@ from .work import Stopwatch
 
 
 class Executable(Protocol):
+    """A graph's kernels, ready to run on one target."""
+
     def run(self, arguments: list[Array]) -> list[Array]:
-        """The outputs, as new arrays. Shared variables are updated."""
+        """Update the shared variables, and return the outputs as new arrays."""
 
     def listing(self) -> list[tuple[list[Kernel], str]]:
-        """The kernels and the source of each launch."""
+        """List the kernels and the source of each launch."""
 
     def timed(self, arguments: list[Array]) -> list[float]:
-        """Run, and give the seconds of each launch."""
+        """Run, and return the seconds that each launch took."""
 
-    def source(self) -> str: ...
+    def source(self) -> str:
+        """Return the generated source of all the launches."""
 
 
 @functools.cache
 def _missing_gpu() -> str | None:
+    """Why there is no GPU to use, or None if there is one."""
     library = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
         status = ctypes.CDLL(library).cuInit(0)
@@ -41,6 +45,7 @@ def _missing_gpu() -> str | None:
 
 @functools.cache
 def _missing_software() -> str | None:
+    """Why symfx cannot use the GPU that there is, or None if it can."""
     try:
         from .cuda.device import get_device
 
@@ -83,6 +88,7 @@ class MatmulInstruction(NamedTuple):
     """The dtype that holds a code."""
 
     largest_code: int
+    """The largest magnitude that a code may have."""
 
     largest_sum: int
     """The largest sum that the instruction's accumulator holds exactly."""
@@ -91,8 +97,12 @@ class MatmulInstruction(NamedTuple):
     """The fewest terms that it is worth, or possible, to add before the accumulator is flushed."""
 
 
-INT16_PAIRS = MatmulInstruction("int16", 2**15 - 1, 2**31 - 1, 32)
-TENSOR_CORES = MatmulInstruction(HALF, 2**11, 2**24 - 2**11, 16)
+INT16_PAIRS = MatmulInstruction(
+    "int16", largest_code=2**15 - 1, largest_sum=2**31 - 1, least_flush_every=32
+)
+TENSOR_CORES = MatmulInstruction(
+    HALF, largest_code=2**11, largest_sum=2**24 - 2**11, least_flush_every=16
+)
 
 
 def matmul_instruction(device: str) -> MatmulInstruction | None:
@@ -114,6 +124,7 @@ def split_k(graph: StaticGraph) -> StaticGraph:
 
 
 def executable(graph: StaticGraph, device: str, lazy: Stopwatch | None) -> Executable:
+    """Generate a graph's kernels for a device. With `lazy`, the CPU may put off compiling them."""
     if device == "cuda":
         from .cuda.executable import CudaExecutable
 

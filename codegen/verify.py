@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.ir.index import Fold, Index, Load, LoopIndex, Matmul, Quotient, extent
+from symfx.ir.index import Fold, Index, Load, LoopIndex, Matmul, Quotient
 from symfx.ir.scalar import Scalar, walk
 from symfx.ir.verify import (
     VerificationError,
@@ -97,8 +97,10 @@ def _verify_bounds(buffer: Variable, address: Scalar, access: str) -> None:
     lowest: dict[Scalar, int] = {}
     highest: dict[Scalar, int] = {}
     for loop in loops:
-        ends = (0, extent(loop) - 1)
-        lowest[loop], highest[loop] = ends if terms.get(loop, 0) >= 0 else reversed(ends)
+        last = loop.extent - 1
+        rises = terms.get(loop, 0) >= 0
+        lowest[loop] = 0 if rises else last
+        highest[loop] = last if rises else 0
     for iteration in (lowest, highest):
         element = _value_at(address, iteration)
         if element is not None and not 0 <= element < size:

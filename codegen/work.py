@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,53 +9,75 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.ir.index import Affine, Bounded, Fold, Load, LoopIndex, Matmul, extent
-from symfx.ir.scalar import Argument, Bitcast, Const, Scalar, find, walk
+from symfx.ir.index import Affine, Bounded, Fold, Load, LoopIndex, Matmul, extent, trip_count
+from symfx.ir.scalar import Argument, Bitcast, Const, walk
 from symfx.util.dtypes import FLOATS
 
-from .kernel import Kernel
+from .kernel import Kernel, Store
 from .memory import nbytes
 
-FREE = (Const, Argument, Affine, LoopIndex, Bounded, Bitcast, Load, Fold, Matmul)
+NOT_COUNTED = (Const, Argument, Affine, LoopIndex, Bounded, Bitcast, Load, Fold, Matmul)
+"""The kinds of expression that do not count as an operation."""
 
 
 class Work(NamedTuple):
+    """An estimate of what a kernel does in one call of its function."""
+
     label: str
     shape: str
-    bytes: int  # read, plus those written
-    operations: int  # a product's multiply-adds; otherwise, scalar operations in the innermost loop
-    kind: str | None  # of a product's operands: "codes" or their dtype
-
-
-def _touched(accesses: Sequence[tuple[Variable, Scalar]]) -> int:
-    """In bytes. A kernel may read only a part of a buffer, as in one step of a loop."""
-    counts: Counter[Variable] = Counter()
-    for x, address in accesses:
-        counts[x] += math.prod(extent(loop) for loop in address.free if isinstance(loop, LoopIndex))
-    return sum(min(nbytes(x), n * np.dtype(x.dtype).itemsize) for x, n in counts.items())
+    """The kernel's loops, in words."""
+    bytes: int
+    """The bytes that it reads, plus those that it writes."""
+    operations: int
+    """A product's multiply-adds; otherwise, the scalar operations of the innermost loop."""
+    kind: str | None
+    """What a product's operands are: "codes", or their dtype. It is None for other kernels."""
 
 
 def work_of(kernel: Kernel) -> Work:
-    loads = [(load.buffer, load.address) for load in find(Load, kernel.values)]
-    moved = _touched(loads) + _touched([store[:2] for store in kernel.stores])
-    terms, kind = math.prod(map(extent, kernel.inner_loops)), None
+    """Estimate the memory traffic and the arithmetic of a kernel."""
+    moved = _bytes_touched(kernel.loads) + _bytes_touched(kernel.stores)
+    terms = trip_count(kernel.inner_loops)
+    operations = int(kernel.size * terms * _operations_per_term(kernel))
+
+    shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
+    if terms > 1:
+        shape += f" of {int(terms)}"
+    if kernel.repeats > 1:
+        shape += f", {kernel.repeats} times"
+
+    kind = None
     if isinstance(kernel.main_reduction, Matmul):
         dtype = kernel.main_reduction.lhs.dtype
-        operations, kind = 1, dtype if dtype in FLOATS else "codes"
-    else:
-        inner = {*kernel.inner_loops} or {*kernel.axes[-1:]}
-        operations = sum(
-            not isinstance(v, FREE) and bool(v.free & inner) for v in walk(kernel.values)
-        )
-        operations += len(kernel.side_reductions) if kernel.main_reduction is None else 1
-    shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
-    shape += f" of {int(terms)}" * (terms > 1)
-    shape += f", {kernel.repeats} times" * (kernel.repeats > 1)
-    total = int(kernel.size * terms * max(1, operations)) * kernel.repeats
-    return Work(kernel.label, shape, int(moved) * kernel.repeats, total, kind)
+        kind = dtype if dtype in FLOATS else "codes"
+    return Work(kernel.label, shape, int(moved) * kernel.repeats, operations * kernel.repeats, kind)
+
+
+def _bytes_touched(accesses: Sequence[Load | Store]) -> int:
+    """Count the bytes that loads or stores reach. In a loop's step, that may be part of a buffer."""
+    counts: Counter[Variable] = Counter()
+    for access in accesses:
+        loops = [loop for loop in access.address.free if isinstance(loop, LoopIndex)]
+        counts[access.buffer] += trip_count(loops)
+    return sum(min(nbytes(x), n * np.dtype(x.dtype).itemsize) for x, n in counts.items())
+
+
+def _operations_per_term(kernel: Kernel) -> int:
+    """Count the operations in one iteration of the innermost loop, which is at least one."""
+    if kernel.is_matmul:
+        return 1
+    innermost = set(kernel.inner_loops or kernel.axes[-1:])
+    count = len(kernel.side_reductions) if kernel.main_reduction is None else 1
+    for value in walk(kernel.values):
+        if value.free & innermost and not isinstance(value, NOT_COUNTED):
+            count += 1
+    return max(1, count)
 
 
 class Stopwatch:
-    """How long a lazy function has run without being compiled. Its plans share kernels, and this."""
+    """How long a lazy function has run without being compiled.
+
+    Its plans share their kernels, so they share one stopwatch too.
+    """
 
     seconds = 0.0

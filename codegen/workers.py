@@ -12,74 +12,120 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import symfx
 
 from . import cache
 from .threads import thread_count
 
-MOST = 8  # each holds a compiler of a few hundred megabytes
-WORTH = 400  # lines of source that repay a worker's start
+MOST = 8
+"""The most processes that compile at once. Each holds a compiler of a few hundred megabytes."""
+WORTH = 400
+"""How many lines of source repay a worker's start."""
 
-CompileJob = Sequence[Any]
-"""The arguments of a compiler, as JSON can hold them: the cache's key, the source, and any more."""
+
+class CompileJob(NamedTuple):
+    """One kernel to compile. It reaches a worker as JSON."""
+
+    key: str
+    """The name of its entry in the cache."""
+    source: str
+    options: Sequence[object]
+    """The further arguments of the target's `compile_kernel`."""
+
+    @property
+    def lines(self) -> int:
+        """The length of the source, which the time of compiling grows with."""
+        return self.source.count("\n")
 
 
 def compile_all(compiler: str, jobs: Sequence[CompileJob]) -> dict[str, bytes]:
-    """Machine code by key. `compiler` names a module with `compile_kernel(*job)`."""
-    found = {key: code for key, *_ in jobs if (code := cache.load(key)) is not None}
-    missing = list({job[0]: job for job in jobs if job[0] not in found}.values())
-    missing.sort(key=lambda job: -job[1].count("\n"))
-    lines = sum(job[1].count("\n") for job in missing)
-    count = min(thread_count(), MOST, len(missing), 1 + lines // WORTH) if sys.executable else 1
+    """Return the machine code of each job by its key, from the cache or by compiling.
+
+    `compiler` names a module that has `compile_kernel(key, source, *options)`.
+    """
+    codes: dict[str, bytes] = {}
+    missing = []
+    for job in {job.key: job for job in jobs}.values():
+        code = cache.load(job.key)
+        if code is None:
+            missing.append(job)
+        else:
+            codes[job.key] = code
+    if not missing:
+        return codes
+
+    # The jobs are dealt out in turn, the longest first. This process takes the last share.
+    missing.sort(key=lambda job: -job.lines)
+    count = _process_count(missing)
+    *shares, own = [missing[n::count] for n in range(count)]
     with ExitStack() as stack:
-        workers = [_start(compiler, missing[n::count], stack) for n in range(count - 1)]
-        own = missing[count - 1 :: count] if missing else []
+        workers = [_start(compiler, share, stack) for share in shares]
         for job in own:
-            found[job[0]] = _compile(compiler, job)
+            codes[job.key] = _load_or_compile(compiler, job)
         for worker in workers:
-            worker()
-    return found | {job[0]: _compile(compiler, job) for job in missing if job[0] not in found}
+            if worker is not None:
+                worker.wait()
+    for job in missing:
+        if job.key not in codes:
+            codes[job.key] = _load_or_compile(compiler, job)
+    return codes
 
 
-def _compile(compiler: str, job: CompileJob) -> bytes:
-    code = cache.load(job[0])
-    if code is None:
-        collecting = gc.isenabled()
-        gc.disable()  # a compiler makes millions of objects, and few of them are garbage
-        try:
-            cache.save(job[0], code := importlib.import_module(compiler).compile_kernel(*job))
-        finally:
-            if collecting:
-                gc.enable()
+def _process_count(jobs: Sequence[CompileJob]) -> int:
+    """How many processes, this one included, are worth using."""
+    if not sys.executable:  # An embedded Python cannot start another.
+        return 1
+    lines = sum(job.lines for job in jobs)
+    return min(thread_count(), MOST, len(jobs), 1 + lines // WORTH)
+
+
+def _load_or_compile(compiler: str, job: CompileJob) -> bytes:
+    cached = cache.load(job.key)
+    if cached is not None:
+        return cached
+    was_collecting = gc.isenabled()
+    gc.disable()  # A compiler makes millions of objects, and few of them are garbage.
+    try:
+        module = importlib.import_module(compiler)
+        code: bytes = module.compile_kernel(job.key, job.source, *job.options)
+        cache.save(job.key, code)
+    finally:
+        if was_collecting:
+            gc.enable()
     return code
 
 
-def _start(compiler: str, jobs: Sequence[CompileJob], stack: ExitStack) -> Callable[[], object]:
-    """Returns a function that waits. The worker is killed if `stack` unwinds first."""
+def _start(
+    compiler: str, jobs: Sequence[CompileJob], stack: ExitStack
+) -> subprocess.Popen[bytes] | None:
+    """Start a worker, if that is possible. It is killed if `stack` unwinds before it ends."""
     path = [str(Path(symfx.__file__).parent.parent), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]
     try:
         orders = stack.enter_context(tempfile.TemporaryFile(buffering=0))
         orders.write(json.dumps([compiler, jobs]).encode())
         orders.seek(0)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
-        quiet = subprocess.DEVNULL
         process = subprocess.Popen(
-            command, stdin=orders, stdout=quiet, stderr=quiet, env=environment
+            command,
+            stdin=orders,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
         )
     except OSError:
-        return lambda: None
+        return None
     stack.enter_context(process)
     stack.callback(process.kill)
-    return process.wait
+    return process
 
 
 def serve() -> None:
+    """Be a worker: compile the jobs on standard input into the cache."""
     compiler, jobs = json.load(sys.stdin)
-    for job in jobs:
-        _compile(compiler, job)
+    for fields in jobs:
+        _load_or_compile(compiler, CompileJob(*fields))

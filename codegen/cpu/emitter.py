@@ -1,4 +1,4 @@
-"""What the CPU's templates share. A routine does the units in `range(start, stop)`.
+"""What the CPU's templates share. A kernel's function does the units in `range(start, stop)`.
 
 Threads share out results, never the terms of one, so no result depends on their number.
 """
@@ -21,20 +21,22 @@ from ..memory import padded
 
 
 class CpuEmitter(Emitter):
+    """Writes one kernel as a Numba function of raw pointers."""
+
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.scratch = 0
+        self._workspace_bytes = 0
 
     def workspace(self, name: str, dtype: str, count: int) -> None:
         """Declare an array that each thread has its own copy of."""
-        self.argument(name, self.scratch, dtype)
-        self.scratch += padded(count * np.dtype(dtype).itemsize)
+        self.argument(name, self._workspace_bytes, dtype)
+        self._workspace_bytes += padded(count * np.dtype(dtype).itemsize)
 
     @contextmanager
-    def span(
+    def innermost_loop(
         self, name: str, count: str, axis: Scalar, first: str, values: Sequence[Scalar], block: int
     ) -> Iterator[None]:
-        """An innermost loop of `name` over `range(count)`, in which `axis` is `first + name`.
+        """Open a loop of `name` over `range(count)`, in which `axis` is `first + name`.
 
         If `values` divide the axis, it goes in runs that have one quotient each, so that they load
         adjacent elements. `first` is a multiple of `block`.
@@ -45,32 +47,46 @@ class CpuEmitter(Emitter):
                 self.bind(axis, f"{first} + {name}")
                 yield
             return
+
         length = self.number(run)
-        whole = extent(axis) % run == 0 and (block % run == 0 or block >= extent(axis))
-        whole &= not any(which_dynamic([extent(axis), run]))
-        self.line("offset = 0" if whole else f"offset = remainder({first}, {length})")
+        if _has_whole_runs(extent(axis), run, block):
+            self.line("offset = 0")
+            steps = length
+        else:
+            self.line(f"offset = remainder({first}, {length})")
+            steps = f"larger(-low, 0), smaller({length}, {count} - low)"
         with self.block(f"for run in range(quotient(offset + {count} + {length} - 1, {length})):"):
             self.line(f"low = run * {length} - offset")
             for quotient in quotients:
                 self.bind(quotient, f"quotient({first} + low, {self.number(quotient.divisor)})")
-            cut = f"larger(-low, 0), smaller({length}, {count} - low)"
-            with self.block(f"for step in range({length if whole else cut}):"):
+            with self.block(f"for step in range({steps}):"):
                 self.line(f"{name} = low + step")
                 self.bind(axis, f"{first} + {name}")
                 yield
 
     def finish(self, units: int) -> KernelSource:
-        for total, side_reduction in zip(self.totals, self.kernel.side_reductions, strict=True):
-            target = self.buffer(
-                side_reduction.buffer, "int64" if side_reduction.counts else "int32"
-            )
-            self.line(f"atomic_{'add' if side_reduction.counts else 'max'}({target}, {total})")
-        self.blocks[0].lines.insert(0, "begin()")
-        return self.routine(units, self.scratch)
+        """Add the thread's parts of the side reductions to their buffers, and return the source."""
+        for reduction, total in self.side_totals:
+            atomic = "atomic_add" if reduction.is_count else "atomic_max"
+            self.line(f"{atomic}({self.buffer(reduction.buffer, reduction.total_dtype)}, {total})")
+        self.scopes[0].lines.insert(0, "begin()")
+        return self.source(units, self._workspace_bytes)
+
+
+def _has_whole_runs(length: int, run: int, block: int) -> bool:
+    """Whether cutting an axis into blocks cuts no run, in this call and in any later one."""
+    if any(which_dynamic([length, run])):
+        return False
+    return length % run == 0 and (block % run == 0 or block >= length)
 
 
 def pieces(total: int, most: int, others: int, threads: int, multiple: int) -> tuple[int, int]:
-    """Cut `total` into (count, length): at most about `most` each, and even work for the threads."""
+    """Cut `total` into pieces of at most about `most`, and return their count and their length.
+
+    Each piece makes `others` units of work, which are to divide evenly among the threads. The
+    length is a multiple of `multiple`.
+    """
     step = threads // math.gcd(threads, others)
-    length = padded(ceil_div(total, padded(ceil_div(total, most), step)), multiple)
+    count = padded(ceil_div(total, most), step)
+    length = padded(ceil_div(total, count), multiple)
     return ceil_div(total, length), length

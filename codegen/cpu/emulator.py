@@ -7,14 +7,13 @@ so those come from a few small kernels that serve every shape.
 from __future__ import annotations
 
 import functools
-import itertools
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from symfx.graph import Variable
+from symfx.graph import TensorType, Variable
 from symfx.ir import scalar
 from symfx.ir.elementary import power_of_two
 from symfx.ir.index import (
@@ -27,6 +26,7 @@ from symfx.ir.index import (
     Quotient,
     extent,
     neutral,
+    trip_count,
 )
 from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar, const
 from symfx.util.dtypes import Array
@@ -46,94 +46,92 @@ for i in range(start, stop):
             sums[i * width + j] = multiply_add(sums[i * width + j], a[i * depth + k], b[k * width + j])"""
 
 
-@functools.cache
-def _compiled(body: str, dtype: str, arrays: tuple[str, ...], numbers: tuple[str, ...]) -> Any:
-    parameters = [Parameter(name, dtype, None) for name in arrays]  # type: ignore[arg-type]
-    parameters += [Parameter(name, None, 0) for name in numbers]
-    return ENTRY(
-        *load_kernels([KernelSource(parameters, ["begin()", *body.splitlines()], 1, 0, "")])
-    )
+class Emulator:
+    """Runs one kernel with NumPy, all of its independent iterations at once."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._depth = CpuMatmul(CpuEmitter(kernel), threads=1).depth if kernel.is_matmul else 0
+
+    @property
+    def passes(self) -> int:
+        """How often NumPy goes through the kernel's expressions."""
+        fold = self.kernel.main_reduction
+        if isinstance(fold, Fold) and fold.kind == RECURRENCE:
+            return trip_count(fold.loops)
+        return trip_count(self.kernel.serial)
+
+    def run(self, memory: Mapping[Variable, Array]) -> None:
+        """Run the kernel on `memory`, which has each buffer as a flat array."""
+        kernel = self.kernel
+        if kernel.gate is not None and memory[kernel.gate][0]:
+            return
+        independent = Iterations(memory, self._depth, known={}, shape=()).within(kernel.axes)
+        for counters in _one_by_one(kernel.serial):
+            self._epilogue(independent.given(counters), memory)
+
+    def _epilogue(self, iterations: Iterations, memory: Mapping[Variable, Array]) -> None:
+        """Compute every value, and only then store and count them."""
+        kernel = self.kernel
+        stores = [
+            (store, iterations.full(store.address), iterations.full(store.value))
+            for store in kernel.stores
+        ]
+        terms = [iterations.full(reduction.value) for reduction in kernel.side_reductions]
+        for store, address, value in stores:
+            target = memory[store.buffer]
+            target[address] = target[address] + value if store.add else value
+        for reduction, term in zip(kernel.side_reductions, terms, strict=True):
+            total = memory[reduction.buffer].view(reduction.total_dtype)
+            total[0] = total[0] + term.sum() if reduction.is_count else max(total[0], term.max())
 
 
-def _call(body: str, count: int, arrays: Mapping[str, Array], **numbers: int) -> None:
-    """The first of `arrays` is written."""
-    packed = [np.ascontiguousarray(array) for array in arrays.values()]
-    slots = np.array([*map(address_of, packed), *numbers.values()], "int64")
-    indices = np.arange(len(slots))
-    entry = _compiled(body, packed[0].dtype.name, tuple(arrays), tuple(numbers))
-    entry(0, count, 0, address_of(slots), address_of(indices))
-
-
-def _libm(name: str, *operands: Array) -> Array:
-    inputs = dict(zip("ab", np.broadcast_arrays(*operands), strict=False))
-    result = np.empty(inputs["a"].shape, inputs["a"].dtype)
-    body = f"for i in range(stop):\n    y[i] = {name}({', '.join(f'{x}[i]' for x in inputs)})"
-    _call(body, result.size, {"y": result, **inputs})
-    return result
-
-
-def _multiply(a: Array, b: Array, depth: int, dtype: str) -> Array:
-    """Of two stacks of matrices, adding the terms in passes of `depth` as a tile does."""
-    if a.dtype.kind != "f":
-        return (a.astype("int64") @ b.astype("int64")).astype(dtype)
-    result = np.empty((*a.shape[:-1], b.shape[-1]), dtype)
-    for at, base in itertools.product(np.ndindex(a.shape[:-2]), range(0, a.shape[-1], depth)):
-        left, right = a[at][:, base : base + depth], b[at][base : base + depth]
-        sums = np.zeros(result.shape[-2:], dtype)
-        _call(
-            PRODUCT,
-            len(left),
-            dict(sums=sums, a=left, b=right),
-            depth=len(right),
-            width=b.shape[-1],
-        )
-        result[at] = result[at] + sums if base else sums
-    return result
-
-
-def _operate(operation: Operation, operands: list[Array]) -> Any:
-    """Apply an operation to the values of its operands."""
-    if operation.opcode == "power_of_two":
-        (exponent,) = operands
-        return power_of_two(const(exponent, exponent.dtype.name), operation.dtype).evaluated()
-    if operation.opcode in scalar.LIBM:
-        return _libm(operation.opcode, *operands)
-    return scalar.NUMPY[operation.opcode](*operands)
-
-
+@dataclass
 class Iterations:
-    """The values of expressions for all iterations of some loops. Inner loops add axes in front."""
+    """The values of expressions in all iterations of some loops, as arrays that broadcast to `shape`.
 
-    def __init__(self, emulator: Emulator, known: dict[Scalar, Any], shape: Sequence[int]) -> None:
-        self.emulator, self.known, self.shape = emulator, known, tuple(shape)
+    Inner loops add axes in front, so the values from outer ones still broadcast.
+    """
+
+    memory: Mapping[Variable, Array]
+    depth: int
+    """The terms in one pass of the compiled product, which decide how its sums are rounded."""
+    known: dict[Scalar, Array]
+    shape: tuple[int, ...]
 
     def within(self, loops: Sequence[Scalar]) -> Iterations:
-        known, shape = dict(self.known), self.shape
+        """Enter further loops."""
+        known = dict(self.known)
+        shape = self.shape
         for loop in reversed(loops):
-            known[loop] = np.arange(extent(loop)).reshape(-1, *[1] * len(shape))
+            known[loop] = np.arange(extent(loop)).reshape(-1, *(1 for _ in shape))
             shape = (extent(loop), *shape)
-        return Iterations(self.emulator, known, shape)
+        return Iterations(self.memory, self.depth, known, shape)
 
-    def at(self, values: Mapping[Scalar, Any]) -> Iterations:
-        return Iterations(self.emulator, self.known | dict(values), self.shape)
+    def given(self, values: dict[Scalar, Array]) -> Iterations:
+        """Bind further free variables."""
+        return Iterations(self.memory, self.depth, self.known | values, self.shape)
 
     def full(self, value: Scalar) -> Array:
+        """The values of an expression, with an element for every iteration."""
         return np.broadcast_to(self[value], self.shape)
 
     def __getitem__(self, root: Scalar) -> Array:
         pending = [root]
         while pending:
-            if (value := pending.pop()) in self.known:
+            value = pending.pop()
+            if value in self.known:
                 continue
-            args = () if isinstance(value, (Fold, Matmul)) else value.operands
-            if missing := [arg for arg in args if arg not in self.known]:
+            # A reduction computes its operands itself, within its loops.
+            operands = () if isinstance(value, (Fold, Matmul)) else value.operands
+            missing = [operand for operand in operands if operand not in self.known]
+            if missing:
                 pending += [value, *missing]
             else:
-                result = self._compute(value)
-                self.known[value] = np.asarray(result).astype(value.dtype, copy=False)
+                self.known[value] = np.asarray(self._compute(value)).astype(value.dtype, copy=False)
         return self.known[root]
 
-    def _compute(self, value: Scalar) -> Any:
+    def _compute(self, value: Scalar) -> ArrayLike:
         """The values of an expression whose operands are known. The caller converts their dtype."""
         known = self.known
         match value:
@@ -145,7 +143,7 @@ class Iterations:
                 terms = (known[atom] * int(factor) for atom, factor in value.terms.items())
                 return value.offset + sum(terms)
             case Load():
-                return self.emulator.memory[value.buffer][known[value.address]]
+                return self.memory[value.buffer][known[value.address]]
             case Quotient():
                 return known[value.dividend] // int(value.divisor)
             case Bounded() | Convert():
@@ -155,71 +153,98 @@ class Iterations:
             case Fold():
                 return self._fold(value)
             case Matmul():
-                return self._product(value)
+                return self._matmul(value)
         raise AssertionError(f"no loop has bound this {type(value).__name__}")
 
-    def _fold(self, value: Fold) -> Array:
-        term, kind, over = value.term, value.kind, value.loops
-        total = np.broadcast_to(neutral(kind, value.dtype).evaluated(), self.shape)
-        if kind == RECURRENCE:
-            own = value.running_totals
-            for position in np.ndindex(*map(extent, over)):
-                now = dict(zip(over, map(np.asarray, position), strict=True))
-                total = self.at(now | dict.fromkeys(own, total))[term]
+    def _fold(self, fold: Fold) -> Array:
+        """Reduce the terms one by one, as a kernel with `ordered` does."""
+        total: Array = np.broadcast_to(neutral(fold.kind, fold.dtype).evaluated(), self.shape)
+        if fold.kind == RECURRENCE:
+            placeholders = fold.running_totals
+            for counters in _one_by_one(fold.loops):
+                total = self.given(counters | dict.fromkeys(placeholders, total))[fold.term]
             return total
-        terms = self.within(over).full(term).reshape(-1, *self.shape)
-        if kind in ("sum", "prod"):  # `accumulate` takes the terms one by one
-            ufunc = np.add if kind == "sum" else np.multiply
-            return ufunc.accumulate(np.concatenate([total[None], terms]), 0, value.dtype)[-1]
-        best = terms.max(0) if kind == "max" else terms.min(0)
-        first = np.take_along_axis(terms, (terms == best).argmax(0)[None], 0)[0]  # as 0 and -0 tie
-        return np.where(best == best, first, best)
 
-    def _product(self, value: Matmul) -> Array:
-        inner = self.within(value.loops)
-        a, b = (np.moveaxis(inner.full(x), 0, -1) for x in (value.lhs, value.rhs))
+        terms = self.within(fold.loops).full(fold.term).reshape(-1, *self.shape)
+        if fold.kind in ("sum", "prod"):  # Unlike `reduce`, `accumulate` keeps their order.
+            ufunc = np.add if fold.kind == "sum" else np.multiply
+            totals = ufunc.accumulate(np.concatenate([total[None], terms]), 0, fold.dtype)
+            return np.asarray(totals[-1])
+        # A kernel keeps the first of equal extremes, which matters since 0 and -0 are equal.
+        best = terms.max(0) if fold.kind == "max" else terms.min(0)
+        first = np.take_along_axis(terms, (terms == best).argmax(0)[None], 0)[0]
+        return np.asarray(np.where(best == best, first, best))  # A NaN equals none of the terms.
+
+    def _matmul(self, matmul: Matmul) -> Array:
+        inner = self.within(matmul.loops)
+        # Both have the axes (*stack, row, column, term), and are constant along one of them.
+        lhs = np.moveaxis(inner.full(matmul.lhs), 0, -1)
+        rhs = np.moveaxis(inner.full(matmul.rhs), 0, -1)
         return _multiply(
-            a[..., 0, :], b[..., 0, :, :].swapaxes(-1, -2), self.emulator.depth, value.dtype
+            lhs[..., 0, :], rhs[..., 0, :, :].swapaxes(-1, -2), self.depth, matmul.dtype
         )
 
 
-class Emulator:
-    """Of one kernel. `memory` has each buffer as a flat array."""
+def _one_by_one(loops: Sequence[Scalar]) -> Iterator[dict[Scalar, Array]]:
+    """Yield the counters of nested loops, for each iteration in order."""
+    for position in np.ndindex(*map(extent, loops)):
+        yield dict(zip(loops, map(np.asarray, position), strict=True))
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.memory = kernel, dict[Variable, Array]()
-        self.depth = CpuMatmul(CpuEmitter(kernel), 1).depth if kernel.is_matmul else 0
 
-    @property
-    def passes(self) -> int:
-        """How often NumPy goes through the kernel's expressions."""
-        in_order = (
-            isinstance(self.kernel.main_reduction, Fold)
-            and self.kernel.main_reduction.kind == RECURRENCE
-        )
-        return math.prod(map(extent, self.kernel.inner_loops if in_order else self.kernel.serial))
+def _operate(operation: Operation, operands: list[Array]) -> Array:
+    """Apply an operation to the values of its operands."""
+    if operation.opcode == "power_of_two":
+        (exponent,) = operands
+        return power_of_two(const(exponent, exponent.dtype.name), operation.dtype).evaluated()
+    if operation.opcode in scalar.LIBM:
+        return _libm(operation.opcode, *operands)
+    return np.asarray(scalar.NUMPY[operation.opcode](*operands))
 
-    def run(self, memory: dict[Variable, Array]) -> None:
-        kernel, self.memory = self.kernel, memory
-        if kernel.gate is not None and memory[kernel.gate][0]:
-            return
-        outer = Iterations(self, {}, ()).within(kernel.axes)
-        for position in np.ndindex(*map(extent, kernel.serial)):
-            iterations = outer.at(dict(zip(kernel.serial, map(np.asarray, position), strict=True)))
-            stores = [
-                (s, iterations.full(s.address), iterations.full(s.value)) for s in kernel.stores
-            ]
-            terms = [
-                iterations.full(side_reduction.value) for side_reduction in kernel.side_reductions
-            ]
-            for store, address, value in stores:
-                target = memory[store.buffer]
-                target[address] = target[address] + value if store.add else value
-            for side_reduction, term in zip(kernel.side_reductions, terms, strict=True):
-                total = memory[side_reduction.buffer].view(
-                    "int64" if side_reduction.counts else "int32"
-                )
-                total[0] = (
-                    total[0] + term.sum() if side_reduction.counts else max(total[0], term.max())
-                )
-        self.memory = {}
+
+def _libm(name: str, *operands: Array) -> Array:
+    """Apply a function of the math library that compiled kernels call."""
+    inputs = dict(zip("ab", np.broadcast_arrays(*operands), strict=False))
+    result = np.empty(inputs["a"].shape, inputs["a"].dtype)
+    elements = ", ".join(f"{x}[i]" for x in inputs)
+    body = f"for i in range(stop):\n    y[i] = {name}({elements})"
+    _call(body, result.size, {"y": result, **inputs})
+    return result
+
+
+def _multiply(a: Array, b: Array, depth: int, dtype: str) -> Array:
+    """Multiply two stacks of matrices, adding the terms in passes of `depth` as a tile does."""
+    if a.dtype.kind != "f":
+        return np.asarray(a.astype("int64") @ b.astype("int64")).astype(dtype)
+    *stack, rows, terms = a.shape
+    columns = b.shape[-1]
+    result = np.empty((*stack, rows, columns), dtype)
+    for at in np.ndindex(*stack):
+        for base in range(0, terms, depth):
+            left = a[at][:, base : base + depth]
+            right = b[at][base : base + depth]
+            sums = np.zeros((rows, columns), dtype)
+            _call(PRODUCT, rows, dict(sums=sums, a=left, b=right), depth=len(right), width=columns)
+            result[at] = result[at] + sums if base else sums
+    return result
+
+
+def _call(body: str, units: int, arrays: Mapping[str, Array], **numbers: int) -> None:
+    """Run a small kernel. It writes the first of `arrays`, which must be contiguous."""
+    packed = [np.ascontiguousarray(array) for array in arrays.values()]
+    slots = np.array([*map(address_of, packed), *numbers.values()], "int64")
+    indices = np.arange(len(slots))
+    entry = _compiled(body, packed[0].dtype.name, tuple(arrays), tuple(numbers))
+    entry(0, units, 0, address_of(slots), address_of(indices))
+
+
+@functools.cache
+def _compiled(
+    body: str, dtype: str, arrays: tuple[str, ...], numbers: tuple[str, ...]
+) -> Callable[..., None]:
+    """Compile a kernel whose parameters are the named arrays of `dtype`, then the named integers."""
+    any_buffer = TensorType(dtype, [None])()
+    parameters = [Parameter(name, dtype, any_buffer) for name in arrays]
+    parameters += [Parameter(name, None, 0) for name in numbers]
+    source = KernelSource(parameters, ["begin()", *body.splitlines()], units=1, scratch=0, label="")
+    (address,) = load_kernels([source])
+    return ENTRY(address)

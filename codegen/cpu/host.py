@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
+
+from ..memory import padded
 
 
 class RegisterTile(NamedTuple):
@@ -22,6 +24,7 @@ class RegisterTile(NamedTuple):
 
     @property
     def columns(self) -> int:
+        """The number of sums in each row."""
         return self.vectors * self.lanes
 
 
@@ -35,36 +38,51 @@ def processor() -> tuple[str, str]:
     return name, os.environ.get("NUMBA_CPU_FEATURES", features)
 
 
-def target_machine() -> Any:
+def _has(feature: str) -> bool:
+    _, features = processor()
+    return f"+{feature}" in features.split(",")
+
+
+def target_machine() -> llvm.TargetMachine:
+    """Make LLVM's description of the processor, for code that runs in this process."""
     name, features = processor()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     reloc = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(name, features, 3, reloc, "jitdefault", jit=True)
+    return target.create_target_machine(
+        name, features, opt=3, reloc=reloc, codemodel="jitdefault", jit=True
+    )
+
+
+def _registers() -> tuple[int, list[tuple[int, int]]]:
+    """The bytes of a vector register, and the (rows, vectors) of the tiles that the registers hold.
+
+    Each tile leaves room for one row of the right operand, and a broadcast of the left.
+    """
+    if _has("avx512bw"):
+        return 64, [(8, 3), (6, 4), (12, 2), (12, 1)]
+    if _has("neon"):
+        return 16, [(8, 3), (6, 4)]
+    if _has("avx"):
+        return 32, [(6, 2), (8, 1)]
+    return 16, [(4, 2)]
 
 
 def tile_for(dtype: str, columns: int | None) -> RegisterTile:
-    """Fill the registers, less one row of the right operand and a broadcast of the left.
-
-    Of the tiles that do, it takes the one that wastes least on a result of so many columns.
-    """
-    features = processor()[1].split(",")
-    roomy = [(8, 3), (6, 4), (12, 2), (12, 1)]
-    if "+avx512bw" in features:
-        size, shapes = 64, roomy
-    elif "+neon" in features:
-        size, shapes = 16, roomy[:2]
-    else:
-        size, shapes = (32, [(6, 2), (8, 1)]) if "+avx" in features else (16, [(4, 2)])
-    lanes = size // (8 if dtype == "float64" else 4)
-    group = 2 if dtype == "int16" and "+neon" not in features else 1  # NEON adds no pairs
+    """Choose the tile that wastes least on a result of so many columns, or the usual one for None."""
+    register_bytes, shapes = _registers()
+    lanes = register_bytes // (8 if dtype == "float64" else 4)
+    group = 2 if dtype == "int16" and not _has("neon") else 1  # NEON adds no pairs.
+    tiles = [RegisterTile(rows, vectors, lanes, group) for rows, vectors in shapes]
+    if not columns:
+        return tiles[0]
 
     def cost(tile: RegisterTile) -> float:
-        loads = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
-        return (columns + -columns % tile.columns) * (1 + loads / 2) if columns else 0
+        loads_per_product = (tile.rows + tile.vectors) / (tile.rows * tile.vectors)
+        return padded(columns, tile.columns) * (1 + loads_per_product / 2)
 
-    return min((RegisterTile(*shape, lanes, group) for shape in shapes), key=cost)
+    return min(tiles, key=cost)
 
 
 def block_words() -> int:
     """How much of a product's right operand, or of its sums, suits the second-level cache."""
-    return (160 if "+avx512bw" in processor()[1].split(",") else 80) << 10
+    return 160 * 1024 if _has("avx512bw") else 80 * 1024

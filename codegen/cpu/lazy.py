@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.util.dtypes import Array
+from symfx.util.dtypes import HALF, Array
 from symfx.util.locking import uninterrupted
 
 from ..errors import GuardFailed
@@ -22,58 +22,81 @@ from ..work import Stopwatch, work_of
 from .emulator import Emulator
 from .executable import OPERAND_COST, CpuExecutable
 
-PATIENCE = 0.05  # seconds of emulation for each kernel
-PASS = 20_000  # operations that take as long as one pass of NumPy through a small kernel
-SMALL = 10_000_000  # operations in a call, for each kernel
-MULTIPLY_ADDS = 10  # of a product that count as one operation
+PATIENCE = 0.05
+"""The seconds of emulation, for each kernel, after which a plan is compiled."""
+SMALL = 10_000_000
+"""The most operations in a call, for each kernel, that are emulated at all."""
+PASS = 20_000
+"""How many operations take as long as one pass of NumPy through a small kernel."""
+MULTIPLY_ADDS = 10
+"""How many of a product's multiply-adds count as one operation."""
 
 
 class LazyExecutable:
-    """Whether a plan is small depends on its shapes alone. If it is, both ways of running it add
-    float terms in order, so the moment of the change has no effect on any result."""
+    """Emulates a small plan's kernels at first, and compiles them once that has taken long enough.
+
+    Whether a plan is small depends on its shapes alone. If it is, both ways of running it add float
+    terms in order, so the moment of the change has no effect on any result.
+    """
 
     def __init__(self, graph: StaticGraph, spent: Stopwatch) -> None:
-        self.spent, self.graph = spent, replace(graph, ordered=True)
+        self.spent = spent
+        self.graph = replace(graph, ordered=True)
         self.schedule = Schedule(self.graph, OPERAND_COST)
         self.emulators = {kernel: Emulator(kernel) for kernel in self.schedule.kernels}
-        self.patience = PATIENCE * len(self.emulators)
-        cost = sum(
-            work_of(k).operations / (MULTIPLY_ADDS if k.is_matmul else 1)
-            + PASS * e.passes * k.repeats
-            for k, e in self.emulators.items()
-        )
-        if cost > SMALL * len(self.emulators) or any(kernel.call for kernel in self.emulators):
-            self.patience = -1
+        if self._is_worth_emulating():
+            self.patience = PATIENCE * len(self.emulators)
+        else:
+            self.patience = -1  # The first call compiles, so its sums need no particular order.
             for kernel in self.emulators:
                 kernel.ordered = graph.ordered
 
+    def _is_worth_emulating(self) -> bool:
+        cost = 0.0
+        for kernel, emulator in self.emulators.items():
+            if kernel.call:
+                return False
+            operations = work_of(kernel).operations / (MULTIPLY_ADDS if kernel.is_matmul else 1)
+            cost += operations + PASS * emulator.passes * kernel.repeats
+        return cost <= SMALL * len(self.emulators)
+
     @functools.cached_property
     def compiled(self) -> CpuExecutable:
+        """The same kernels, compiled."""
         return CpuExecutable(self.graph, self.schedule)
 
     def run(self, arguments: list[Array]) -> list[Array]:
         if self.spent.seconds > self.patience:
             return self.compiled.run(arguments)
-        start, graph, plan = time.perf_counter(), self.graph, self.schedule
-        outputs = [np.empty(x.static_shape, x.dtype) for x in plan.outputs]
-        arrays = dict(zip([*graph.arguments, *plan.outputs], arguments + outputs, strict=True))
-        arrays |= {x: x.data for x in constants_of(plan.kernels)}
-        for x, source in graph.state.items():  # so that an interrupted call changes nothing
+        start = time.perf_counter()
+        outputs = self._emulate_call(arguments)
+        self.spent.seconds += time.perf_counter() - start
+        return outputs
+
+    def _emulate_call(self, arguments: list[Array]) -> list[Array]:
+        graph = self.graph
+        schedule = self.schedule
+        outputs = [np.empty(x.static_shape, x.dtype) for x in schedule.outputs]
+        arrays = dict(zip([*graph.arguments, *schedule.outputs], arguments + outputs, strict=True))
+        arrays |= {x: x.data for x in constants_of(schedule.kernels)}
+        for x, source in graph.state.items():
+            # Updates go to copies, so that an interrupted call changes nothing.
             arrays[x] = source.on_host().copy() if x in graph.updates else source.on_host()
         memory = EmulatedMemory({x: _flat(array) for x, array in arrays.items()})
+
         with np.errstate(all="ignore"):
-            self._emulate(plan.region, memory)
-        if code := memory[plan.flag][0]:
+            self._emulate(schedule.region, memory)
+        (code,) = memory[schedule.flag]
+        if code:
             raise GuardFailed(graph.guards[code - 1])
         with uninterrupted():
             for x in graph.updates:
                 graph.state[x].on_host()[...] = arrays[x]
-        self.spent.seconds += time.perf_counter() - start
         return outputs
 
-    def _emulate(self, block: Region, memory: EmulatedMemory) -> None:
-        for _ in range(block.count):
-            for item in block.items:
+    def _emulate(self, region: Region, memory: EmulatedMemory) -> None:
+        for _ in range(region.count):
+            for item in region.items:
                 if isinstance(item, Region):
                     self._emulate(item, memory)
                 else:
@@ -90,9 +113,12 @@ class LazyExecutable:
 
 
 class EmulatedMemory(dict[Variable, Array]):
+    """A flat array for each buffer. That of a temporary appears, as zeros, when it is first used."""
+
     def __missing__(self, x: Variable) -> Array:
         return self.setdefault(x, _flat(np.zeros(size(x), x.dtype)))
 
 
 def _flat(array: Array) -> Array:
-    return array.reshape(-1).view("uint16" if array.dtype == "float16" else array.dtype)
+    """View an array as kernels do: without a shape, and a float16 as its bits."""
+    return array.reshape(-1).view(HALF if array.dtype == "float16" else array.dtype)

@@ -6,40 +6,38 @@ import functools
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
 
 from .. import cache
 from ..emitter import KernelSource
-from ..workers import compile_all
+from ..workers import CompileJob, compile_all
 from .host import processor, target_machine
 
 HEADER = "from symfx.codegen.cpu.intrinsics import *\n"
-_addresses: dict[str, int] = {}
+
+TOOLCHAIN_FILES = ("compiler.py", "intrinsics.py", "microkernel.py", "../intrinsics.py")
+"""The files that give generated source its meaning."""
+
+_addresses: dict[str, int] = {}  # of the symbols that this process has loaded
 
 
 @functools.cache
-def _engine() -> Any:
+def _engine() -> llvm.ExecutionEngine:
     machine = target_machine()
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
 
 
 @functools.cache
 def _toolchain() -> str:
-    here = Path(__file__).parent
-    files = [
-        here / "compiler.py",
-        here / "intrinsics.py",
-        here / "microkernel.py",
-        here.parent / "intrinsics.py",
-    ]
+    """Hash everything but its source that decides a kernel's machine code."""
+    files = cache.fingerprint(Path(__file__).parent / name for name in TOOLCHAIN_FILES)
     tools = version("numba"), version("llvmlite"), llvm.get_process_triple()
-    return cache.digest(cache.fingerprint(files), tools, processor())
+    return cache.digest(files, tools, processor())
 
 
 def load(key: str, code: bytes) -> int:
-    """The address of the symbol `key` in an object file."""
+    """Load an object file, and return the address of its symbol `key`."""
     if key not in _addresses:
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
@@ -47,16 +45,25 @@ def load(key: str, code: bytes) -> int:
     return _addresses[key]
 
 
-def load_kernels(routines: Sequence[KernelSource]) -> list[int]:
-    """The address of each routine's code."""
-    jobs = []
-    for routine in routines:
-        source = f"{HEADER}\n{routine.define('kernel', 'start, stop')}"
-        kinds = [
-            (p.dtype, p.dtype is not None and isinstance(p.value, int)) for p in routine.parameters
-        ]
-        jobs.append((f"cpu_{cache.digest(_toolchain(), source, kinds)}", source, kinds))
-    codes = compile_all(
-        f"{__package__}.compiler", [job for job in jobs if job[0] not in _addresses]
-    )
-    return [_addresses.get(key) or load(key, codes[key]) for key, *_ in jobs]
+def definition(kernel: KernelSource, name: str = "kernel") -> str:
+    """Print a kernel as the function that does the units in `range(start, stop)`."""
+    return kernel.define(name, "start, stop")
+
+
+def _job_of(kernel: KernelSource) -> CompileJob:
+    source = f"{HEADER}\n{definition(kernel)}"
+    kinds = []
+    for parameter in kernel.parameters:
+        in_workspace = parameter.dtype is not None and isinstance(parameter.value, int)
+        kinds.append((parameter.dtype, in_workspace))
+    return CompileJob(f"cpu_{cache.digest(_toolchain(), source, kinds)}", source, [kinds])
+
+
+def load_kernels(kernels: Sequence[KernelSource]) -> list[int]:
+    """Return the address of each kernel's entry point."""
+    jobs = [_job_of(kernel) for kernel in kernels]
+    missing = [job for job in jobs if job.key not in _addresses]
+    codes = compile_all(f"{__package__}.compiler", missing)
+    for job in missing:
+        load(job.key, codes[job.key])
+    return [_addresses[job.key] for job in jobs]

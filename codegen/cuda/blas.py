@@ -1,13 +1,12 @@
-"""Large products of plain matrices, by cuBLAS."""
+"""Handing large products of plain matrices to cuBLAS."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,31 +17,41 @@ from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import HALF
 
 from ..errors import DeviceError
+from ..inlining import size
 from ..kernel import Kernel
 from .device import DeviceArray, get_device
 
-LARGE = 2**30  # multiply-adds, from which the library's speed outweighs fusing the effects
-WORKSPACE = 32 << 20  # cuBLAS may not allocate while a graph is captured
+LARGE = 2**30
+"""The multiply-adds from which the library's speed outweighs fusing an epilogue."""
+WORKSPACE = 32 * 2**20
+"""The bytes that cuBLAS is given, since it may not allocate while a graph is captured."""
+
 DATA_TYPES = {"float32": 0, "float64": 1, HALF: 2}  # cudaDataType
-COMPUTE_TYPES = {"float32": 68, "float64": 70}  # without TF32
+COMPUTE_TYPES = {"float32": 68, "float64": 70}  # cublasComputeType_t, without TF32
+DEFAULT_ALGORITHM = -1  # cublasGemmAlgo_t
 
 
 class Cublas:
-    def __init__(self, library: Any) -> None:
-        self.library, self.handle = library, ctypes.c_void_p()
+    """The loaded library, with a handle that works on the device's stream."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+        self.handle = ctypes.c_void_p()
         self.workspace = DeviceArray([WORKSPACE], "uint8")
         self.call("cublasCreate_v2", ctypes.byref(self.handle))
         self.call("cublasSetStream_v2", self.handle, ctypes.c_void_p(int(get_device().stream)))
-        workspace = ctypes.c_void_p(self.workspace.address), ctypes.c_size_t(WORKSPACE)
-        self.call("cublasSetWorkspace_v2", self.handle, *workspace)
+        workspace = ctypes.c_void_p(self.workspace.address)
+        self.call("cublasSetWorkspace_v2", self.handle, workspace, ctypes.c_size_t(WORKSPACE))
 
-    def call(self, name: str, *args: Any) -> None:
+    def call(self, name: str, *args: object) -> None:
+        """Call a function of the library, and raise if it fails."""
         if status := getattr(self.library, name)(*args):
             raise DeviceError(f"{name} failed with status {status}")
 
 
 @functools.cache
-def _library() -> Cublas | None:
+def _cublas() -> Cublas | None:
+    """Load the library, or warn once that it is missing."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
@@ -54,80 +63,93 @@ def _library() -> Cublas | None:
 
 
 def suits(node: Apply) -> bool:
-    """Whether to keep a product's kernel free of other effects, so that `gemm_of` may take it."""
-    op, y = node.op, node.outputs[0]
-    if (
-        not isinstance(op, ops.Dot)
-        or y.ndim != 2
-        or math.prod(y.static_shape) * op.terms(node) < LARGE
-    ):
+    """Whether to give a product's kernel no epilogue, so that `gemm_of` may take it."""
+    op = node.op
+    y = node.outputs[0]
+    if not isinstance(op, ops.Dot) or y.ndim != 2 or size(y) * op.terms(node) < LARGE:
         return False
     if isinstance(op, ops.CodeDot) and op.how.flush_every < op.terms(node):
         return False
-    sources = (
-        operands(x)[0] if isinstance(producer(x), ops.DimShuffle) else x for x in node.inputs
-    )
-    plain = not any(
-        isinstance(view := producer(x), ops.Primitive) and view.is_view for x in sources
-    )
-    return plain and _library() is not None
+    return all(map(_is_plain, node.inputs)) and _cublas() is not None
+
+
+def _is_plain(matrix: Variable) -> bool:
+    """Whether a matrix is no view, apart from a transpose."""
+    if isinstance(producer(matrix), ops.DimShuffle):
+        matrix = operands(matrix)[0]
+    op = producer(matrix)
+    return not (isinstance(op, ops.Primitive) and op.is_view)
 
 
 class GemmOperand(NamedTuple):
+    """A matrix as cuBLAS takes it. `pitch` is the distance between its lines in memory."""
+
     buffer: Variable
     transposed: bool
     pitch: int
 
+    def arguments(self, addresses: Mapping[Variable, int]) -> tuple[ctypes.c_void_p, int, int]:
+        """The pointer, the type and the leading dimension."""
+        return ctypes.c_void_p(addresses[self.buffer]), DATA_TYPES[self.buffer.dtype], self.pitch
+
 
 class Gemm(NamedTuple):
+    """A kernel that cuBLAS runs."""
+
     kernel: Kernel
     left: GemmOperand
     right: GemmOperand
 
     def launch(self, addresses: Mapping[Variable, int]) -> None:
-        """cuBLAS is column-major, so it computes the transpose."""
-        library, main_reduction, (store,) = (
-            _library(),
-            self.kernel.main_reduction,
-            self.kernel.stores,
+        """Queue the product. cuBLAS is column-major, so it is asked for the transpose."""
+        cublas = _cublas()
+        matmul = self.kernel.main_reduction
+        assert cublas is not None and isinstance(matmul, Matmul)
+        rows, columns = map(extent, self.kernel.axes)
+        (store,) = self.kernel.stores
+        result = GemmOperand(store.buffer, transposed=False, pitch=columns)
+        alpha = np.array(1, matmul.dtype)
+        beta = np.array(0, matmul.dtype)
+        cublas.call(
+            "cublasGemmEx",
+            cublas.handle,
+            self.right.transposed,
+            self.left.transposed,
+            columns,
+            rows,
+            extent(matmul.reduction_loop),
+            alpha.ctypes,
+            *self.right.arguments(addresses),
+            *self.left.arguments(addresses),
+            beta.ctypes,
+            *result.arguments(addresses),
+            COMPUTE_TYPES[matmul.dtype],
+            DEFAULT_ALGORITHM,
         )
-        assert library is not None and main_reduction is not None
-        m, n, k = map(extent, (*self.kernel.axes, *main_reduction.loops))
-        one, zero = (np.array(x, main_reduction.dtype) for x in (1, 0))
-        a, b, c = (
-            (ctypes.c_void_p(addresses[x.buffer]), DATA_TYPES[x.buffer.dtype], x.pitch)
-            for x in (self.right, self.left, GemmOperand(store.buffer, False, n))
-        )
-        flips, compute = (
-            (self.right.transposed, self.left.transposed),
-            COMPUTE_TYPES[main_reduction.dtype],
-        )
-        product = *flips, n, m, k, one.ctypes, *a, *b, zero.ctypes, *c, compute, -1
-        library.call("cublasGemmEx", library.handle, *product)
 
 
-def _matrix(value: Scalar, down: Scalar, across: Scalar) -> GemmOperand | None:
+def gemm_of(kernel: Kernel) -> Gemm | None:
+    """The call of cuBLAS that does all that a kernel does, if there is one."""
+    matmul = kernel.main_reduction
+    if not isinstance(matmul, Matmul) or not kernel.no_epilogue:
+        return None
+    if kernel.gate is not None or len(kernel.stores) != 1:
+        return None
+    row, column = kernel.axes
+    left = _operand(matmul.lhs, row, matmul.reduction_loop)
+    right = _operand(matmul.rhs, matmul.reduction_loop, column)
+    return Gemm(kernel, left, right) if left and right else None
+
+
+def _operand(value: Scalar, down: Scalar, across: Scalar) -> GemmOperand | None:
+    """The matrix that an expression loads as two loops go down and across it, if it only does that."""
     if not isinstance(value, Load):
         return None
     index = Index.of(value.address)
     if index.offset or index.terms.keys() != {down, across}:
         return None
     if index.terms[across] == 1 and index.terms[down] >= extent(across):
-        return GemmOperand(value.buffer, False, index.terms[down])
+        return GemmOperand(value.buffer, transposed=False, pitch=index.terms[down])
     if index.terms[down] == 1 and index.terms[across] >= extent(down):
-        return GemmOperand(value.buffer, True, index.terms[across])
+        return GemmOperand(value.buffer, transposed=True, pitch=index.terms[across])
     return None
-
-
-def gemm_of(kernel: Kernel) -> Gemm | None:
-    main_reduction = kernel.main_reduction
-    if (
-        not isinstance(main_reduction, Matmul)
-        or not kernel.no_epilogue
-        or kernel.gate is not None
-        or len(kernel.stores) != 1
-    ):
-        return None
-    (row, column), (term,) = kernel.axes, main_reduction.loops
-    left, right = _matrix(main_reduction.lhs, row, term), _matrix(main_reduction.rhs, term, column)
-    return Gemm(kernel, left, right) if left and right else None

@@ -8,28 +8,24 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 
 from .. import cache
 from .emitter import THREADS
-from .intrinsics import cuda  # type: ignore[attr-defined]
+from .intrinsics import cuda
 
 
 def to_ptx(key: str, source: str, major: int, minor: int) -> str:
-    """Its registers leave room for two blocks in a multiprocessor."""
-    kernel, signature = (
-        cache.run_source(key, source)["kernel"],
-        (cuda.types.CPointer(cuda.types.int64),),
-    )
-    return str(
-        cuda.compile_ptx(kernel, signature, cc=(major, minor), launch_bounds=(THREADS, 2))[0]
-    )
+    """Compile source to PTX whose registers leave room for two blocks in a multiprocessor."""
+    kernel = cache.run_source(key, source)["kernel"]
+    table = cuda.types.CPointer(cuda.types.int64)
+    ptx, _ = cuda.compile_ptx(kernel, (table,), cc=(major, minor), launch_bounds=(THREADS, 2))
+    return str(ptx)
 
 
 def compile_kernel(key: str, source: str, major: int, minor: int) -> bytes:
-    """The kernel's symbol, a newline, and its cubin.
+    """Compile source to an entry for the cache: the kernel's symbol, a newline, and its cubin.
 
     A driver would refuse PTX from a newer toolkit, so it is assembled here.
     """
     ptx = to_ptx(key, source, major, minor)
-    linker = Linker(
-        ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch=f"sm_{major}{minor}")
-    )
+    options = LinkerOptions(arch=f"sm_{major}{minor}")
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     (symbol,) = re.findall(r"\.entry (\w+)", ptx)
     return f"{symbol}\n".encode() + bytes(linker.link("cubin").code)

@@ -1,4 +1,4 @@
-"""What the GPU's templates share. A routine does the work of one block of threads."""
+"""What the GPU's templates share. A kernel's function does the work of one block of threads."""
 
 from __future__ import annotations
 
@@ -9,51 +9,69 @@ from collections.abc import Sequence
 import numpy as np
 
 from symfx.ir.extent import DynamicDim
-from symfx.ir.index import Affine, Index, Load, Quotient, extent
+from symfx.ir.index import Affine, Load, Quotient, extent, trip_count
 from symfx.ir.scalar import Scalar, find
+from symfx.util.dtypes import in_memory
 
-from ..emitter import Emitter, KernelSource
+from ..emitter import Emitter, KernelSource, from_memory
 from ..kernel import Kernel
 from ..memory import padded
 
-THREADS = 256  # in every block, so that any routines can share a launch
-WARPS = THREADS // 32
-LANES = 4  # adjacent elements that a thread loads and stores at once
-TYPICAL = 256  # stands for a varying extent wherever a choice would change the source
+THREADS = 256
+"""The threads of every block, so that any kernels can share a launch."""
+WARP = 32
+WARPS = THREADS // WARP
+LANES = 4
+"""How many adjacent elements a thread loads and stores at once."""
+TYPICAL = 256
+"""Stands for a varying extent wherever a choice would change the source."""
 
 
 def typical(axes: Sequence[Scalar]) -> int:
+    """The number of iterations of nested loops, with `TYPICAL` for each extent that varies."""
     return math.prod(TYPICAL if isinstance(n, DynamicDim) else n for n in map(extent, axes))
+
+
+def floor_power_of_two(n: int) -> int:
+    """The largest power of two that is at most `n`, and at least 1."""
+    return 1 << (max(1, n).bit_length() - 1)
 
 
 def is_adjacent(address: Scalar, loop: Scalar, count: int) -> bool:
     """Whether each aligned run of `count` iterations visits an aligned run of addresses."""
 
     def is_steady(value: Scalar) -> bool:
+        """Whether a value stays the same throughout each such run."""
+        if loop not in value.free:
+            return True
         if isinstance(value, Quotient) and value.divisor % count == 0:
             if is_adjacent(value.dividend, loop, count):
                 return True
-        return loop not in value.free or (value is not loop and all(map(is_steady, value.operands)))
+        return value is not loop and all(map(is_steady, value.operands))
 
     if not isinstance(address, Affine):
         return False
-    index = Index.of(address)
-    others = [(atom, factor) for atom, factor in index.terms.items() if atom is not loop]
-    aligned = all(factor % count == 0 and is_steady(atom) for atom, factor in others)
-    return index.terms.get(loop) == 1 and index.offset % count == 0 and aligned
+    others = address.terms
+    if others.pop(loop, 0) != 1 or address.offset % count:
+        return False
+    return all(factor % count == 0 and is_steady(atom) for atom, factor in others.items())
 
 
-def _lanes(name: str) -> list[str]:
-    return [f"{name}_{lane}" for lane in range(LANES)]
+def lane_names(name: str, count: int = LANES) -> list[str]:
+    """The variables that hold the lanes of a vector."""
+    return [f"{name}_{lane}" for lane in range(count)]
 
 
 class CudaEmitter(Emitter):
+    """Writes one kernel as a Numba device function, which each thread of a block runs."""
+
     def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel, calls=["mul"])
+        super().__init__(kernel, calls=["mul"])  # As an operator, it could be fused into a sum.
         self.shared_bytes = 0
         self.line("thread = int64(cuda.threadIdx.x)")
 
     def shared(self, name: str, dtype: str, count: int) -> None:
+        """Declare an array in the block's shared memory."""
         self.line(f"{name} = shared_{dtype}({self.shared_bytes})")
         self.shared_bytes += padded(count * np.dtype(dtype).itemsize, 16)
 
@@ -62,75 +80,84 @@ class CudaEmitter(Emitter):
         kernel = self.kernel
         if kernel.serial or not kernel.axes or any(store.add for store in kernel.stores):
             return False
-        n = extent(kernel.axes[-1])
-        stores = all(is_adjacent(s.address, kernel.axes[-1], LANES) for s in kernel.stores)
-        return stores and n % LANES == 0 and not isinstance(n, DynamicDim)
+        last = kernel.axes[-1]
+        if extent(last) % LANES or isinstance(extent(last), DynamicDim):
+            return False
+        return all(is_adjacent(store.address, last, LANES) for store in kernel.stores)
 
     def emit_vector_epilogue(self, first: str) -> None:
-        """The effects for `LANES` values of the last axis from `first`, with wide loads and stores.
+        """Print the epilogue for `LANES` values of the last axis from `first`, with wide accesses.
 
         Lanes pass through registers in rotation, so the source holds the scalar code once, and needs
-        no indexed array. An main_reduction's values are `total_0` and so on.
+        no indexed array. A main reduction's values are `total_0` and so on.
         """
-        kernel, last = self.kernel, self.kernel.axes[-1]
-        loads = [
-            load
-            for load in find(
-                Load,
-                kernel.values,
-                [] if kernel.main_reduction is None else [kernel.main_reduction],
-            )
-            if load.free <= set(kernel.axes) and is_adjacent(load.address, last, LANES)
-        ]
-        sources: dict[Scalar, str] = {load: self.fresh("read") for load in loads}
-        results = [self.fresh("result") for _ in kernel.stores]
-        with self.block("", {last: first}):
+        kernel = self.kernel
+        loads = self._vector_loads()
+        inputs: dict[Scalar, str] = {load: self.fresh("read") for load in loads}
+        results = [lane_names(self.fresh("result")) for _ in kernel.stores]
+        if kernel.main_reduction is not None:
+            inputs[kernel.main_reduction] = "total"
+
+        with self.block("", {kernel.axes[-1]: first}):
             for load in loads:
-                name = sources[load]
                 access = f"{self.buffer(load.buffer)}, {self.value(load.address)}"
-                self.line(f"{', '.join(_lanes(name))} = load_lanes({access})")
+                self.line(f"{', '.join(lane_names(inputs[load]))} = load_lanes({access})")
             addresses = [self.value(store.address) for store in kernel.stores]
-        for name, store in zip(results, kernel.stores, strict=True):
-            self.line(
-                f"{' = '.join(_lanes(name))} = {store.value.dtype.replace('bool', 'uint8')}(0)"
-            )
-        sources |= {} if kernel.main_reduction is None else {kernel.main_reduction: "total"}
+        for lanes, store in zip(results, kernel.stores, strict=True):
+            self.line(f"{' = '.join(lanes)} = {in_memory(store.value.dtype)}(0)")
+        self._rotate_lanes(first, inputs, results)
+        for lanes, store, address in zip(results, kernel.stores, addresses, strict=True):
+            self.line(f"store_lanes({self.buffer(store.buffer)}, {address}, {', '.join(lanes)})")
+
+    def _vector_loads(self) -> list[Load]:
+        """The epilogue's loads that can take all their lanes at once."""
+        kernel = self.kernel
+        skipped = [] if kernel.main_reduction is None else [kernel.main_reduction]
+        return [
+            load
+            for load in find(Load, kernel.values, skipped)
+            if load.free.issubset(kernel.axes) and is_adjacent(load.address, kernel.axes[-1], LANES)
+        ]
+
+    def _rotate_lanes(
+        self, first: str, inputs: dict[Scalar, str], results: list[list[str]]
+    ) -> None:
+        """Print a loop that takes each input's first lane, and appends a lane to each result."""
         with self.block(f"for lane in range({LANES}):"):
-            self.bind(last, f"{first} + lane")
-            for value, name in sources.items():
-                self.bind(value, f"{name}_0" + " != 0" * (value.dtype == "bool"), "t")
+            self.bind(self.kernel.axes[-1], f"{first} + lane")
+            for value, name in inputs.items():
+                self.bind(value, from_memory(f"{name}_0", value.dtype), "t")
             self.emit_side_reductions()
-            for name, store in zip(results, kernel.stores, strict=True):
-                new = f"{store.value.dtype.replace('bool', 'uint8')}({self.value(store.value)})"
-                self.line(f"{', '.join(_lanes(name))} = {', '.join(_lanes(name)[1:])}, {new}")
-            for name in sources.values():
-                self.line(f"{', '.join(_lanes(name)[:-1])} = {', '.join(_lanes(name)[1:])}")
-        for name, store, address in zip(results, kernel.stores, addresses, strict=True):
-            self.line(
-                f"store_lanes({self.buffer(store.buffer)}, {address}, {', '.join(_lanes(name))})"
-            )
+            for lanes, store in zip(results, self.kernel.stores, strict=True):
+                new = f"{in_memory(store.value.dtype)}({self.value(store.value)})"
+                self.line(f"{', '.join(lanes)} = {', '.join(lanes[1:])}, {new}")
+            for lanes in map(lane_names, inputs.values()):
+                self.line(f"{', '.join(lanes[:-1])} = {', '.join(lanes[1:])}")
 
     def finish(self, blocks: int) -> KernelSource:
-        self._publish_side_reductions()
-        kernel, routine = self.kernel, self.routine(blocks, self.shared_bytes)
-        dividends = [q.extent * q.divisor for q in find(Quotient, kernel.values)]
-        if max(kernel.size, math.prod(map(extent, kernel.inner_loops)), *dividends) < 2**31:
-            return routine
-        wide = [re.sub(r"\b(quotient|remainder)\(", r"\1_wide(", line) for line in routine.body]
-        return routine._replace(body=wide)
+        """Finish the side reductions, and return the source."""
+        if self.side_totals:
+            self._publish_side_reductions()
+        source = self.source(blocks, self.shared_bytes)
+        if self._divides_in_32_bits():
+            return source
+        wide = [re.sub(r"\b(quotient|remainder)\(", r"\1_wide(", line) for line in source.body]
+        return source._replace(body=wide)
+
+    def _divides_in_32_bits(self) -> bool:
+        """Whether every index that the kernel may divide is small enough for the quick way."""
+        kernel = self.kernel
+        dividends = [each.extent * each.divisor for each in find(Quotient, kernel.values)]
+        return max(kernel.size, trip_count(kernel.inner_loops), *dividends) < 2**31
 
     def _publish_side_reductions(self) -> None:
-        """They go from registers to a warp, to the block, and to at most one atomic each."""
-        tallies = list(enumerate(zip(self.totals, self.kernel.side_reductions, strict=True)))
-        if not tallies:
-            return
-        self.shared("tallies", "int32", WARPS * len(tallies))
-        for i, (total, side_reduction) in tallies:
-            kind = "sum" if side_reduction.counts else "max"
-            self.line(f"share_{kind}(tallies, {i * WARPS}, thread, {total})")
+        """Combine the threads' totals over each warp, then the block, with at most one atomic each."""
+        self.shared("tallies", "int32", WARPS * len(self.side_totals))
+        for i, (reduction, total) in enumerate(self.side_totals):
+            share = "share_sum" if reduction.is_count else "share_max"
+            self.line(f"{share}(tallies, {i * WARPS}, thread, {total})")
         self.line("cuda.syncthreads()")
-        for i, (_, side_reduction) in tallies:
-            kind, dtype = ("sum", "int64") if side_reduction.counts else ("max", "int32")
-            self.line(
-                f"publish_{kind}(tallies, {i}, thread, {self.buffer(side_reduction.buffer, dtype)})"
-            )
+        for i, (reduction, _) in enumerate(self.side_totals):
+            publish = "publish_sum" if reduction.is_count else "publish_max"
+            target = self.buffer(reduction.buffer, reduction.total_dtype)
+            self.line(f"{publish}(tallies, {i}, thread, {target})")

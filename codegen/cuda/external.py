@@ -17,20 +17,33 @@ from .emitter import THREADS
 
 
 class UserLaunch(NamedTuple):
+    """A kernel that stands for a user's own."""
+
     kernel: Kernel
 
     def launch(self, addresses: Mapping[Variable, int]) -> None:
-        from .intrinsics import cuda  # type: ignore[attr-defined]
+        """Queue the kernel. Unless its op says otherwise, each element of its first output gets a thread."""
+        from .intrinsics import cuda  # This imports Numba, which is slow.
 
-        assert self.kernel.call is not None
-        op, tensors, buffers = self.kernel.call
+        call = self.kernel.call
+        assert call is not None
         arrays = []
-        for x, buffer in zip(tensors, buffers, strict=True):
-            layout = dict(shape=tuple(map(int, x.static_shape)), typestr=np.dtype(x.dtype).str)
-            interface = dict(layout, data=(addresses[buffer], False), version=3)
+        for x, buffer in zip(call.tensors, call.buffers, strict=True):
+            interface = {
+                "shape": tuple(map(int, x.static_shape)),
+                "typestr": np.dtype(x.dtype).str,
+                "data": (addresses[buffer], False),
+                "version": 3,
+            }
             arrays.append(cuda.from_cuda_array_interface(interface, sync=False))
+
+        op = call.op
         shapes = [array.shape for array in arrays]
-        default = ceil_div(math.prod(shapes[op.arity]), THREADS), THREADS
-        grid, block = op.kernels.launch(*shapes) if op.kernels.launch else default
-        if np.all(grid):
-            op.kernel("cuda")[grid, block, cuda.external_stream(int(get_device().stream))](*arrays)
+        if op.kernels.launch:
+            grid, block = op.kernels.launch(*shapes)
+        else:
+            grid = ceil_div(math.prod(shapes[op.arity]), THREADS)
+            block = THREADS
+        if np.all(grid):  # CUDA refuses an empty grid.
+            stream = cuda.external_stream(int(get_device().stream))
+            op.kernel("cuda")[grid, block, stream](*arrays)

@@ -7,50 +7,57 @@ from typing import Any
 
 import numpy as np
 
-if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs the name, which NumPy 2.5 removed
+if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs the name, which NumPy 2.5 removed.
     vars(np)["row_stack"] = np.vstack
 
 from llvmlite import ir  # noqa: E402
-from numba import cuda  # noqa: E402
+from numba import cuda as cuda  # noqa: E402
 from numba.cuda import types  # noqa: E402
 from numba.cuda.extending import intrinsic  # noqa: E402
 
 from symfx.ir.scalar import LIBM  # noqa: E402
 from symfx.util.dtypes import DTYPES, in_memory  # noqa: E402
 
-from ..intrinsics import IntrinsicDefiner, call, is_single  # noqa: E402
+from ..intrinsics import LIKE_FIRST, IntrinsicDefiner, c_name, call, float_suffix  # noqa: E402
 from . import microkernel  # noqa: E402
-from .emitter import LANES, WARPS  # noqa: E402
-from .microkernel import F32, I32, ptx  # noqa: E402
-from .tiles import BlockTile  # noqa: E402
+from .emitter import LANES, WARP, WARPS  # noqa: E402
+from .microkernel import F32, F64, I16, I32, I64, instruction, ptx  # noqa: E402
+from .tiles import CHUNK_BYTES, BlockTile  # noqa: E402
 
 define = IntrinsicDefiner(intrinsic, types)
 GLOBAL, SHARED = 1, 3  # address spaces
-I8, I16, I64 = map(ir.IntType, (8, 16, 64))
+I8 = ir.IntType(8)
 
 
-def _instruction(text: str, builder: Any, *args: Any) -> Any:
-    """One PTX instruction on floats. "{}" in its name stands for their type."""
-    name = text.replace("{}", "f32" if is_single(args[0]) else "f64")
-    registers = ", ".join(f"${i}" for i in range(len(args) + 1))
-    return ptx(builder, f"{name} {registers};", [args[0].type], *args, pure=True)[0]
+def _float_instruction(
+    name: str, builder: ir.IRBuilder, x: ir.Value, *others: ir.Value
+) -> ir.Value:
+    """Emit one PTX instruction on floats. "{}" in its name stands for their type."""
+    return instruction(builder, name.replace("{}", float_suffix(x)), x.type, x, *others)
 
 
-def _libdevice(name: str, builder: Any, *args: Any) -> Any:
-    return call(builder, f"__nv_{name}{'f' * is_single(args[0])}", args[0].type, *args)
+def _copysign(builder: ir.IRBuilder, size: ir.Value, sign: ir.Value) -> ir.Value:
+    return _float_instruction("copysign.{}", builder, sign, size)  # PTX takes the sign first.
 
 
-def _element(dtype: str) -> Any:
-    floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+def _libdevice(name: str, builder: ir.IRBuilder, x: ir.Value, *others: ir.Value) -> ir.Value:
+    """Call a function of NVIDIA's math library."""
+    return call(builder, f"__nv_{c_name(name, x)}", x.type, x, *others)
+
+
+def _element(dtype: str) -> ir.Type:
+    floats = {"float32": F32, "float64": F64}
     return floats.get(dtype) or ir.IntType(8 * np.dtype(dtype).itemsize)
 
 
-def _global(dtype: str, builder: Any, address: Any) -> Any:
+def _global(dtype: str, builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """Turn an integer into a pointer, which the compiler knows to be to global memory."""
     pointer = builder.inttoptr(address, _element(dtype).as_pointer(GLOBAL))
     return builder.addrspacecast(pointer, _element(dtype).as_pointer())
 
 
-def _workspace(builder: Any) -> Any:
+def _workspace(builder: ir.IRBuilder) -> ir.Value:
+    """The start of the block's shared memory, whose size each launch gives."""
     memory = builder.module.globals.get("workspace")
     if memory is None:
         memory = ir.GlobalVariable(builder.module, ir.ArrayType(I8, 0), "workspace", SHARED)
@@ -58,31 +65,34 @@ def _workspace(builder: Any) -> Any:
     return builder.bitcast(memory, I8.as_pointer(SHARED))
 
 
-def _shared(dtype: str, builder: Any, offset: Any) -> Any:
+def _shared(dtype: str, builder: ir.IRBuilder, offset: ir.Value) -> ir.Value:
+    """Turn an offset in bytes into a pointer to shared memory."""
     start = builder.addrspacecast(_workspace(builder), I8.as_pointer())
     return builder.bitcast(builder.gep(start, [offset]), _element(dtype).as_pointer())
 
 
-def _lanes_at(builder: Any, pointer: Any, index: Any) -> tuple[Any, int]:
-    """A pointer to a vector, and its alignment."""
+def _lanes_at(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> tuple[ir.Value, int]:
+    """A pointer to the vector that starts at `pointer[index]`, and its alignment."""
     element = pointer.type.pointee
-    size = element.width // 8 if isinstance(element, ir.IntType) else 4 if element == F32 else 8
+    size = element.width // 8 if isinstance(element, ir.IntType) else {F32: 4, F64: 8}[element]
     vector = ir.VectorType(element, LANES).as_pointer()
-    return builder.bitcast(builder.gep(pointer, [index]), vector), min(16, LANES * size)
+    return builder.bitcast(builder.gep(pointer, [index]), vector), min(CHUNK_BYTES, LANES * size)
 
 
-def _load_lanes(builder: Any, pointer: Any, index: Any) -> Any:
+def _load_lanes(builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value) -> ir.Value:
+    """Load a vector at once, as a tuple."""
     source, align = _lanes_at(builder, pointer, index)
-    vector, values = (
-        builder.load(source, align=align),
-        ir.ArrayType(pointer.type.pointee, LANES)(None),
-    )
+    vector = builder.load(source, align=align)
+    values = ir.ArrayType(pointer.type.pointee, LANES)(None)
     for lane in range(LANES):
         values = builder.insert_value(values, builder.extract_element(vector, I32(lane)), lane)
     return values
 
 
-def _store_lanes(builder: Any, pointer: Any, index: Any, *values: Any) -> None:
+def _store_lanes(
+    builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, *values: ir.Value
+) -> None:
+    """Store the lanes of a vector at once."""
     target, align = _lanes_at(builder, pointer, index)
     vector = target.type.pointee(None)
     for lane, value in enumerate(values):
@@ -90,71 +100,89 @@ def _store_lanes(builder: Any, pointer: Any, index: Any, *values: Any) -> None:
     builder.store(vector, target, align=align)
 
 
-def _copy_chunk(builder: Any, target: Any, pointer: Any, index: Any, size: Any) -> None:
-    """Start to copy `size` bytes to shared memory, and to fill the rest of 16 with zeros."""
-    source = builder.addrspacecast(
-        builder.gep(pointer, [index]), pointer.type.pointee.as_pointer(GLOBAL)
-    )
+def _copy_chunk(
+    builder: ir.IRBuilder, target: ir.Value, pointer: ir.Value, index: ir.Value, size: ir.Value
+) -> None:
+    """Start to copy `size` bytes to shared memory, and to fill the rest of the chunk with zeros."""
+    source = builder.gep(pointer, [index])
+    source = builder.addrspacecast(source, pointer.type.pointee.as_pointer(GLOBAL))
     operands = target, builder.ptrtoint(source, I64), builder.trunc(size, I32)
-    ptx(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", [], *operands)
+    ptx(builder, f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;", [], *operands)
 
 
-def _store_shared(builder: Any, address: Any, value: Any) -> None:
-    kind = {"h": "b16", "f": "f32", "d": "f64"}[microkernel.LETTERS[value.type]]
+def _store_shared(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    kind = {I16: "b16", F32: "f32", F64: "f64"}[value.type]
     ptx(builder, f"st.shared.{kind} [$0], $1;", [], builder.trunc(address, I32), value)
 
 
-def _narrow(name: str, builder: Any, *args: Any) -> Any:
-    """Division in 32 bits, which is several times faster."""
+def _in_32_bits(name: str, builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
+    """Divide in 32 bits, which is several times faster than in 64."""
     return builder.zext(getattr(builder, name)(*(builder.trunc(x, I32) for x in args)), I64)
 
 
-def _share(
-    instruction: str, builder: Any, tallies: Any, start: Any, thread: Any, value: Any
-) -> None:
-    """Combine an int32 over a warp, all of which must be here, into `tallies[start + warp]`."""
+def _share(combine: str, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    """Combine an int32 over a warp, all of which must be here, into `parts[start + warp]`."""
+    parts, start, thread, value = args
     for distance in (16, 8, 4, 2, 1):
-        text = f"{{ .reg .b32 x; shfl.sync.bfly.b32 x, $1, {distance}, 31, -1; {instruction} $0, $1, x; }}"
-        (value,) = ptx(builder, text, [I32], value)
-    with builder.if_then(builder.icmp_unsigned("==", builder.and_(thread, I64(31)), I64(0))):
-        builder.store(
-            value, builder.gep(tallies, [builder.add(start, builder.lshr(thread, I64(5)))])
-        )
+        exchange = f"shfl.sync.bfly.b32 x, $1, {distance}, 31, -1;"
+        (value,) = ptx(builder, f"{{ .reg .b32 x; {exchange} {combine} $0, $1, x; }}", [I32], value)
+    lane = builder.and_(thread, I64(WARP - 1))
+    with builder.if_then(builder.icmp_unsigned("==", lane, I64(0))):
+        warp = builder.lshr(thread, I64(WARP.bit_length() - 1))
+        builder.store(value, builder.gep(parts, [builder.add(start, warp)]))
 
 
-def _publish(
-    operation: str, builder: Any, tallies: Any, number: Any, thread: Any, target: Any
-) -> None:
-    """One thread combines the warps' parts of a tally, and updates `target` unless that gives 0."""
-    turn = builder.urem(builder.mul(number, I64(33)), I64(32 * WARPS))  # spread over the warps
+def _publish(operation: str, builder: ir.IRBuilder, *args: ir.Value) -> None:
+    """Let one thread combine the warps' parts of a side reduction, and update `target`.
+
+    A result of 0 would change nothing, and so costs no atomic.
+    """
+    parts, number, thread, target = args
+    # Successive side reductions go to threads of different warps.
+    turn = builder.urem(builder.mul(number, I64(WARP + 1)), I64(WARP * WARPS))
     with builder.if_then(builder.icmp_unsigned("==", thread, turn)):
-        own, total = builder.gep(tallies, [builder.mul(number, I64(WARPS))]), I32(0)
-        for part in (builder.load(builder.gep(own, [I64(warp)])) for warp in range(WARPS)):
-            larger = builder.select(builder.icmp_signed(">", part, total), part, total)
-            total = builder.add(total, part) if operation == "add" else larger
+        own = builder.gep(parts, [builder.mul(number, I64(WARPS))])
+        total = I32(0)
+        for warp in range(WARPS):
+            part = builder.load(builder.gep(own, [I64(warp)]))
+            if operation == "add":
+                total = builder.add(total, part)
+            else:
+                total = builder.select(builder.icmp_signed(">", part, total), part, total)
         with builder.if_then(builder.icmp_signed("!=", total, I32(0))):
-            builder.atomic_rmw(
-                operation, target, builder.zext(total, target.type.pointee), "monotonic"
-            )
+            wide = builder.zext(total, target.type.pointee)
+            builder.atomic_rmw(operation, target, wide, "monotonic")
 
 
 def _statement(text: str) -> Any:
+    """Define an intrinsic that is one line of PTX, without arguments or a result."""
     return define(lambda builder: ptx(builder, text, []))
 
 
 def _inner_loops(*fields: Any) -> list[Any]:
+    """Define a tile's `zeros`, `multiply` and `spill`, and the address of a chunk in each panel."""
     tile = BlockTile(*fields)
     sums = types.UniTuple(getattr(types, tile.sum_dtype), microkernel.count_of_sums(tile))
     return [
         define(lambda builder: microkernel.sum_type(tile)(None), sums),
-        define(partial(microkernel.multiply, tile), 0),
+        define(partial(microkernel.multiply, tile), LIKE_FIRST),
         define(partial(microkernel.spill, tile)),
         *(define(partial(microkernel.chunk_address, panel), types.int32) for panel in tile.panels),
     ]
 
 
+def _pointers() -> dict[str, Any]:
+    """Define `global_float32`, `shared_float32` and the like, for every dtype in memory."""
+    names = {}
+    for dtype in set(map(in_memory, DTYPES)):
+        pointer = types.CPointer(getattr(types, dtype))
+        names[f"global_{dtype}"] = define(partial(_global, dtype), pointer)
+        names[f"shared_{dtype}"] = define(partial(_shared, dtype), pointer)
+    return names
+
+
 _INSTRUCTIONS = {
-    "mul": "mul.rn.{}",  # without .rn, the assembler would fuse it into a sum
+    "mul": "mul.rn.{}",  # Without .rn, the assembler would fuse it into a sum.
     "fma": "fma.rn.{}",
     "sqrt": "sqrt.rn.{}",
     "fabs": "abs.{}",
@@ -163,26 +191,22 @@ _INSTRUCTIONS = {
     "trunc": "cvt.rzi.{}.{}",
     "rint": "cvt.rni.{}.{}",
 }
+_COMMON = define.common()
 _NAMES = {
-    **define.common(),
-    **{name: define(partial(_instruction, text), 0) for name, text in _INSTRUCTIONS.items()},
-    **{name: define(partial(_libdevice, name), 0) for name in LIBM},
+    **_COMMON,
     **{
-        f"{space}_{dtype}": define(partial(emit, dtype), types.CPointer(getattr(types, dtype)))
-        for space, emit in (("global", _global), ("shared", _shared))
-        for dtype in set(map(in_memory, DTYPES))
+        name: define(partial(_float_instruction, x), LIKE_FIRST)
+        for name, x in _INSTRUCTIONS.items()
     },
-    "copysign": define(lambda b, size, sign: _instruction("copysign.{}", b, sign, size), 0),
-    "quotient": define(partial(_narrow, "udiv"), 0),
-    "remainder": define(partial(_narrow, "urem"), 0),
-    "quotient_wide": define.common()["quotient"],
-    "remainder_wide": define.common()["remainder"],
-    "to_half": define(
-        lambda b, x: ptx(b, "cvt.rn.f16.f32 $0, $1;", [I16], x, pure=True)[0], types.uint16
-    ),
-    "from_half": define(
-        lambda b, x: ptx(b, "cvt.f32.f16 $0, $1;", [F32], x, pure=True)[0], types.float32
-    ),
+    **{name: define(partial(_libdevice, name), LIKE_FIRST) for name in LIBM},
+    **_pointers(),
+    "copysign": define(_copysign, LIKE_FIRST),
+    "quotient": define(partial(_in_32_bits, "udiv"), LIKE_FIRST),
+    "remainder": define(partial(_in_32_bits, "urem"), LIKE_FIRST),
+    "quotient_wide": _COMMON["quotient"],
+    "remainder_wide": _COMMON["remainder"],
+    "to_half": define(lambda b, x: instruction(b, "cvt.rn.f16.f32", I16, x), types.uint16),
+    "from_half": define(lambda b, x: instruction(b, "cvt.f32.f16", F32, x), types.float32),
     "load_lanes": define(_load_lanes, lambda pointer, _: types.UniTuple(pointer.dtype, LANES)),
     "store_lanes": define(_store_lanes),
     "shared_start": define(lambda b: b.ptrtoint(_workspace(b), I64), types.int64),

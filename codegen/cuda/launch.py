@@ -1,4 +1,4 @@
-"""Independent tasks as one kernel, in which each has its own range of blocks."""
+"""Independent chains of kernels as one CUDA kernel, in which each has its own range of blocks."""
 
 from __future__ import annotations
 
@@ -6,72 +6,94 @@ from collections.abc import Sequence
 
 from symfx.graph import Variable
 
-from ..emitter import KernelSource
+from ..emitter import KernelSource, indented
 
 HEADER = "from symfx.codegen.cuda.intrinsics import *\n"
 
 ChainSource = Sequence[KernelSource]
-"""Routines that a block runs one after the other."""
+"""The kernels that a block runs one after the other."""
 
 
 class FusedLaunch:
-    """The kernel's one argument points to `table`: the addresses and integers of its routines.
+    """One launch, whose blocks branch to the device functions of their own chain.
 
-    So a buffer can move without the CUDA graph changing, and tasks with equal code, such as each
-    site's range rule, are compiled once and differ only in their rows of the table. With
-    `starts_early`, the kernel may be launched while the one before it still runs.
+    Its one argument points to `table`: the addresses and integers that those functions take. So a
+    buffer can move without the CUDA graph changing, and chains with equal code, such as each site's
+    range rule, are compiled once and differ only in their rows of the table. With `starts_early`,
+    it may be launched while the one before it still runs.
     """
 
-    def __init__(self, tasks: Sequence[ChainSource], starts_early: bool) -> None:
-        alike: dict[object, list[ChainSource]] = {}
-        for task in tasks:
-            code = [(r.define("", ""), *(p.dtype for p in r.parameters), r.units) for r in task]
-            alike.setdefault(tuple(code), []).append(task)
-        self.routines = [routine for task in tasks for routine in task]
+    def __init__(self, chains: Sequence[ChainSource], starts_early: bool) -> None:
+        self.sources = [source for chain in chains for source in chain]
+        self.shared_bytes = max(source.scratch for source in self.sources)
         self.table: list[Variable | int] = []
         self.blocks = 0
-        self.varies = any(p.dtype is None for routine in self.routines for p in routine.parameters)
-        self.shared_bytes = max(routine.scratch for routine in self.routines)
-        self.functions: list[list[KernelSource]] = []  # the copies of each
-        self.dispatch = ["wait_for_previous_kernel()"] * starts_early
-        self.dispatch.append("block = int64(cuda.blockIdx.x)")
+        parameters = [parameter for source in self.sources for parameter in source.parameters]
+        self._varies = any(parameter.dtype is None for parameter in parameters)
+        self._functions: list[list[KernelSource]] = []  # the kernels that each one stands for
+        self._dispatch: list[str] = []  # the body of the CUDA kernel
+
+        if starts_early:
+            self._dispatch.append("wait_for_previous_kernel()")
+        self._dispatch.append("block = int64(cuda.blockIdx.x)")
+        alike: dict[object, list[ChainSource]] = {}
+        for chain in chains:
+            alike.setdefault(tuple(map(_code_of, chain)), []).append(chain)
         for copies in alike.values():
             self._add(copies)
 
     def _number(self, n: int) -> str:
-        """A number of blocks, which is in the table if any extent varies."""
-        if not self.varies:
+        """Spell a number of blocks. It is in the table if any extent varies."""
+        if not self._varies:
             return str(n)
         self.table.append(n)
         return f"table[{len(self.table) - 1}]"
 
     def _add(self, copies: list[ChainSource]) -> None:
-        task, later = copies[0], bool(self.functions)
-        block = f"block - {self._number(self.blocks)}" if later else "block"
-        self.blocks += task[0].units * len(copies)
-        lines, row = [], ""
-        header = f"{'elif' if later else 'if'} block < {self._number(self.blocks)}:"
+        """Give the next blocks to chains that have equal code."""
+        chain = copies[0]
+        blocks_each = chain[0].units
+        is_first = not self._functions
+        block = "block" if is_first else f"block - {self._number(self.blocks)}"
+        self.blocks += blocks_each * len(copies)
+        header = f"{'if' if is_first else 'elif'} block < {self._number(self.blocks)}:"
+
+        lines = []
+        row = ""
         if len(copies) > 1:
-            each, width = self._number(task[0].units), sum(len(r.parameters) for r in task)
+            each = self._number(blocks_each)
+            width = sum(len(source.parameters) for source in chain)
             lines.append(f"row = quotient({block}, {each}) * {width}")
-            block, row = f"remainder({block}, {each})", "row + "
+            block = f"remainder({block}, {each})"
+            row = "row + "
+
         place = len(self.table)
-        for number, routine in enumerate(task):
+        for number, source in enumerate(chain):
             arguments = [block]
-            for parameter in routine.parameters:
-                entry, place = f"table[{row}{place}]", place + 1
+            for parameter in source.parameters:
+                entry = f"table[{row}{place}]"
                 arguments.append(f"global_{parameter.dtype}({entry})" if parameter.dtype else entry)
-            lines += ["cuda.syncthreads()"] * bool(number)
-            lines.append(f"task{len(self.functions)}({', '.join(arguments)})")
-            self.functions.append([copy[number] for copy in copies])
-        self.dispatch += [header, *(f"    {line}" for line in lines)]
-        self.table += [p.value for copy in copies for routine in copy for p in routine.parameters]
+                place += 1
+            if number > 0:
+                lines.append("cuda.syncthreads()")
+            lines.append(f"task{len(self._functions)}({', '.join(arguments)})")
+            self._functions.append([copy[number] for copy in copies])
+        self._dispatch += [header, *indented(lines)]
+
+        for copy in copies:
+            self.table += [parameter.value for source in copy for parameter in source.parameters]
 
     def source(self, name: str = "kernel", comments: bool = False) -> str:
-        parts = [
-            "".join(copy.comment for copy in copies if comments)
-            + copies[0].define(f"task{number}", "block", "@device\n")
-            for number, copies in enumerate(self.functions)
-        ]
-        kernel = f"def {name}(table):\n" + "".join(f"    {line}\n" for line in self.dispatch)
-        return "\n\n".join([*parts, kernel])
+        """Print the device functions, and the CUDA kernel that calls them."""
+        parts = []
+        for number, copies in enumerate(self._functions):
+            comment = "".join(copy.comment for copy in copies) if comments else ""
+            parts.append(comment + copies[0].define(f"task{number}", "block", "@device\n"))
+        body = "".join(f"{line}\n" for line in indented(self._dispatch))
+        return "\n\n".join([*parts, f"def {name}(table):\n{body}"])
+
+
+def _code_of(source: KernelSource) -> object:
+    """What two kernels must have in common to share a device function."""
+    dtypes = tuple(parameter.dtype for parameter in source.parameters)
+    return source.define("", ""), dtypes, source.units

@@ -1,71 +1,90 @@
-"""Grouping kernels into as few launches as possible.
+"""Launch fusion: grouping kernels into as few launches as possible.
 
-Independent kernels share a launch, each on its own blocks. A kernel that depends on others joins
-their *chain* if each block then reads only what it wrote itself, as along a softmax's rows: a
-barrier takes the place of a launch.
+*Horizontally*, independent kernels share a launch, each on its own blocks. *Vertically*, a kernel
+that depends on others joins their *chain* if each block then reads only what it wrote itself, as
+along a softmax's rows: a barrier takes the place of a launch. A chain's *level* is higher than
+that of every chain that it waits for, so the chains of one level can share a launch.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from symfx.graph import Variable
 from symfx.ir.extent import which_dynamic
-from symfx.ir.index import Fold, Index, Load, Matmul, extent, ravel
-from symfx.ir.scalar import Scalar, find, from_half
+from symfx.ir.index import Fold, Index, Load, Matmul, extent, ravel, trip_count
+from symfx.ir.scalar import Scalar, from_half
 from symfx.util.dtypes import HALF
 
 from ..inlining import footprint
-from ..kernel import Kernel, substitute
+from ..kernel import Kernel, Store, substitute
 from ..schedule import Region
-from .emitter import THREADS, typical
+from .emitter import THREADS, floor_power_of_two, typical
 from .templates import COLUMNS, BlockMapping
 
-LONGEST = 12  # kernels in a chain
-BLOCK_WORK = 2**15  # terms that one block does in about the time of a launch
-BUSY = 100  # blocks that keep a GPU busy
+LONGEST = 12
+"""The most kernels in a chain."""
+BLOCK_WORK = 2**15
+"""How many terms one block does in about the time of a launch."""
+BUSY = 100
+"""How many blocks keep a GPU busy."""
+THIN = 16
+"""A product with fewer columns or terms than this would not fill a tile."""
 THIN_WORK = 2**20
+"""The most multiply-adds of a thin product that runs as a reduction."""
 
 
 @dataclass(eq=False)
 class Chain:
+    """Kernels that each block runs one after the other; or in their place, a `loop`."""
+
     level: int
     kernels: list[Kernel]
-    share: BlockMapping | None = None
-    loop: Region | None = None  # in place of kernels
+    mapping: BlockMapping | None = None
+    """Which iterations each block does, if there are several kernels."""
+    loop: Region | None = None
+
+    @property
+    def all_kernels(self) -> list[Kernel]:
+        """The chain's own kernels, or those of its loop."""
+        return self.loop.kernels if self.loop else self.kernels
 
 
-def fuse_launches(plan: Region) -> list[list[Chain]]:
-    """Sets of independent chains, in order."""
+def fuse_launches(region: Region) -> list[list[Chain]]:
+    """Group a region's kernels into chains, and return the chains of each level in order."""
+    predecessors = {item: list(region.order.pred[item]) for item in region.order}
     chains: dict[Kernel | Region, Chain] = {}
-    for kernel in TopologicalSorter(
-        {k: list(plan.order.pred[k]) for k in plan.order}
-    ).static_order():
-        level = max((chains[k].level for k in plan.order.pred[kernel]), default=-1)
-        if isinstance(kernel, Region):
-            chains[kernel] = Chain(level + 1, [], loop=kernel)
-            continue
-        if not kernel.values and not kernel.call:
-            chains[kernel] = Chain(level, [])
-            continue
-        _reduce_if_thin(kernel)
-        chain, *others = {
-            chains[k]: 0 for k in plan.order.pred[kernel] if chains[k].level == level
-        } or [None]
-        if chain and chain.kernels and not others and (share := _share([*chain.kernels, kernel])):
-            chain.kernels.append(kernel)
-            chain.share = share
-        else:
-            chain = Chain(level + 1, [kernel])
-        chains[kernel] = chain
+    for item in TopologicalSorter(predecessors).static_order():
+        chains[item] = _chain_for(item, [chains[earlier] for earlier in predecessors[item]])
+
     levels: dict[int, list[Chain]] = {}
-    for chain in dict.fromkeys(chains[kernel] for kernel in plan.items):
+    for chain in dict.fromkeys(chains[item] for item in region.items):
         levels.setdefault(chain.level, []).append(chain)
     # Blocks start in order, so the long ones come first.
-    return [sorted(levels[n], key=_is_short) for n in sorted(levels)]
+    return [sorted(levels[level], key=_is_short) for level in sorted(levels)]
+
+
+def _chain_for(item: Kernel | Region, earlier: Sequence[Chain]) -> Chain:
+    """Append a kernel to the latest of the chains that it waits for, or start one a level higher."""
+    level = max((chain.level for chain in earlier), default=-1)
+    if isinstance(item, Region):
+        return Chain(level + 1, [], loop=item)
+    if item.is_empty:  # It only passes the order on.
+        return Chain(level, [])
+    _reduce_if_thin(item)
+    latest = {chain for chain in earlier if chain.level == level}
+    if len(latest) == 1:
+        (chain,) = latest
+        mapping = _common_mapping([*chain.kernels, item]) if chain.kernels else None
+        if mapping is not None:
+            chain.kernels.append(item)
+            chain.mapping = mapping
+            return chain
+    return Chain(level + 1, [item])
 
 
 def _is_short(chain: Chain) -> bool:
@@ -73,85 +92,99 @@ def _is_short(chain: Chain) -> bool:
 
 
 def _reduce_if_thin(kernel: Kernel) -> None:
-    """A small product that would not fill a tile runs as a reduction, which can join a chain."""
-    if not isinstance(main_reduction := kernel.main_reduction, Matmul):
+    """Turn a small product that would not fill a tile into a reduction, which can join a chain."""
+    matmul = kernel.main_reduction
+    if not isinstance(matmul, Matmul):
         return
-    how, over = main_reduction.summing, main_reduction.loops
-    thin = min(typical(kernel.axes[-1:]), typical(over)) < 16 and how.flush_every >= extent(over[0])
-    if thin and typical([*kernel.axes, *over]) <= THIN_WORK:
-        a, b = (
-            from_half(x) if x.dtype == HALF else x for x in (main_reduction.lhs, main_reduction.rhs)
-        )
-        total = kernel.main_reduction = Fold("sum", a * b, over, is_main=True)
-        done: dict[Scalar, Scalar] = {}
-        kernel.stores = [
-            s._replace(value=substitute(s.value, main_reduction, total, done))
-            for s in kernel.stores
-        ]
-        kernel.side_reductions = [
-            t._replace(value=substitute(t.value, main_reduction, total, done))
-            for t in kernel.side_reductions
-        ]
+    is_thin = min(typical(kernel.axes[-1:]), typical(matmul.loops)) < THIN
+    is_small = typical([*kernel.axes, *matmul.loops]) <= THIN_WORK
+    flushes = matmul.summing.flush_every < extent(matmul.reduction_loop)
+    if flushes or not (is_thin and is_small):
+        return
+    lhs, rhs = (from_half(x) if x.dtype == HALF else x for x in (matmul.lhs, matmul.rhs))
+    fold = kernel.main_reduction = Fold("sum", lhs * rhs, matmul.loops, is_main=True)
+    memo: dict[Scalar, Scalar] = {}
+    kernel.stores = [
+        store._replace(value=substitute(store.value, matmul, fold, memo)) for store in kernel.stores
+    ]
+    kernel.side_reductions = [
+        reduction._replace(value=substitute(reduction.value, matmul, fold, memo))
+        for reduction in kernel.side_reductions
+    ]
 
 
-def _accesses(kernel: Kernel) -> Iterator[tuple[Variable, Scalar]]:
-    yield from ((store.buffer, store.address) for store in kernel.stores)
-    yield from ((load.buffer, load.address) for load in find(Load, kernel.values))
-
-
-def _share(kernels: list[Kernel]) -> BlockMapping | None:
-    """A way to give each block the same part of all the kernels, if there is a good one."""
+def _common_mapping(kernels: list[Kernel]) -> BlockMapping | None:
+    """Find a way to give each block the same part of all the kernels, if there is a good one."""
     if len(kernels) > LONGEST or any(k.is_matmul or k.serial or k.call for k in kernels):
         return None
-    tallied = {
-        side_reduction.buffer for kernel in kernels for side_reduction in kernel.side_reductions
-    }
-    accesses = [list(_accesses(kernel)) for kernel in kernels]
-    users = [x for own in accesses for x in {x for x, _ in own}]
-    if tallied.intersection([*users, *(kernel.gate for kernel in kernels)]):
+    accesses: dict[Kernel, list[Load | Store]] = {k: [*k.stores, *k.loads] for k in kernels}
+    users: Counter[Variable] = Counter()
+    for own in accesses.values():
+        users.update({access.buffer for access in own})
+
+    # A side reduction is complete only when every block has ended.
+    totals = {reduction.buffer for kernel in kernels for reduction in kernel.side_reductions}
+    if totals.intersection([*users, *(kernel.gate for kernel in kernels)]):
         return None
-    passed = {s.buffer for kernel in kernels for s in kernel.stores if users.count(s.buffer) > 1}
+    stored = {store.buffer for kernel in kernels for store in kernel.stores}
+    passed = {x for x in stored if users[x] > 1}
     for axes, by_columns in _candidates(kernels):
-        keys, rough = math.prod(map(extent, axes)), typical(axes)
-        if any(_varying(kernel.axes) > _varying(axes) for kernel in kernels):
-            continue  # a block's work would have no bound
-        most = max(kernel.size // keys * typical(kernel.inner_loops) for kernel in kernels)
-        each = COLUMNS if by_columns else max(1, min(4 * THREADS // max(1, most), rough // BUSY))
-        each = 1 << int(each).bit_length() - 1
-        if each * most > BLOCK_WORK and rough // each < BUSY:
-            continue
-        share = BlockMapping(keys, each, by_columns)
-        if all(_is_local(k, own, passed, share) for k, own in zip(kernels, accesses, strict=True)):
-            return share
+        mapping = _mapping_by(axes, by_columns, kernels)
+        if mapping and all(_is_local(k, accesses[k], passed, mapping) for k in kernels):
+            return mapping
     return None
 
 
-def _varying(axes: list[Scalar]) -> int:
-    return sum(which_dynamic(map(extent, axes)))
-
-
 def _candidates(kernels: list[Kernel]) -> Iterator[tuple[list[Scalar], bool]]:
-    """The axes that might number the parts: leading ones, or else trailing ones, most first."""
+    """Yield the axes that might number the parts, and whether they are trailing ones.
+
+    Leading axes of the smallest kernel come first, then trailing ones; of each, the most first.
+    """
     axes = min(kernels, key=lambda kernel: kernel.size).axes
-    yield from ((axes[:count], False) for count in range(len(axes), 0, -1))
-    yield from ((axes[start:], True) for start in range(len(axes)))
+    for count in range(len(axes), 0, -1):
+        yield axes[:count], False
+    for start in range(len(axes)):
+        yield axes[start:], True
     yield [], False
 
 
+def _mapping_by(axes: list[Scalar], by_columns: bool, kernels: list[Kernel]) -> BlockMapping | None:
+    """Make a part of each iteration of `axes`, unless a few blocks would have too much to do."""
+    if any(_count_varying(kernel.axes) > _count_varying(axes) for kernel in kernels):
+        return None  # A block's work would have no bound.
+    parts = trip_count(axes)
+    typical_parts = typical(axes)
+    part_work = max(kernel.size // parts * typical(kernel.inner_loops) for kernel in kernels)
+    if by_columns:
+        each = COLUMNS
+    else:  # A block takes up to four terms for each thread, while enough blocks remain.
+        each = floor_power_of_two(min(4 * THREADS // max(1, part_work), typical_parts // BUSY))
+    if each * part_work > BLOCK_WORK and typical_parts // each < BUSY:
+        return None
+    return BlockMapping(parts, each, by_columns)
+
+
+def _count_varying(axes: list[Scalar]) -> int:
+    return which_dynamic(map(extent, axes)).count(True)
+
+
 def _is_local(
-    kernel: Kernel,
-    accesses: list[tuple[Variable, Scalar]],
-    passed: set[Variable],
-    share: BlockMapping,
+    kernel: Kernel, accesses: list[Load | Store], passed: Container[Variable], mapping: BlockMapping
 ) -> bool:
-    def key(index: Index, size: int) -> Index | None:
-        if size % share.keys:
+    """Whether each iteration touches only its own part of the buffers that pass along the chain."""
+
+    def part_of(index: Index, size: int) -> Index | None:
+        if size % mapping.parts:
             return None
-        return index % share.keys if share.by_columns else index // (size // share.keys)
+        return index % mapping.parts if mapping.by_columns else index // (size // mapping.parts)
 
     position = [Index(0, {axis: 1}) for axis in kernel.axes]
-    own = key(ravel(position, list(map(extent, kernel.axes))), kernel.size)
-    keys = (
-        key(Index.of(address), math.prod(footprint(x))) for x, address in accesses if x in passed
-    )
-    return own is not None and all(k is not None and k.same(own) for k in keys)
+    own = part_of(ravel(position, [extent(axis) for axis in kernel.axes]), kernel.size)
+    if own is None:
+        return False
+    for access in accesses:
+        if access.buffer in passed:
+            part = part_of(Index.of(access.address), math.prod(footprint(access.buffer)))
+            if part is None or not part.same(own):
+                return False
+    return True

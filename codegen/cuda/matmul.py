@@ -1,157 +1,213 @@
-"""The GPU's contraction. A block owns a tile of the result.
+"""The GPU's template for a matrix product. A block owns a tile of the result.
 
 Operands stream through a ring of stages in shared memory. The sums then pass through it too, to
-the kernel's effects.
+the kernel's epilogue.
 """
 
 from __future__ import annotations
 
-import math
+from typing import NamedTuple
 
 import numpy as np
 
 from symfx.ir.extent import ceil_div
-from symfx.ir.index import Load, Matmul, extent
+from symfx.ir.index import Load, Matmul, extent, trip_count
+from symfx.ir.scalar import Scalar
 
 from ..emitter import KernelSource
-from ..kernel import unit_strides
+from ..kernel import lies_along_terms
 from .device import get_device
-from .emitter import LANES, THREADS, CudaEmitter, is_adjacent, typical
-from .tiles import CARRY, PLAIN_SHARED_BYTES, SHARED_BYTES, choose_shape, choose_tile
+from .emitter import LANES, THREADS, CudaEmitter, is_adjacent, lane_names, typical
+from .tiles import CARRY, PLAIN_SHARED_BYTES, SHARED_BYTES, Panel, choose_shape, choose_tile
+
+FEWEST_STAGES = 2
+MOST_STAGES = 4
+
+
+class _Operand(NamedTuple):
+    """One side of the product. `axis` is its loop other than the terms', and starts at `start`."""
+
+    letter: str
+    value: Scalar
+    axis: Scalar
+    start: str
+    panel: Panel
 
 
 class CudaMatmul:
-    def __init__(self, w: CudaEmitter, multiprocessors: int) -> None:
-        self.w, main_reduction = w, w.kernel.main_reduction
-        assert isinstance(main_reduction, Matmul)
-        self.main_reduction, (*self.stack, self.row, self.column) = main_reduction, w.kernel.axes
-        a, b, how, self.term = (
-            main_reduction.lhs,
-            main_reduction.rhs,
-            main_reduction.summing,
-            main_reduction.reduction_loop,
-        )
-        self.operands = (a, self.row, "top"), (b, self.column, "first")
-        left, right = (
-            unit_strides(value, self.term) >= max(1, unit_strides(value, axis))
-            for value, axis, _ in self.operands
-        )
-        m, n, k = (typical([axis]) for axis in (self.row, self.column, self.term))
-        span = how.flush_every if how.flush_every < extent(self.term) else None
-        room = multiprocessors / typical(self.stack)
-        shape = choose_shape(a.dtype, m, n, k, room, small=span is not None)
-        self.tile = tile = choose_tile(a.dtype, shape, k, (left, right), span)
-        self.name = "tile_" + "_".join(str(int(n) if isinstance(n, int) else n) for n in tile)
-        self.copies_early = get_device().capability >= (8, 0)
-        room = (SHARED_BYTES if self.copies_early else PLAIN_SHARED_BYTES) // tile.panels[1].end
-        self.stages = max(2, min(4, room, ceil_div(k, tile.depth) + 1))
+    """Chooses the tile of one matrix product, and prints its loops."""
 
-    def routine(self) -> KernelSource:
-        w, tile, name = self.w, self.tile, self.name
-        m, n, k = (w.number(extent(axis)) for axis in (self.row, self.column, self.term))
-        stage_bytes, ahead = tile.panels[1].end, self.stages - 1
-        w.shared("sums", tile.sum_dtype, tile.planes * tile.rows * tile.pitch)
-        w.shared_bytes = max(w.shared_bytes, self.stages * stage_bytes)  # at another time
-        w.line(f"down = quotient({m} + {tile.rows - 1}, {tile.rows})")
-        w.line(f"across = quotient({n} + {tile.columns - 1}, {tile.columns})")
-        w.bind_flat(self.stack, "quotient(block, down * across)")
-        w.line(
+    def __init__(self, code: CudaEmitter, multiprocessors: int) -> None:
+        matmul = code.kernel.main_reduction
+        assert isinstance(matmul, Matmul)
+        self.code = code
+        self.matmul = matmul
+        *self.stack, self.row, self.column = code.kernel.axes
+        self.k = matmul.reduction_loop
+
+        dtype = matmul.lhs.dtype
+        m, n, k = (typical([axis]) for axis in (self.row, self.column, self.k))
+        flush_every = matmul.summing.flush_every
+        flushes = flush_every < extent(self.k)
+        shape = choose_shape(dtype, m, n, k, multiprocessors / typical(self.stack), small=flushes)
+        along_terms = (
+            lies_along_terms(matmul.lhs, self.row, self.k),
+            lies_along_terms(matmul.rhs, self.column, self.k),
+        )
+        self.tile = choose_tile(dtype, shape, k, along_terms, flush_every if flushes else None)
+        self.name = "tile_" + "_".join(str(int(x) if isinstance(x, int) else x) for x in self.tile)
+
+        self.has_async_copy = get_device().capability >= (8, 0)
+        shared_bytes = SHARED_BYTES if self.has_async_copy else PLAIN_SHARED_BYTES
+        fitting = shared_bytes // self.tile.stage_bytes
+        useful = ceil_div(k, self.tile.depth) + 1
+        self.stages = max(FEWEST_STAGES, min(MOST_STAGES, fitting, useful))
+
+    def emit(self) -> KernelSource:
+        """Print the kernel."""
+        code = self.code
+        tile = self.tile
+        m, n, k = (code.number(extent(axis)) for axis in (self.row, self.column, self.k))
+        code.shared("sums", tile.sum_dtype, tile.planes * tile.rows * tile.pitch)
+        # The stages use the same memory, before the sums do.
+        code.shared_bytes = max(code.shared_bytes, self.stages * tile.stage_bytes)
+        code.line(f"down = quotient({m} + {tile.rows - 1}, {tile.rows})")
+        code.line(f"across = quotient({n} + {tile.columns - 1}, {tile.columns})")
+        code.bind_flat(self.stack, "quotient(block, down * across)")
+        code.line(
             f"top = remainder(quotient(block, across), down) * {tile.rows}",
             f"first = remainder(block, across) * {tile.columns}",
             f"steps = quotient({k} + {tile.depth - 1}, {tile.depth})",
-            f"cells = {name}_zeros()",
+            f"cells = {self.name}_zeros()",
         )
-        with w.block(f"for step in range(steps + {ahead}):"):
-            w.line(
-                *[f"wait_for_copies_but_{ahead - 1}()"] * self.copies_early, "cuda.syncthreads()"
-            )
-            with w.block("if step < steps:"):  # into the stage that the barrier has just freed
-                w.line(f"stage = shared_start() + remainder(step, {self.stages}) * {stage_bytes}")
-                self._copy(0)
-                self._copy(1)
-            w.line(*["commit_copies()"] * self.copies_early)
-            with w.block(f"if step >= {ahead}:"):
-                w.line(
-                    f"stage = shared_start() + remainder(step + 1, {self.stages}) * {stage_bytes}"
-                )
-                w.line(f"cells = {name}_multiply(cells, stage, thread)")
-        w.line("cuda.syncthreads()", f"{name}_spill(cells, sums, thread)", "cuda.syncthreads()")
+        self._main_loop()
+        code.line("cuda.syncthreads()")
+        code.line(f"{self.name}_spill(cells, sums, thread)")
+        code.line("cuda.syncthreads()")
         self._epilogue()
-        tiles = ceil_div(extent(self.row), tile.rows) * ceil_div(extent(self.column), tile.columns)
-        parts = ", ".join(f"{name}_{part}" for part in ("zeros", "multiply", "spill", "a", "b"))
-        routine = w.finish(math.prod(map(extent, self.stack)) * tiles)
-        return routine._replace(setup=f"{parts} = inner_loops{tuple(tile)}\n")
 
-    def _copy(self, side: int) -> None:
-        """An operand's panel: in whole chunks that arrive later, where its layout allows that."""
-        w, tile, (value, axis, start) = self.w, self.tile, self.operands[side]
-        panel, corner = tile.panels[side], [(axis, start), (self.term, f"step * {tile.depth}")]
-        (slow, slow_start), (fast, fast_start) = corner if panel.along_terms else corner[::-1]
-        whole = isinstance(value, Load) and is_adjacent(value.address, fast, tile.chunk)
-        width = tile.chunk if whole and self.copies_early else 1
-        across, itemsize = panel.chunks * tile.chunk // width, np.dtype(tile.dtype).itemsize
-        count = panel.rows * across
-        with w.block(f"for turn in range({ceil_div(count, THREADS)}):"):
-            w.line(f"local = turn * {THREADS} + thread")
-            with w.block(f"if local < {count}:" if count % THREADS else ""):
-                w.line(
-                    f"line, place = quotient(local, {across}), remainder(local, {across}) * {width}"
-                )
-                w.line(f"slow, fast = {slow_start} + line, {fast_start} + place")
-                w.line(
-                    f"left = select(slow < {w.number(extent(slow))}, {w.number(extent(fast))} - fast, 0)"
-                )
-                w.line(
-                    f"target = {self.name}_{'ab'[side]}(stage, line, quotient(place, {tile.chunk}))"
-                )
+        down = ceil_div(extent(self.row), tile.rows)
+        across = ceil_div(extent(self.column), tile.columns)
+        source = code.finish(trip_count(self.stack) * (down * across))
+        names = [f"{self.name}_{part}" for part in ("zeros", "multiply", "spill", "a", "b")]
+        return source._replace(setup=f"{', '.join(names)} = inner_loops{tuple(tile)}\n")
+
+    def _main_loop(self) -> None:
+        """In each step, start to fill one stage, and multiply the oldest of the others."""
+        code = self.code
+        ahead = self.stages - 1
+        left, right = self.tile.panels
+        with code.block(f"for step in range(steps + {ahead}):"):
+            if self.has_async_copy:
+                code.line(f"wait_for_copies_but_{ahead - 1}()")
+            code.line("cuda.syncthreads()")
+            with code.block("if step < steps:"):  # The barrier has just freed this stage.
+                self._choose_stage("step")
+                self._copy(_Operand("a", self.matmul.lhs, self.row, "top", left))
+                self._copy(_Operand("b", self.matmul.rhs, self.column, "first", right))
+            if self.has_async_copy:
+                code.line("commit_copies()")
+            with code.block(f"if step >= {ahead}:"):
+                self._choose_stage("step + 1")
+                code.line(f"cells = {self.name}_multiply(cells, stage, thread)")
+
+    def _choose_stage(self, number: str) -> None:
+        offset = f"remainder({number}, {self.stages}) * {self.tile.stage_bytes}"
+        self.code.line(f"stage = shared_start() + {offset}")
+
+    def _copy(self, operand: _Operand) -> None:
+        """Fill an operand's panel: in whole chunks that arrive later, where its layout allows that.
+
+        The panel's rows follow the `slow` loop, and the elements within one follow the `fast` loop.
+        """
+        code = self.code
+        chunk = self.tile.chunk
+        value = operand.value
+        starts = {operand.axis: operand.start, self.k: f"step * {self.tile.depth}"}
+        slow, fast = (operand.axis, self.k) if operand.panel.along_terms else (self.k, operand.axis)
+        is_plain = isinstance(value, Load) and is_adjacent(value.address, fast, chunk)
+        width = chunk if is_plain and self.has_async_copy else 1
+        across = operand.panel.chunks * chunk // width
+        count = operand.panel.rows * across
+
+        with code.block(f"for turn in range({ceil_div(count, THREADS)}):"):
+            code.line(f"local = turn * {THREADS} + thread")
+            with code.block(f"if local < {count}:" if count % THREADS else ""):
+                self._line_and_place(across, width)
+                code.line(f"slow, fast = {starts[slow]} + line, {starts[fast]} + place")
+                lines, length = code.number(extent(slow)), code.number(extent(fast))
+                code.line(f"left = select(slow < {lines}, {length} - fast, 0)")
+                address = f"{self.name}_{operand.letter}(stage, line, quotient(place, {chunk}))"
+                code.line(f"target = {address}")
                 names = {slow: "slow", fast: "fast"}
-                if width > 1:
-                    assert isinstance(value, Load)
-                    with w.block("", names):
-                        source = f"{w.buffer(value.buffer)}, select(left > 0, {w.value(value.address)}, 0)"
-                        w.line(
-                            f"copy_chunk(target, {source}, larger(0, smaller(left, {width})) * {itemsize})"
-                        )
-                    return
-                w.line(f"value = {tile.dtype}(0)")
-                with w.block("if left > 0:", names):
-                    w.line(f"value = {w.value(value)}")
-                w.line(f"store_shared(target + remainder(place, {tile.chunk}) * {itemsize}, value)")
+                if isinstance(value, Load) and width > 1:
+                    self._copy_chunk(value, names)
+                else:
+                    self._copy_element(value, names)
+
+    def _line_and_place(self, across: int, width: int) -> None:
+        """Find the piece numbered `local`, in lines of `across` pieces of `width` elements each."""
+        line = f"quotient(local, {across})"
+        place = f"remainder(local, {across}) * {width}"
+        self.code.line(f"line, place = {line}, {place}")
+
+    def _copy_chunk(self, load: Load, names: dict[Scalar, str]) -> None:
+        """Start to copy a chunk to `target`. Beyond the `left` elements that exist, it gets zeros."""
+        code = self.code
+        itemsize = np.dtype(self.tile.dtype).itemsize
+        with code.block("", names):
+            source = f"{code.buffer(load.buffer)}, select(left > 0, {code.value(load.address)}, 0)"
+            size = f"larger(0, smaller(left, {self.tile.chunk})) * {itemsize}"
+            code.line(f"copy_chunk(target, {source}, {size})")
+
+    def _copy_element(self, value: Scalar, names: dict[Scalar, str]) -> None:
+        """Compute one element, or zero if none is `left`, and store it in the chunk at `target`."""
+        code = self.code
+        tile = self.tile
+        itemsize = np.dtype(tile.dtype).itemsize
+        code.line(f"value = {tile.dtype}(0)")
+        with code.block("if left > 0:", names):
+            code.line(f"value = {code.value(value)}")
+        code.line(f"store_shared(target + remainder(place, {tile.chunk}) * {itemsize}, value)")
 
     def _epilogue(self) -> None:
-        w, tile = self.w, self.tile
-        wide = w.has_vectors() and tile.rows * tile.columns > THREADS
-        lanes = LANES if wide else 1
-        across, plane = tile.columns // lanes, tile.rows * tile.pitch
-        m, n = (w.number(extent(axis)) for axis in (self.row, self.column))
-        with w.block(f"for turn in range({ceil_div(tile.rows * across, THREADS)}):"):
-            w.line(f"local = turn * {THREADS} + thread")
-            w.line(f"line, place = quotient(local, {across}), remainder(local, {across}) * {lanes}")
-            w.line("row, column = top + line, first + place", f"at = line * {tile.pitch} + place")
+        """Go through the tile in shared memory, add up each result's planes, and run the epilogue."""
+        code = self.code
+        tile = self.tile
+        lanes = LANES if code.has_vectors() and tile.rows * tile.columns > THREADS else 1
+        across = tile.columns // lanes
+        m, n = (code.number(extent(axis)) for axis in (self.row, self.column))
+        with code.block(f"for turn in range({ceil_div(tile.rows * across, THREADS)}):"):
+            code.line(f"local = turn * {THREADS} + thread")
+            self._line_and_place(across, lanes)
+            code.line("row, column = top + line, first + place")
+            code.line(f"at = line * {tile.pitch} + place")
             exists = f"if (line < {tile.rows}) & (row < {m}) & (column < {n}):"
-            with w.block(exists, {self.row: "row", self.column: "column"}):
-                self._add_planes("total", 0, plane, lanes)
+            with code.block(exists, {self.row: "row", self.column: "column"}):
+                self._add_planes("total", 0, lanes)
                 if tile.carry_every:
-                    self._add_planes("carry", tile.splits * plane, plane, lanes)
-                    w.line(
-                        *(
-                            f"total_{i} = fma(carry_{i}, float32({CARRY}), total_{i})"
-                            for i in range(lanes)
-                        )
-                    )
-                if wide:
-                    w.emit_vector_epilogue("column")
+                    self._add_planes("carry", tile.splits, lanes)
+                    for i in range(lanes):
+                        code.line(f"total_{i} = fma(carry_{i}, float32({CARRY}), total_{i})")
+                if lanes > 1:
+                    code.emit_vector_epilogue("column")
                 else:
-                    w.bind(self.main_reduction, "total_0")
-                    w.emit_epilogue()
+                    code.bind(self.matmul, "total_0")
+                    code.emit_epilogue()
 
-    def _add_planes(self, name: str, start: int, plane: int, lanes: int) -> None:
-        def load(prefix: str, offset: str) -> str:
+    def _add_planes(self, name: str, first_plane: int, lanes: int) -> None:
+        """Add up what each group of threads has left at `at`, into the lanes of `name`."""
+        code = self.code
+        plane = self.tile.rows * self.tile.pitch
+        start = first_plane * plane
+
+        def load(target: str, offset: str) -> None:
             source = f"load_lanes(sums, at + {offset})" if lanes > 1 else f"sums[at + {offset}]"
-            return f"{', '.join(f'{prefix}_{i}' for i in range(lanes))} = {source}"
+            code.line(f"{', '.join(lane_names(target, lanes))} = {source}")
 
-        self.w.line(load(name, str(start)))
+        load(name, str(start))
         if self.tile.splits > 1:
-            with self.w.block(f"for group in range(1, {self.tile.splits}):"):
-                self.w.line(load("more", f"{start} + group * {plane}"))
-                self.w.line(*(f"{name}_{i} += more_{i}" for i in range(lanes)))
+            with code.block(f"for group in range(1, {self.tile.splits}):"):
+                load("more", f"{start} + group * {plane}")
+                for i in range(lanes):
+                    code.line(f"{name}_{i} += more_{i}")

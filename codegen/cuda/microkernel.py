@@ -1,41 +1,65 @@
 """A thread's work on one stage of a product, as LLVM IR: on tensor cores, or by multiply-adds.
 
-Its sums are an array in registers. With exact sums, the second half of that holds the carries.
-Addresses in shared memory have 32 bits.
+Its sums are an array in registers, whose elements are called *cells*. With exact sums, the second
+half of that holds the carries. Addresses in shared memory have 32 bits.
 """
 
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
 
 from symfx.util.dtypes import HALF
 
-from .tiles import CARRY, BlockTile, Panel
+from ..intrinsics import float_suffix
+from .emitter import THREADS, WARP
+from .tiles import CARRY, CHUNK_BYTES, BlockTile, Panel
 
-I32, F32, F64 = ir.IntType(32), ir.FloatType(), ir.DoubleType()
-LETTERS = {I32: "r", F32: "f", F64: "d", ir.IntType(64): "l", ir.IntType(16): "h"}
+I16, I32, I64 = map(ir.IntType, (16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+LETTERS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
+"""The letter by which inline assembly asks for a register of each type."""
+
+MMA = (
+    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+    " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+)
 
 
-def ptx(builder: Any, text: str, results: list[Any], *args: Any, pure: bool = False) -> list[Any]:
-    """Inline assembly. In `text`, the results are numbered first."""
-    returned = ir.LiteralStructType(results) if results[1:] else (results or [ir.VoidType()])[0]
-    letters = [f"={LETTERS[kind]}" for kind in results] + [LETTERS[arg.type] for arg in args]
+def ptx(
+    builder: ir.IRBuilder, text: str, results: list[ir.Type], *args: ir.Value, pure: bool = False
+) -> list[ir.Value]:
+    """Emit inline assembly, and return its results. In `text`, they are numbered before `args`.
+
+    Unless it is `pure`, it may touch memory, and so keeps its place.
+    """
+    if len(results) > 1:
+        returned = ir.LiteralStructType(results)
+    else:
+        returned = results[0] if results else ir.VoidType()
+    constraints = [f"={LETTERS[kind]}" for kind in results] + [LETTERS[arg.type] for arg in args]
+    if not pure:
+        constraints.append("~{memory}")
     signature = ir.FunctionType(returned, [arg.type for arg in args])
-    value = builder.asm(
-        signature, text, ",".join(letters + ["~{memory}"] * (not pure)), args, not pure
-    )
-    return (
-        [builder.extract_value(value, i) for i in range(len(results))] if results[1:] else [value]
-    )
+    value = builder.asm(signature, text, ",".join(constraints), args, side_effect=not pure)
+    if len(results) > 1:
+        return [builder.extract_value(value, i) for i in range(len(results))]
+    return [value]
+
+
+def instruction(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Emit one instruction that computes a value from registers alone."""
+    registers = ", ".join(f"${i}" for i in range(len(args) + 1))
+    (value,) = ptx(builder, f"{name} {registers};", [result], *args, pure=True)
+    return value
 
 
 class UInt32:
     """An unsigned 32-bit value, with operators that emit code."""
 
-    def __init__(self, builder: Any, value: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder = builder
         self.value = value if value.type == I32 else builder.trunc(value, I32)
 
@@ -59,25 +83,34 @@ class UInt32:
         return self._apply("xor", other)
 
 
-def _address(panel: Panel, stage: UInt32, row: UInt32, chunk: UInt32) -> Any:
-    permuted = chunk ^ row // (8 // panel.ways) % panel.ways
-    return (stage + (row * panel.chunks + permuted) * 16).value
+def _address(panel: Panel, stage: UInt32, row: UInt32, chunk: UInt32) -> ir.Value:
+    """The address of a chunk, less `panel.start`, which an instruction can add for free."""
+    permuted = chunk ^ (row // (8 // panel.ways) % panel.ways)
+    return (stage + (row * panel.chunks + permuted) * CHUNK_BYTES).value
 
 
-def chunk_address(panel: Panel, builder: Any, stage: Any, row: Any, chunk: Any) -> Any:
+def chunk_address(
+    panel: Panel, builder: ir.IRBuilder, stage: ir.Value, row: ir.Value, chunk: ir.Value
+) -> ir.Value:
+    """The address in shared memory of one chunk of a panel's row."""
     place = _address(panel, *(UInt32(builder, x) for x in (stage, row, chunk)))
     return builder.add(place, I32(panel.start))
 
 
 def count_of_sums(tile: BlockTile) -> int:
-    return tile.rows * tile.columns * tile.planes // 256
+    """The number of cells that each thread has."""
+    return tile.rows * tile.columns * tile.planes // THREADS
 
 
-def sum_type(tile: BlockTile) -> Any:
+def sum_type(tile: BlockTile) -> ir.Type:
+    """The type of a thread's array of cells."""
     return ir.ArrayType(F64 if tile.dtype == "float64" else F32, count_of_sums(tile))
 
 
-def multiply(tile: BlockTile, builder: Any, sums: Any, stage: Any, thread: Any) -> Any:
+def multiply(
+    tile: BlockTile, builder: ir.IRBuilder, sums: ir.Value, stage: ir.Value, thread: ir.Value
+) -> ir.Value:
+    """Add the terms of one stage to a thread's sums, and return the new sums."""
     cells = [builder.extract_value(sums, i) for i in range(count_of_sums(tile))]
     step = _on_tensor_cores if tile.dtype == HALF else _by_multiply_adds
     step(tile, builder, cells, UInt32(builder, stage), UInt32(builder, thread))
@@ -87,57 +120,63 @@ def multiply(tile: BlockTile, builder: Any, sums: Any, stage: Any, thread: Any) 
 
 
 def _warp_corner(tile: BlockTile, thread: UInt32) -> tuple[UInt32, UInt32, UInt32]:
-    """A warp's first row and column, in squares of 8, and its group."""
-    (down, across), warp = tile.warps, thread // 32
-    top, first = (
-        warp % down * (tile.rows // down // 8),
-        warp // down % across * (tile.columns // across // 8),
-    )
+    """A warp's first row and its first column, in squares of 8, and its group."""
+    down, across = tile.warps
+    height, width = tile.warp_shape
+    warp = thread // WARP
+    top = warp % down * (height // 8)
+    first = warp // down % across * (width // 8)
     return top, first, warp // (down * across)
 
 
 def _on_tensor_cores(
-    tile: BlockTile, builder: Any, cells: list[Any], stage: UInt32, thread: UInt32
+    tile: BlockTile, builder: ir.IRBuilder, cells: list[ir.Value], stage: UInt32, thread: UInt32
 ) -> None:
-    (left, right), (top, first, group) = tile.panels, _warp_corner(tile, thread)
-    squares = [
-        range(0, side // warps // 8, 2) for side, warps in zip(tile[1:3], tile.warps, strict=True)
-    ]
-    line, low, high = thread % 8, thread // 8 % 2, thread // 16 % 2
+    """Update the cells with `MMA`. Positions count squares of 8 by 8, which `ldmatrix` loads."""
+    left, right = tile.panels
+    height, width = tile.warp_shape
+    top, first, group = _warp_corner(tile, thread)
+    # Each 8 lanes of a warp name the lines of one of four squares, which these two bits pick.
+    line = thread % 8
+    low = thread // 8 % 2
+    high = thread // 16 % 2
 
-    def fragment(panel: Panel, i: UInt32, k: UInt32, more_i: int, more_k: int) -> list[Any]:
-        """Four squares of 8; each group of 8 lanes names one, at (i, k) in units of squares."""
-        row, chunk, more_rows = (
-            (i, k + more_k, more_i) if panel.along_terms else (k, i + more_i, more_k)
-        )
-        offset = panel.start + 8 * more_rows * panel.chunks * 16
-        name = f"ldmatrix.sync.aligned.m8n8.x4{'' if panel.along_terms else '.trans'}.shared.b16"
+    def fragment(panel: Panel, i: UInt32, k: UInt32, more_i: int, more_k: int) -> list[ir.Value]:
+        """Load four squares, of which this lane's is at (i + more_i, k + more_k)."""
+        if panel.along_terms:
+            row, chunk, more_rows = i, k + more_k, more_i
+            name = "ldmatrix.sync.aligned.m8n8.x4.shared.b16"
+        else:
+            row, chunk, more_rows = k, i + more_i, more_k
+            name = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
+        offset = panel.start + 8 * more_rows * panel.chunks * CHUNK_BYTES
         address = _address(panel, stage, row * 8 + line, chunk)
         return ptx(builder, f"{name} {{$0, $1, $2, $3}}, [$4+{offset}];", [I32] * 4, address)
 
-    mma = "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-    mma += " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     slices = range(0, tile.depth // 8, 2 * tile.splits)
     for number, k in enumerate(slices, 1):
-        rows = [fragment(left, top + low, group * 2 + high, i, k) for i in squares[0]]
-        places = itertools.count(0, 4)
-        for j in squares[1]:
-            b = fragment(right, first + high, group * 2 + low, j, k)
-            for half, a in itertools.product((b[:2], b[2:]), rows):
-                at = next(places)
-                cells[at : at + 4] = ptx(builder, mma, [F32] * 4, *a, *half, *cells[at : at + 4])
+        rows = [fragment(left, top + low, group * 2 + high, i, k) for i in range(0, height // 8, 2)]
+        at = 0
+        for j in range(0, width // 8, 2):
+            columns = fragment(right, first + high, group * 2 + low, j, k)
+            for b, a in itertools.product((columns[:2], columns[2:]), rows):
+                cells[at : at + 4] = ptx(builder, MMA, [F32] * 4, *a, *b, *cells[at : at + 4])
+                at += 4
         if tile.carry_every and (number % tile.carry_every == 0 or number == len(slices)):
             _carry(builder, cells)
 
 
-def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    kind = "f32" if a.type == F32 else "f64"
-    return ptx(builder, f"fma.rn.{kind} $0, $1, $2, $3;", [a.type], a, b, c, pure=True)[0]
+def _fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return instruction(builder, f"fma.rn.{float_suffix(a)}", a.type, a, b, c)
 
 
-def _carry(builder: Any, cells: list[Any]) -> None:
-    """Tensor cores truncate sums above 2**24, so keep them small. Floats, unlike integers, keep NaN."""
-    half, rounder = len(cells) // 2, F32(1.5 * 2**23)
+def _carry(builder: ir.IRBuilder, cells: list[ir.Value]) -> None:
+    """Move the multiples of `CARRY` out of the sums, since tensor cores truncate those above 2**24.
+
+    The carries are floats, which unlike integers keep a NaN.
+    """
+    half = len(cells) // 2
+    rounder = F32(1.5 * 2**23)  # Adding this, and taking it away again, rounds to an integer.
     for i in range(half):
         carry = builder.fsub(_fma(builder, cells[i], F32(1 / CARRY), rounder), rounder)
         cells[i] = _fma(builder, carry, F32(-CARRY), cells[i])
@@ -146,49 +185,64 @@ def _carry(builder: Any, cells: list[Any]) -> None:
 
 def _thread_lines(tile: BlockTile, thread: UInt32) -> tuple[list[UInt32], list[UInt32], UInt32]:
     """A thread's four rows, its four columns and its group. Neighbours read different banks."""
-    across, down = tile.columns // 4, tile.rows // 4
-    places = thread // across % down, thread % across
-    rows, columns = (
-        [place + i * count if panel.along_terms else place * 4 + i for i in range(4)]
-        for place, count, panel in zip(places, (down, across), tile.panels, strict=True)
-    )
-    return rows, columns, thread // (across * down)
+
+    def lines(place: UInt32, count: int, panel: Panel) -> list[UInt32]:
+        return [place + i * count if panel.along_terms else place * 4 + i for i in range(4)]
+
+    left, right = tile.panels
+    down = tile.rows // 4
+    across = tile.columns // 4
+    row = thread // across % down
+    column = thread % across
+    return lines(row, down, left), lines(column, across, right), thread // (across * down)
 
 
 def _by_multiply_adds(
-    tile: BlockTile, builder: Any, cells: list[Any], stage: UInt32, thread: UInt32
+    tile: BlockTile, builder: ir.IRBuilder, cells: list[ir.Value], stage: UInt32, thread: UInt32
 ) -> None:
-    (*lines, group), n, kind = _thread_lines(tile, thread), tile.chunk, cells[0].type
+    """Update a thread's 4 by 4 cells, with one chunk of `n` terms at a time."""
+    left, right = tile.panels
+    rows, columns, group = _thread_lines(tile, thread)
+    n = tile.chunk
     registers = ", ".join(f"${i}" for i in range(n))
+    load = f"ld.shared.v{n}.{float_suffix(cells[0])}"
 
-    def chunk(panel: Panel, row: UInt32, place: UInt32) -> list[Any]:
-        text = f"ld.shared.v{n}.f{128 // n} {{{registers}}}, [${n}+{panel.start}];"
-        return ptx(builder, text, [kind] * n, _address(panel, stage, row, place))
+    def chunk(panel: Panel, row: UInt32, place: UInt32) -> list[ir.Value]:
+        text = f"{load} {{{registers}}}, [${n}+{panel.start}];"
+        return ptx(builder, text, [cells[0].type] * n, _address(panel, stage, row, place))
 
-    def block(panel: Panel, own: list[UInt32], k: UInt32) -> list[Any]:
-        """For each of `n` terms, four values."""
+    def block(panel: Panel, own: list[UInt32], k: UInt32) -> list[Sequence[ir.Value]]:
+        """Load the thread's four values for each term of the chunk numbered `k`."""
         if panel.along_terms:
             return list(zip(*(chunk(panel, i, k) for i in own), strict=True))
         return [[x for i in own[::n] for x in chunk(panel, k * n + t, i // n)] for t in range(n)]
 
     for k in range(0, tile.depth // n, tile.splits):
-        a, b = (block(*pair, group + k) for pair in zip(tile.panels, lines, strict=True))
+        a = block(left, rows, group + k)
+        b = block(right, columns, group + k)
         for t, i, j in itertools.product(range(n), range(4), range(4)):
             cells[4 * i + j] = _fma(builder, a[t][i], b[t][j], cells[4 * i + j])
 
 
-def spill(tile: BlockTile, builder: Any, sums: Any, target: Any, thread: Any) -> None:
-    """Write the sums to `target[plane, row, column]`, so that effects need know nothing of this."""
-    thread = UInt32(builder, thread)
-    if tile.dtype == HALF:
-        top, first, group = _warp_corner(tile, thread)
-        row, column = top * 8 + thread % 32 // 4, first * 8 + thread % 4 * 2
-        height, width = (side // warps for side, warps in zip(tile[1:3], tile.warps, strict=True))
-        moves = itertools.product(range(0, width, 8), range(0, height, 16), (0, 8), (0, 1))
-        places = [(row + (i + lower), column + (j + right)) for j, i, lower, right in moves]
-    else:
+def _cell_places(tile: BlockTile, thread: UInt32) -> tuple[list[tuple[UInt32, UInt32]], UInt32]:
+    """The row and the column in the tile of each of a thread's sums, and the thread's group."""
+    if tile.dtype != HALF:
         rows, columns, group = _thread_lines(tile, thread)
-        places = list(itertools.product(rows, columns))
+        return list(itertools.product(rows, columns)), group
+    # Of each 16 by 8 results of `MMA`, a thread has two adjacent ones in two rows that are 8 apart.
+    top, first, group = _warp_corner(tile, thread)
+    row = top * 8 + thread % WARP // 4
+    column = first * 8 + thread % 4 * 2
+    height, width = tile.warp_shape
+    moves = itertools.product(range(0, width, 8), range(0, height, 16), (0, 8), (0, 1))
+    return [(row + (i + lower), column + (j + right)) for j, i, lower, right in moves], group
+
+
+def spill(
+    tile: BlockTile, builder: ir.IRBuilder, sums: ir.Value, target: ir.Value, thread: ir.Value
+) -> None:
+    """Write the sums to `target[plane, row, column]`, so that the epilogue need not know of cells."""
+    places, group = _cell_places(tile, UInt32(builder, thread))
     planes = range(0, tile.planes, tile.splits)
     for cell, (plane, (i, j)) in enumerate(itertools.product(planes, places)):
         index = ((group + plane) * tile.rows + i) * tile.pitch + j

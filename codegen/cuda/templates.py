@@ -1,4 +1,4 @@
-"""Elementwise kernels and reductions.
+"""The GPU's templates for elementwise kernels and reductions.
 
 Shapes and the device choose each layout by rule, since a choice by timing would change sums
 between runs.
@@ -6,155 +6,172 @@ between runs.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from symfx.ir.extent import ceil_div
-from symfx.ir.index import RECURRENCE, Fold, RunningTotal, extent, neutral
+from symfx.ir.index import RECURRENCE, Fold, RunningTotal, neutral, trip_count
+from symfx.util.dtypes import in_memory
 
-from ..emitter import KernelSource
+from ..emitter import KernelSource, from_memory
 from ..kernel import Kernel, reads_across
-from .emitter import LANES, THREADS, CudaEmitter, typical
+from .emitter import LANES, THREADS, WARP, CudaEmitter, floor_power_of_two, typical
 from .matmul import CudaMatmul
 
-COLUMNS = 16  # that a block takes, where adjacent results are adjacent in memory
+COLUMNS = 16
+"""How many results a block takes, where adjacent results are adjacent in memory."""
+MOST_TERMS_BY_COLUMNS = 4096
+"""The longest reduction that is done in that way."""
+MOST_TERMS_OF_A_WARP = 2048
+"""The longest reduction that one warp does. A longer one gets a whole block."""
 
 
 class BlockMapping(NamedTuple):
-    """A kernel's iterations as `keys` equal parts, of which a block does `each`.
+    """Deals out a kernel's iterations as `parts` equal parts, of which a block does `each`.
 
-    A part is a run of iterations; or `by_columns`, every `keys`-th one.
+    A part is a run of iterations; or with `by_columns`, every `parts`-th one.
     """
 
-    keys: int
+    parts: int
     each: int
     by_columns: bool = False
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.keys, self.each)
+        """The number of blocks that do all the parts."""
+        return ceil_div(self.parts, self.each)
+
+    def iterations(self, kernel: Kernel) -> int:
+        """How many of a kernel's iterations a block does."""
+        return self.each * (kernel.size // self.parts)
 
 
 def emit_kernel(
-    kernel: Kernel, multiprocessors: int, share: BlockMapping | None = None
+    kernel: Kernel, multiprocessors: int, mapping: BlockMapping | None = None
 ) -> KernelSource:
-    w = CudaEmitter(kernel)
-    if kernel.is_matmul:
-        return CudaMatmul(w, multiprocessors).routine()
-    return (
-        _elementwise(w, multiprocessors, share)
-        if kernel.main_reduction is None
-        else _reduction(w, share)
-    )
+    """Print a kernel by the template that suits it. The kernels of a chain are given one `mapping`."""
+    code = CudaEmitter(kernel)
+    if kernel.main_reduction is None:
+        return _elementwise(code, multiprocessors, mapping)
+    if isinstance(kernel.main_reduction, Fold):
+        return _reduction(code, kernel.main_reduction, mapping)
+    return CudaMatmul(code, multiprocessors).emit()
 
 
 @contextmanager
-def _turns(w: CudaEmitter, share: BlockMapping, at_once: int, place: str) -> Iterator[str]:
-    """A loop over the block's iterations. It sets `flat`, and gives the test that it exists."""
-    size, keys, each = w.number(w.kernel.size), w.number(share.keys), share.each
-    count = w.number(each * (w.kernel.size // share.keys))
-    with w.block(f"for turn in range(quotient({count} + {at_once - 1}, {at_once})):"):
-        w.line(f"local = turn * {at_once} + {place}")
-        if share.by_columns:
-            w.line(f"key = block * {each} + remainder(local, {each})")
-            w.line(f"flat = quotient(local, {each}) * {keys} + key")
-            yield f"(local < {count}) & (key < {keys})"
+def _turns(code: CudaEmitter, mapping: BlockMapping, at_once: int, place: str) -> Iterator[str]:
+    """Open a loop over the block's iterations, of which each turn does `at_once`.
+
+    `place` is the thread's own among those. The loop sets `flat` to the iteration's number, and the
+    context gives the test that it exists.
+    """
+    size = code.number(code.kernel.size)
+    parts = code.number(mapping.parts)
+    count = code.number(mapping.iterations(code.kernel))
+    with code.block(f"for turn in range(quotient({count} + {at_once - 1}, {at_once})):"):
+        code.line(f"local = turn * {at_once} + {place}")
+        if mapping.by_columns:
+            code.line(f"key = block * {mapping.each} + remainder(local, {mapping.each})")
+            code.line(f"flat = quotient(local, {mapping.each}) * {parts} + key")
+            yield f"(local < {count}) & (key < {parts})"
         else:
-            w.line(f"flat = block * {count} + local")
+            code.line(f"flat = block * {count} + local")
             yield f"(local < {count}) & (flat < {size})"
 
 
-def _elementwise(w: CudaEmitter, multiprocessors: int, share: BlockMapping | None) -> KernelSource:
-    kernel, size = w.kernel, typical(w.kernel.axes)
-    wide = w.has_vectors()
-    if share is None:
-        wide &= size >= THREADS * multiprocessors
-        turns = 2 if size >= 4 * LANES * THREADS * multiprocessors else 1
-        share = BlockMapping(kernel.size, turns * THREADS * (LANES if wide else 1))
-    elif share.by_columns:
-        wide &= share.keys % LANES == 0
+def _elementwise(
+    code: CudaEmitter, multiprocessors: int, mapping: BlockMapping | None
+) -> KernelSource:
+    """Give each thread one iteration at a time, or a vector of them."""
+    kernel = code.kernel
+    if mapping is None:
+        # Threads take more each only once there is enough for every multiprocessor.
+        size = typical(kernel.axes)
+        all_threads = THREADS * multiprocessors
+        lanes = LANES if code.has_vectors() and size >= all_threads else 1
+        turns = 2 if size >= 4 * LANES * all_threads else 1
+        mapping = BlockMapping(kernel.size, turns * THREADS * lanes)
     else:
-        count = share.each * (kernel.size // share.keys)
-        wide &= count % LANES == 0 and count > THREADS
-    lanes = LANES if wide else 1
-    with _turns(w, share, THREADS * lanes, f"thread * {lanes}") as exists, w.block(f"if {exists}:"):
-        w.bind_flat(kernel.axes, "flat")
-        if wide:
-            w.emit_vector_epilogue(w.value(kernel.axes[-1]))
-        else:
-            with w.loops(kernel.serial):
-                w.emit_epilogue()
-    return w.finish(share.blocks)
+        lanes = LANES if code.has_vectors() and _suits_vectors(mapping, kernel) else 1
+
+    with _turns(code, mapping, THREADS * lanes, f"thread * {lanes}") as exists:
+        with code.block(f"if {exists}:"):
+            code.bind_flat(kernel.axes, "flat")
+            if lanes > 1:
+                code.emit_vector_epilogue(code.value(kernel.axes[-1]))
+            else:
+                with code.loops(kernel.serial):
+                    code.emit_epilogue()
+    return code.finish(mapping.blocks)
 
 
-def _lanes(kernel: Kernel, share: BlockMapping | None) -> int:
-    """How many threads share the terms of a result."""
-    assert isinstance(kernel.main_reduction, Fold)
-    terms = typical(kernel.main_reduction.loops)
-    kind = kernel.main_reduction.kind
-    if kind == RECURRENCE or (
-        kernel.ordered and kernel.main_reduction.is_float and kind in ("sum", "prod")
-    ):
+def _suits_vectors(mapping: BlockMapping, kernel: Kernel) -> bool:
+    """Whether a block's iterations form whole vectors, and if they are a run, a long enough one."""
+    if mapping.by_columns:
+        return mapping.parts % LANES == 0
+    count = mapping.iterations(kernel)
+    return count % LANES == 0 and count > THREADS
+
+
+def _threads_per_result(kernel: Kernel, fold: Fold, mapping: BlockMapping | None) -> int:
+    """How many threads share the terms of a result. It is a power of two."""
+    order_matters = fold.is_float and fold.kind in ("sum", "prod")
+    if fold.kind == RECURRENCE or (kernel.ordered and order_matters):
         return 1
-    if share is None:
-        along = THREADS if terms > 2048 or not kernel.axes else 32
-        return THREADS // COLUMNS if reads_across(kernel) and terms <= 4096 else along
-    results = share.each * (kernel.size // share.keys)
-    return 1 << max(1, min(THREADS // results, terms // 2)).bit_length() - 1
+    terms = typical(fold.loops)
+    if mapping is not None:
+        return floor_power_of_two(min(THREADS // mapping.iterations(kernel), terms // 2))
+    if reads_across(kernel) and terms <= MOST_TERMS_BY_COLUMNS:
+        return THREADS // COLUMNS
+    return THREADS if terms > MOST_TERMS_OF_A_WARP or not kernel.axes else WARP
 
 
-def _reduction(w: CudaEmitter, share: BlockMapping | None) -> KernelSource:
-    """Threads share the terms of each result, then combine in a fixed tree."""
-    kernel, main_reduction = w.kernel, w.kernel.main_reduction
-    assert isinstance(main_reduction, Fold)
-    term, kind, over, dtype = (
-        main_reduction.term,
-        main_reduction.kind,
-        main_reduction.loops,
-        main_reduction.dtype,
-    )
-    lanes = _lanes(kernel, share)
+def _reduction(code: CudaEmitter, fold: Fold, mapping: BlockMapping | None) -> KernelSource:
+    """Let several threads, its *lanes*, share the terms of each result, and combine in a fixed tree."""
+    kernel = code.kernel
+    lanes = _threads_per_result(kernel, fold, mapping)
     at_once = THREADS // lanes
-    share = share or BlockMapping(kernel.size, at_once)
-    if reads_across(kernel):  # adjacent threads take adjacent results
-        lane, place, distance = (
-            f"quotient(thread, {at_once})",
-            f"remainder(thread, {at_once})",
-            at_once,
-        )
+    mapping = mapping or BlockMapping(kernel.size, at_once)
+    if reads_across(kernel):  # Adjacent threads take adjacent results.
+        code.line(f"lane = quotient(thread, {at_once})")
+        place = f"remainder(thread, {at_once})"
+        distance = at_once
     else:
-        lane, place, distance = f"remainder(thread, {lanes})", f"quotient(thread, {lanes})", 1
-    w.line(f"lane = {lane}")
-    w.shared("partial", dtype.replace("bool", "uint8"), THREADS)
-    with _turns(w, share, at_once, place) as exists:
-        w.line(f"total = {w.value(neutral(kind, dtype))}")
-        with w.block(f"if {exists}:"):
-            w.bind_flat(kernel.axes, "flat")
-            terms = w.number(math.prod(map(extent, over)))
-            with w.block(f"for part in range(quotient({terms} + {lanes - 1} - lane, {lanes})):"):
-                w.line(f"term = part * {lanes} + lane")
-                w.bind_flat(over, "term")
-                w.line(f"total = {w.combined(kind, 'total', term)}")
+        code.line(f"lane = remainder(thread, {lanes})")
+        place = f"quotient(thread, {lanes})"
+        distance = 1
+    code.shared("partial", in_memory(fold.dtype), THREADS)
+
+    with _turns(code, mapping, at_once, place) as exists:
+        code.line(f"total = {code.value(neutral(fold.kind, fold.dtype))}")
+        with code.block(f"if {exists}:"):
+            code.bind_flat(kernel.axes, "flat")
+            terms = code.number(trip_count(fold.loops))
+            with code.block(f"for part in range(quotient({terms} + {lanes - 1} - lane, {lanes})):"):
+                code.line(f"term = part * {lanes} + lane")
+                code.bind_flat(fold.loops, "term")
+                code.line(f"total = {code.next_total(fold, 'total')}")
         if lanes > 1:
-            _combine_lanes(w, kind, dtype, lanes, distance)
-        with w.block(f"if (lane == 0) & {exists}:", {main_reduction: "total"}):
-            w.bind_flat(kernel.axes, "flat")
-            w.emit_epilogue()
-        if lanes == 2:  # the next turn would write what this one read last
-            w.line("cuda.syncthreads()")
-    return w.finish(share.blocks)
+            _combine_lanes(code, fold, lanes, distance)
+        with code.block(f"if (lane == 0) & {exists}:", {fold: "total"}):
+            code.bind_flat(kernel.axes, "flat")
+            code.emit_epilogue()
+        if lanes == 2:  # The next turn would write what this one read last.
+            code.line("cuda.syncthreads()")
+    return code.finish(mapping.blocks)
 
 
-def _combine_lanes(w: CudaEmitter, kind: str, dtype: str, lanes: int, distance: int) -> None:
-    with w.block(f"for level in range({lanes.bit_length() - 1}):"):
-        w.line(f"half = {lanes // 2} >> level")
-        with w.block("if (lane >= half) & (lane < 2 * half):"):
-            w.line(f"partial[thread] = {dtype.replace('bool', 'uint8')}(total)")
-        w.line("cuda.syncthreads()")
-        with w.block("if lane < half:"):
-            other = RunningTotal(dtype)
-            text = f"partial[thread + half * {distance}]" + " != 0" * (dtype == "bool")
-            w.bind(other, text, "other")
-            w.line(f"total = {w.combined(kind, 'total', other)}")
+def _combine_lanes(code: CudaEmitter, fold: Fold, lanes: int, distance: int) -> None:
+    """Halve the lanes until lane 0 has the result. Adjacent lanes lie `distance` threads apart."""
+    with code.block(f"for level in range({lanes.bit_length() - 1}):"):
+        code.line(f"half = {lanes // 2} >> level")
+        with code.block("if (lane >= half) & (lane < 2 * half):"):
+            code.line(f"partial[thread] = {in_memory(fold.dtype)}(total)")
+        code.line("cuda.syncthreads()")
+        with code.block("if lane < half:"):
+            other = RunningTotal(fold.dtype)
+            code.bind(
+                other, from_memory(f"partial[thread + half * {distance}]", fold.dtype), "other"
+            )
+            code.line(f"total = {code.combined(fold.kind, 'total', other)}")

@@ -15,12 +15,13 @@ class DynamicDim(int):
 
 
 def derived(value: int, *sources: object) -> int:
-    """`value`, marked if a source is. 0, 1 and -1 stay literal: unit strides must be visible."""
+    """Mark `value` as dynamic if a source is. 0, 1 and -1 stay literal, so unit strides are visible."""
     marked = abs(value) > 1 and any(isinstance(source, DynamicDim) for source in sources)
     return DynamicDim(value) if marked else int(value)
 
 
 def _marking(name: str) -> Callable[..., Any]:
+    """Wrap one of `int`'s operators so that it passes the mark on."""
     plain = getattr(int, name)
 
     def method(*operands: int) -> Any:
@@ -35,8 +36,10 @@ for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod neg abs".sp
 
 
 def ceil_div(a: int, b: int) -> int:
+    """Divide, rounding up."""
     return -(-a // b)
 
 
 def which_dynamic(values: Iterable[object]) -> tuple[bool, ...]:
+    """Say of each value whether it is a `DynamicDim`, which equality does not tell."""
     return tuple(isinstance(value, DynamicDim) for value in values)

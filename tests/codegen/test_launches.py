@@ -59,10 +59,10 @@ def test_cublas_takes_large_products(number, target, monkeypatch):
 
 
 def test_the_largest_tile_is_mostly_tensor_core_work(target):
-    from cuda_step import machine_code
-
     from symfx.codegen import cache
     from symfx.codegen.cuda.loader import job_of
+
+    from tools.cuda_step import machine_code
 
     x, values = T.matrix("x"), whole_numbers(512, 256)
     q = sx.quantize(x, sx.Fixed(8, 0))
@@ -70,7 +70,7 @@ def test_the_largest_tile_is_mostly_tensor_core_work(target):
     assert_array_equal(f(values), values @ values.T)
     assert "tile_uint16_128_128_64" in f.source()
     launch = f._latest.latest[-1].variant.executable.launches[-1]
-    if (names := machine_code(cache.load(job_of(launch)[0]).partition(b"\n")[2])) is None:
+    if (names := machine_code(cache.load(job_of(launch).key).partition(b"\n")[2])) is None:
         pytest.skip("it needs nvidia-cuda-nvdisasm")
     starts = "HMMA", "LDSM", "LDGSTS", "LDL", "STL"
     counts = [sum(n for name, n in names.items() if name.startswith(start)) for start in starts]

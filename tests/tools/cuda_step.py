@@ -1,6 +1,6 @@
 """Train the paper's dense network for three steps, and print facts about that as JSON.
 
-    VGPU_SMS=132 tests/vgpu/run python tests/cuda_step.py [--narrow] [--exact] [--device cpu]
+    VGPU_SMS=132 tests/vgpu/run python tests/tools/cuda_step.py [--narrow] [--exact] [--device cpu]
 
 On CUDA, they are what the last step asked of the driver, and what each kernel is made of.
 """
@@ -46,8 +46,8 @@ def kernel_facts(function):
     from symfx.codegen.cuda.loader import job_of
 
     executable, facts = function._latest.latest[-1].variant.executable, []
-    for kernels, launch in executable.steps:
-        cubin = cache.load(job_of(launch)[0]).partition(b"\n")[2]  # vgpu appends the PTX to it
+    for kernels, launch in executable.commands:
+        cubin = cache.load(job_of(launch).key).partition(b"\n")[2]  # vgpu appends the PTX to it
         registers, local = (
             api(
                 "cuFuncGetAttribute",
@@ -62,7 +62,7 @@ def kernel_facts(function):
                 "blocks": r.units,
                 "source": "\n".join(r.body),
             }
-            for k, r in zip(kernels, launch.routines, strict=True)
+            for k, r in zip(kernels, launch.sources, strict=True)
             if k.is_matmul
         ]
         facts.append(
