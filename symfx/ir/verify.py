@@ -105,8 +105,9 @@ def verify_loops(loops: Sequence[Scalar]) -> None:
 
 def verify_element(dtype: str, buffer_dtype: str, access: str) -> None:
     """Check that a load or a store, which `access` names, has the dtype of its buffer."""
-    if dtype != (HALF if buffer_dtype == "float16" else buffer_dtype):
-        raise VerificationError(f"a {access} of {dtype} does not suit a buffer of {buffer_dtype}")
+    held = HALF if buffer_dtype == "float16" else buffer_dtype
+    if dtype != held:
+        raise VerificationError(f"a {access} of {dtype} does not suit a buffer of {held}")
 
 
 def _name(value: Scalar) -> str:

@@ -195,3 +195,17 @@ def test_a_reader_of_other_positions_stays_out_of_its_siblings_kernel(target):
     x = np.arange(9, dtype="float32").reshape(3, 3)
     squares, mixed = run(lambda x: [x * x, x + (x * x).T], x, device=target)
     assert (squares == x * x).all() and (mixed == x + (x * x).T).all()
+
+
+def test_a_function_follows_its_temporaries_when_the_arena_moves():
+    from symfx.codegen.cpu.arena import shared_arena
+
+    x, values = T.matrix(), whole_numbers(40, 40)
+    f = sx.function([x], x - x.sum(1), device="cpu")
+    f(values)
+    arena = shared_arena()
+    abandoned = arena.memory
+    arena.reserve(abandoned.size + 1)
+    abandoned[:] = 0
+    assert_array_equal(f(values), values - values.sum(1))
+    assert abandoned.size and not abandoned.any()
