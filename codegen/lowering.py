@@ -1,88 +1,80 @@
-"""From the graph's ops to kernels, by way of each op's scalar description."""
+"""Lowering: from statements on the graph's tensors to kernels, by each op's scalar description."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, producer
 from symfx.ir.extent import DynamicDim
-from symfx.ir.index import Index, Position, Reader, extent, loops, ravel, unravel
-from symfx.ir.scalar import Scalar, const, node, select
+from symfx.ir.index import (
+    Fold,
+    Index,
+    Load,
+    Matmul,
+    Position,
+    Quotient,
+    Reader,
+    extent,
+    loops,
+    ravel,
+    unravel,
+)
+from symfx.ir.scalar import Scalar, const, find, interned, select
+from symfx.util.dtypes import HALF
 
 from .inlining import footprint, primitive, size
-from .kernel import Call, Kernel, Store, Tally, find
-
-
-@dataclass(eq=False)
-class Effect:
-    """One thing for a kernel to do.
-
-    "compute" stores a variable that has memory of its own, and "copy" stores any variable in
-    another buffer. "tally" and "scatter" do the node that owns the variable. "guard" raises the
-    buffer to `code` where the variable is true. "row" is a copy to row `step` of the buffer.
-    "loop" stands for all the kernels of the loop that owns the variable, and "call" for a user's.
-    """
-
-    kind: str
-    variable: Variable
-    buffer: Variable
-    code: int = 0
-    step: Variable | None = None
-
-    @property
-    def node(self) -> Apply:
-        assert self.variable.owner is not None
-        return self.variable.owner
-
-    @property
-    def domain(self) -> Variable:
-        """The tensor whose elements are visited."""
-        return self.node.inputs[0] if self.kind == "tally" else self.variable
-
-    @property
-    def written(self) -> list[Variable]:
-        return self.node.outputs if self.kind == "tally" else [self.buffer]
+from .kernel import ExternalCall, Kernel, SideReduction, Store
+from .statements import Statement, StatementKind
 
 
 @dataclass
 class Storage:
-    """The variables that have memory, and how."""
+    """Which variables have memory, and how they lie in it."""
 
     stored: Container[Variable]
     orders: dict[Variable, tuple[int, ...]] = field(default_factory=dict)
-    """The order of axes, outermost first, where it is not C's."""
+    """The order of each tensor's axes, outermost first. It is C's for a tensor that is not here."""
     homes: dict[Variable, Variable] = field(default_factory=dict)
-    """Temporaries that use the memory of a shared variable."""
+    """The temporaries that use the memory of a shared variable or a carry, and whose it is."""
+
+    def buffer(self, x: Variable) -> Variable:
+        """The variable whose memory holds `x`."""
+        return self.homes.get(x, x)
 
     def address(self, x: Variable, at: Position) -> Index:
+        """Where an element of `x` lies in its buffer."""
         order = self.orders.get(x, range(x.ndim))
-        return ravel([at[axis] for axis in order], [footprint(x)[axis] for axis in order])
+        extents = footprint(x)
+        return ravel([at[axis] for axis in order], [extents[axis] for axis in order])
 
-    def position(self, x: Variable, address: Index) -> Position:
+    def position(self, x: Variable, flat: Index) -> Position:
+        """The position of an element of `x`, from its number in the order of memory."""
         order = self.orders.get(x, range(x.ndim))
-        digits = unravel(address, [x.static_shape[axis] for axis in order])
+        digits = unravel(flat, [x.static_shape[axis] for axis in order])
         return [digits[order.index(axis)] for axis in range(x.ndim)]
 
 
 class Lowering:
-    """Builds one kernel over `shape`. Its effects all visit the same number of elements."""
+    """Builds one kernel over `shape`, from statements that all visit so many elements."""
 
     def __init__(self, storage: Storage, shape: Sequence[int]) -> None:
         self.storage = storage
         axes, position = loops(shape)
-        self.flat = ravel(position, shape)
         self.kernel = Kernel(axes, [])
-        self.computed: dict[Variable, Scalar] = {}  # by earlier effects, at this iteration
+        self.flat = ravel(position, shape)
+        """The number of the element that is being visited."""
         self.nodes: dict[Apply, None] = {}
-        self._memo: dict[object, Any] = {}
+        """The nodes that have been lowered, in order."""
+        self._computed: dict[Variable, Scalar] = {}  # by earlier statements, at this iteration
+        self._elements: dict[object, Scalar | Sequence[Scalar]] = {}
 
     def read(self, x: Variable, at: Position) -> Scalar:
-        if x in self.computed:
-            return self.computed[x]
+        """An element of any variable: a literal, a load, or the expression that computes it."""
+        if x in self._computed:  # Fusion has made sure that `at` is the position being visited.
+            return self._computed[x]
         if isinstance(x, Constant) and x.data.size == 1:
             if not x.varying:
                 return const(x.data.reshape(()), x.dtype)
@@ -90,113 +82,154 @@ class Lowering:
                 return const(DynamicDim(x.data.item()), x.dtype)
         if x.owner is None or x in self.storage.stored:
             address = self.storage.address(x, at).scalar()
-            dtype = x.dtype.replace("float16", "uint16")
-            return node("load", dtype, address, attr=self.storage.homes.get(x, x))
+            dtype = HALF if x.dtype == "float16" else x.dtype
+            return interned(Load, self.storage.buffer(x), address, dtype)
         return self.element(x, at)
 
-    def readers(self, apply: Apply) -> list[Reader]:
-        self.nodes[apply] = None
-        return [partial(self.read, x) for x in apply.inputs]
-
     def element(self, x: Variable, at: Position) -> Scalar:
-        assert x.owner is not None
-        key = (x.owner, *(index.scalar() for index in at))
-        if key not in self._memo:
-            self._memo[key] = primitive(x.owner).element(x.owner, at, *self.readers(x.owner))
-        result = self._memo[key]
+        """The expression that computes an element of `x`, even if `x` is stored."""
+        node = x.owner
+        assert node is not None
+        key = (node, *(index.scalar() for index in at))
+        if key not in self._elements:
+            self._elements[key] = primitive(node).element(node, at, *self._readers(node))
+        result = self._elements[key]
         return result if isinstance(result, Scalar) else result[x.index]
 
-    def add(self, effect: Effect) -> None:
-        kernel, x = self.kernel, effect.variable
-        at = self.storage.position(
-            effect.buffer if effect.kind == "copy" else effect.domain, self.flat
-        )
-        if effect.step is not None:
-            row = Index.of(self.read(effect.step, ()), effect.buffer.static_shape[0])
-            value = self.read(x, unravel(self.flat, x.static_shape))
-            kernel.stores.append(Store(effect.buffer, (row * size(x) + self.flat).scalar(), value))
-        elif effect.kind == "scatter":
-            apply = effect.node
-            readers: list[Reader] = [partial(self.read, x), *self.readers(apply)]
-            scatter: ops.Scatter = primitive(apply).scatter(apply, *readers)
-            kernel.axes, kernel.serial = scatter.parallel, scatter.serial
-            address = ravel(scatter.target, x.static_shape).scalar()
-            kernel.stores.append(Store(effect.buffer, address, scatter.value, scatter.add))
-        elif effect.kind == "tally":
-            terms = primitive(effect.node).side_reduction(
-                effect.node, at, *self.readers(effect.node)
-            )
-            kernel.tallies += map(Tally, effect.written, terms)
-        elif effect.kind == "guard":
-            code = select(self.read(x, at), const(effect.code, "int32"), 0)
-            kernel.tallies.append(Tally(effect.buffer, code))
-        elif effect.kind == "copy":
-            kernel.stores.append(Store(effect.buffer, self.flat.scalar(), self.read(x, at)))
-        else:
-            value = self.computed[x] = self.element(x, at)
-            kernel.stores.append(Store(x, self._own_address(x).scalar(), value))
-            kernel.anchor = next((v for v in value.free if v.op != "loop"), kernel.anchor)
+    def _readers(self, node: Apply) -> list[Reader]:
+        """Note that the kernel computes a node, and return a reader for each of its inputs."""
+        self.nodes[node] = None
+        return [partial(self.read, x) for x in node.inputs]
 
-    def _own_address(self, x: Variable) -> Index:
-        """Of the element being visited."""
+    def add(self, statement: Statement) -> None:
+        """Lower one more statement into the kernel."""
+        match statement.kind:
+            case StatementKind.COMPUTE:
+                self._add_compute(statement.variable)
+            case StatementKind.COPY:
+                value = self.read(statement.variable, self._visited(statement.buffer))
+                self.kernel.stores.append(Store(statement.buffer, self.flat.scalar(), value))
+            case StatementKind.ROW:
+                self._add_row(statement)
+            case StatementKind.SCATTER:
+                self._add_scatter(statement)
+            case StatementKind.SIDE_REDUCTION:
+                node = statement.node
+                at = self._visited(statement.domain)
+                terms = primitive(node).side_reduction(node, at, *self._readers(node))
+                self.kernel.side_reductions += map(SideReduction, statement.written, terms)
+            case StatementKind.GUARD:
+                fires = self.read(statement.variable, self._visited(statement.variable))
+                code = select(fires, const(statement.code, "int32"), 0)
+                self.kernel.side_reductions.append(SideReduction(statement.buffer, code))
+
+    def _add_compute(self, x: Variable) -> None:
+        value = self._computed[x] = self.element(x, self._visited(x))
+        self.kernel.stores.append(Store(x, self._visited_address(x).scalar(), value))
+        for variable in value.free:
+            if isinstance(variable, (Fold, Matmul)):
+                self.kernel.main_reduction = variable
+
+    def _add_row(self, statement: Statement) -> None:
+        assert statement.step is not None
+        x = statement.variable
+        stack = statement.buffer
+        row = Index.of(self.read(statement.step, ()), stack.static_shape[0])
+        value = self.read(x, unravel(self.flat, x.static_shape))
+        self.kernel.stores.append(Store(stack, (row * size(x) + self.flat).scalar(), value))
+
+    def _add_scatter(self, statement: Statement) -> None:
+        """A scatter brings its own loops, which take the place of the kernel's."""
+        node = statement.node
+        output = partial(self.read, statement.variable)
+        scatter: ops.Scatter = primitive(node).scatter(node, output, *self._readers(node))
+        self.kernel.axes = scatter.parallel
+        self.kernel.serial = scatter.serial
+        address = ravel(scatter.target, statement.variable.static_shape).scalar()
+        self.kernel.stores.append(Store(statement.buffer, address, scatter.value, scatter.add))
+
+    def _visited(self, x: Variable) -> Position:
+        """The position in `x` of the element that is being visited."""
+        return self.storage.position(x, self.flat)
+
+    def _visited_address(self, x: Variable) -> Index:
+        """The address in `x` of the element that is being visited."""
         if footprint(x) == x.static_shape:
             return self.flat
-        return self.storage.address(x, self.storage.position(x, self.flat))
+        return self.storage.address(x, self._visited(x))
 
     def reads(self) -> dict[Variable, bool]:
-        """The buffers read, and whether each is read only at the position being visited."""
+        """The buffers that the kernel reads, and whether it reads each only where it is visiting."""
         kernel = self.kernel
-        found: dict[Variable, bool] = {}
-        for load in find("load", kernel.values):
-            aligned = size(load.attr) == kernel.size and Index.of(load.args[0]).same(
-                self._own_address(load.attr)
+        is_elementwise = kernel.main_reduction is None and not kernel.serial
+        reads: dict[Variable, bool] = {}
+        for load in kernel.loads:
+            is_aligned = (
+                is_elementwise
+                and size(load.buffer) == kernel.size
+                and Index.of(load.address).same(self._visited_address(load.buffer))
             )
-            simple = kernel.anchor is None and not kernel.serial
-            found[load.attr] = found.get(load.attr, True) and aligned and simple
-        return found
+            reads[load.buffer] = reads.get(load.buffer, True) and is_aligned
+        return reads
 
 
-def lower(effects: Sequence[Effect], storage: Storage, needed: Container[Variable]) -> Kernel:
-    """The kernel for fused effects. Of the values that it computes, it stores those `needed`.
-
-    It starts as one flat loop, and an axis is split wherever that saves a division.
-    """
-    if not effects:
+def lower(statements: Sequence[Statement], storage: Storage, needed: Container[Variable]) -> Kernel:
+    """Build the kernel for fused statements. Of the values that it computes, it stores those `needed`."""
+    if not statements:
         return Kernel([], [])
-    first = effects[0]
-    if isinstance(op := producer(first.variable), ops.External) and first.kind == "call":
-        tensors = [*first.node.inputs[: op.arity], *first.node.outputs]
-        call = Call(op, tensors, [storage.homes.get(x, x) for x in tensors])
-        return Kernel([], [], nodes=[first.node], call=call)
-    is_product = first.kind == "compute" and isinstance(producer(first.variable), ops.Contraction)
-    shape = list(first.domain.static_shape) if is_product else [size(first.domain)]
-    while True:
-        lowering = Lowering(storage, shape)
-        for effect in effects:
-            lowering.add(effect)
-        kernel = lowering.kernel
-        finer = None if is_product or first.kind == "scatter" else _split(kernel)
-        if finer is None:
-            break
-        shape = finer
-    unused = {e.buffer for e in effects if e.kind == "compute" and e.buffer not in needed}
-    stores = [
-        s._replace(buffer=storage.homes.get(s.buffer, s.buffer))
-        for s in kernel.stores
-        if s.buffer not in unused
-    ]
-    kernel.stores = [store for store in stores if not store.is_idle]
-    kernel.nodes = [apply for apply in lowering.nodes if not primitive(apply).is_view]
+    if statements[0].kind is StatementKind.CALL:
+        return _external_kernel(statements[0].node, storage)
+
+    lowering = _lower_with_few_divisions(statements, storage)
+    kernel = lowering.kernel
+    computed = [each.buffer for each in statements if each.kind is StatementKind.COMPUTE]
+    unused = {x for x in computed if x not in needed}
+    kept = [store for store in kernel.stores if store.buffer not in unused]
+    placed = [store._replace(buffer=storage.buffer(store.buffer)) for store in kept]
+    kernel.stores = [store for store in placed if not store.is_redundant]
+    kernel.nodes = [node for node in lowering.nodes if not primitive(node).is_view]
     return kernel
 
 
-def _split(kernel: Kernel) -> list[int] | None:
+def _external_kernel(node: Apply, storage: Storage) -> Kernel:
+    op = node.op
+    assert isinstance(op, ops.External)
+    tensors = [*node.inputs[: op.arity], *node.outputs]
+    call = ExternalCall(op, tensors, [storage.buffer(x) for x in tensors])
+    return Kernel([], [], nodes=[node], call=call)
+
+
+def _lower_with_few_divisions(statements: Sequence[Statement], storage: Storage) -> Lowering:
+    """Start with one flat loop, and split an axis wherever that saves a division.
+
+    A product and a scatter have no choice of loops.
+    """
+
+    def lower_over(shape: Sequence[int]) -> Lowering:
+        lowering = Lowering(storage, shape)
+        for statement in statements:
+            lowering.add(statement)
+        return lowering
+
+    first = statements[0]
+    if first.kind is StatementKind.COMPUTE and isinstance(producer(first.domain), ops.Contraction):
+        return lower_over(first.domain.static_shape)
+    lowering = lower_over([size(first.domain)])
+    if first.kind is not StatementKind.SCATTER:
+        while finer := _finer_shape(lowering.kernel):
+            lowering = lower_over(finer)
+    return lowering
+
+
+def _finer_shape(kernel: Kernel) -> list[int] | None:
+    """The kernel's shape with one axis split in two, if that makes a quotient needless."""
     shape = [extent(axis) for axis in kernel.axes]
-    for quotient in find("quotient", kernel.values):
-        divisor, terms = quotient.attr[1], Index.of(quotient.args[0]).terms
+    for quotient in find(Quotient, kernel.values):
+        terms = Index.of(quotient.dividend).terms
         for i, axis in enumerate(kernel.axes):
-            if terms.get(axis, 0) > 0 and divisor % terms[axis] == 0:
-                inner = divisor // terms[axis]
+            factor = terms.get(axis, 0)
+            if factor > 0 and quotient.divisor % factor == 0:
+                inner = quotient.divisor // factor
                 if 1 < inner < shape[i] and shape[i] % inner == 0:
                     return [*shape[:i], shape[i] // inner, inner, *shape[i + 1 :]]
     return None
