@@ -75,14 +75,14 @@ class Lowering:
         """An element of any variable: a literal, a load, or the expression that computes it."""
         if x in self._computed:  # Fusion has made sure that `at` is the position being visited.
             return self._computed[x]
+        dtype = HALF if x.dtype == "float16" else x.dtype  # Kernels hold a float16 as its bits.
         if isinstance(x, Constant) and x.data.size == 1:
             if not x.varying:
-                return const(x.data.reshape(()), x.dtype)
+                return const(x.data.reshape(()).view(dtype), dtype)
             if x.dtype == "int64":
                 return const(DynamicDim(x.data.item()), x.dtype)
         if x.owner is None or x in self.storage.stored:
             address = self.storage.address(x, at).scalar()
-            dtype = HALF if x.dtype == "float16" else x.dtype
             return interned(Load, self.storage.buffer(x), address, dtype)
         return self.element(x, at)
 

@@ -122,3 +122,13 @@ def test_float16_tensors(device):
     for found, value in zip(results, [*expected, np.float16([3, 0.1]).sum()], strict=True):
         assert_array_equal(found, value, strict=True)
     assert_array_equal(w.get_value(), np.float16([3, 0.1]) - np.float16([0.1, 3]), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+def test_a_float16_constant_is_returned_and_stored(shape, device):
+    value = np.full(shape, 2.5, "float16")
+    w, constant = sx.shared(np.zeros(shape, "float16")), T.constant(value)
+    assert_array_equal(
+        sx.function([], constant, {w: constant}, device=device)(), value, strict=True
+    )
+    assert_array_equal(w.get_value(), value, strict=True)
