@@ -152,12 +152,12 @@ class CudaEmitter(Emitter):
 
     def _publish_side_reductions(self) -> None:
         """Combine the threads' totals over each warp, then the block, with at most one atomic each."""
-        self.shared("tallies", "int32", WARPS * len(self.side_totals))
+        self.shared("warp_totals", "int32", WARPS * len(self.side_totals))
         for i, (reduction, total) in enumerate(self.side_totals):
             share = "share_sum" if reduction.is_count else "share_max"
-            self.line(f"{share}(tallies, {i * WARPS}, thread, {total})")
+            self.line(f"{share}(warp_totals, {i * WARPS}, thread, {total})")
         self.line("cuda.syncthreads()")
         for i, (reduction, _) in enumerate(self.side_totals):
             publish = "publish_sum" if reduction.is_count else "publish_max"
             target = self.buffer(reduction.buffer, reduction.total_dtype)
-            self.line(f"{publish}(tallies, {i}, thread, {target})")
+            self.line(f"{publish}(warp_totals, {i}, thread, {target})")
