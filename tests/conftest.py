@@ -6,7 +6,10 @@ import pytest
 
 import symfx as sx
 
+from tools.faults import plant_chosen_fault
+
 sx.config.verify_kernels = True
+plant_chosen_fault()
 
 CHOSEN = os.environ.get("SYMFX_TEST_DEVICE")
 
