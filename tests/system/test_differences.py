@@ -1,6 +1,4 @@
-"""A short run of fuzz.py, and the same check for a user's graph."""
-
-from itertools import islice
+"""Finding where the kernels of a user's graph differ from NumPy."""
 
 import numpy as np
 import pytest
@@ -9,16 +7,7 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import ops
 
-from fuzz import failures
 from tools.support import small_model
-
-
-def test_random_graphs_with_emulated_kernels():
-    assert list(failures(range(100), device="cpu", lazy=True)) == []
-
-
-def test_random_graphs_compiled(target):
-    assert list(failures(range(100, 106), device=target)) == []
 
 
 def test_a_right_function_passes_and_keeps_its_state(target):
@@ -38,14 +27,6 @@ def test_the_first_wrong_node_is_named(monkeypatch):
     )
     with pytest.raises(sx.MismatchError, match=message):
         f.check(np.float32([[1, 2], [3, 4]]))
-
-
-def test_the_generator_finds_and_shrinks_a_fault(monkeypatch):
-    monkeypatch.setattr(ops.Cumulative, "simplify", lambda self, node: None)
-    monkeypatch.setattr(ops.Cumulative, "expand", lambda self, node: node.inputs[0])
-    reports = list(islice(failures(range(150), [True], device="cpu", lazy=True), 3))
-    assert all("Cumsum" in report for report in reports)
-    assert min(report.count(" = ") for report in reports) < 4
 
 
 def test_without_fusion_each_op_has_a_kernel(monkeypatch):

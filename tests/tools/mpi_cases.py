@@ -5,7 +5,7 @@ The oracle of a divided function is the same function on one rank.
 
 import pickle
 import sys
-import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,10 +16,10 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import nn, ops, optim
 from symfx.graph import toposort
-from symfx.passes.accumulators import AccumulatorError
-from symfx.precision.placement import NoMatchError
 
 import fuzz
+from tools.faults import plant_chosen_fault
+from tools.random_graphs import recipe_of
 
 WORLD, DEVICE = MPI.COMM_WORLD, sys.argv[1]
 OPTIONS = dict(device=DEVICE, lazy=True)
@@ -164,24 +164,35 @@ def failures():
     assert np.isnan(square(data)[0]).all()
 
 
+def divisible_graph(recipe):
+    """A recipe's graph, with finite data if it rounds to a format.
+
+    Ranks add codes as integers, so by design one NaN spoils the whole of such a product.
+    """
+    graph = recipe.build()
+    nodes = toposort([value.x for value in graph.values])
+    if recipe.precision or any(isinstance(node.op, ops.Quantize) for node in nodes):
+        return recipe.build(finite=True)
+    return graph
+
+
 def random_graphs(first=0, count=60):
-    """The first axis of every argument is divided."""
-    divided = 0
+    """Check the fuzzer's graphs with the first axis of every argument divided."""
+    counts = Counter()
     for number in range(first, first + count):
-        builder = fuzz.Builder(trains=number % 4 == 3)
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            for seed in fuzz.seeds_of(number):
-                builder.move(seed)
-            try:
-                expected, _ = fuzz.results(builder, number, device="numpy")
-            except (NoMatchError, AccumulatorError):
-                continue
-            parallel = [x for x in builder.arguments if x.ndim]
-            found, f = fuzz.results(builder, number, parallel=parallel, **OPTIONS)
-            assert all(map(fuzz.agree, found, expected)), f"graph {number}"
-        divided += "partition" in f.passes and bool(exchanges(f))
-    assert divided > count / 5
+        recipe = recipe_of(number)
+        try:
+            with fuzz.strict():
+                graph = divisible_graph(recipe)
+                way = OPTIONS | {"parallel": [x for x in graph.arguments if x.ndim]}
+                (f,) = fuzz.check(graph, recipe, [way], counts)
+        except Exception as error:
+            error.add_note(f"in graph {number}")
+            raise
+        if "partition" in f.passes and exchanges(f):
+            counts["an exchange"] += 1
+    assert counts["an exchange"] > count / 5
+    assert counts["a precision"] > count / 5
 
 
 def many_random_graphs():
@@ -189,6 +200,7 @@ def many_random_graphs():
 
 
 if __name__ == "__main__":
+    plant_chosen_fault()
     for case in sys.argv[2:]:
         globals()[case]()
     if WORLD.rank == 0:
