@@ -2,14 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 MARKS ?= not slow and not thorough
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n 2 --maxschedchunk 1 -m '$(MARKS)'
+LASAGNE = $(abspath $(VENV))/Lasagne-0.1
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.base
 	$(BIN)/symfx train pi_mnist --epochs 10
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 --maxschedchunk 1 -m '$(MARKS)'
+	$(PYTEST)
+
+# Tests that need Chromium or mpiexec skip without them.
+test-all: MARKS =
+test-all: $(VENV)/.oracles
+	PYTHONPATH=$(LASAGNE) $(PYTEST)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
@@ -25,6 +32,14 @@ $(VENV)/.test: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
 	$(BIN)/python -m pip install --quiet --editable '.[cuda]' nvidia-cuda-nvdisasm \
 		|| echo "numba-cuda cannot be installed here, so the CUDA tests will be skipped."
+	touch $@
+
+# Only Lasagne's source package has its tests. It imports pkg_resources, which setuptools 81 dropped.
+$(VENV)/.oracles: $(VENV)/.test
+	$(BIN)/python -m pip install --quiet 'torch==2.13.0' --editable '.[oracles]'
+	$(BIN)/python -m pip install --quiet mock 'setuptools<81'
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary Lasagne --dest $(VENV) Lasagne==0.1
+	tar -xf $(LASAGNE).tar.gz -C $(VENV)
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.base

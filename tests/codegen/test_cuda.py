@@ -11,7 +11,7 @@ TESTS = ROOT / "tests"
 GROUPS = {
     "ops": ["ops"],
     "traces": ["precision/test_traces.py"],
-    "cases": ["cases", "codegen/test_cache.py", "inspection"],
+    "cases": ["cases", "codegen/test_cache.py", "inspection", "system/test_constants.py"],
     "codes": ["passes", "codegen/test_launches.py"],
     "kernels": ["codegen/test_kernels.py", "formats/test_rounding.py", "tensor/test_random.py"],
     "loops": ["tensor/test_scan.py", "tensor/test_language.py", "autodiff/test_derivatives.py"],
@@ -23,30 +23,61 @@ GROUPS = {
         "precision/test_diagnostics.py",
         "system/test_differences.py",
     ],
+    "random graphs": ["system/test_fuzzer.py", "system/test_found_by_fuzzing.py"],
     "graphs": ["compile", "autodiff/test_gradient.py", "precision/test_precision.py"],
     "networks": ["nn", "graph"],
 }
 MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)
 MARKS |= dict.fromkeys(["ops", "kernels", "graphs", "loops"], pytest.mark.slow)
 
+# CI runs these tests from the groups that are too long for it. They are named in full, since
+# pytest refuses a name that matches nothing.
+SAMPLES = {
+    "traces": [
+        "precision/test_traces.py::test_dynamic_fixed_point_is_equal_bit_for_bit[cuda-mlp_dfxp_5_9_11]",
+        "precision/test_traces.py::test_dynamic_fixed_point_is_equal_bit_for_bit[cuda-conv_dfxp_5_9_11]",
+    ],
+    "codes on tensor cores": [
+        "passes/test_integer_matmul.py::test_shapes_that_divide_no_tile[cuda-transposed2]",
+        "passes/test_integer_matmul.py::test_extreme_codes_at_and_past_each_accumulators_bound[cuda-10-8225]",
+        "passes/test_integer_matmul.py::test_convolutions_of_codes_are_exact[cuda-3-2]",
+    ],
+    "mx": [
+        "formats/test_scales.py::test_mx_equals_gfloat[cuda-mxfp4]",
+        "formats/test_scales.py::test_each_product_rounds_along_its_own_sum[cuda-mx]",
+    ],
+    "random graphs": ["system/test_fuzzer.py::test_a_few_random_graphs_compiled[cuda]"],
+}
+
+
+def run_on_cuda(tests):
+    """Run some files or single tests under vgpu, and return pytest's report if they pass."""
+    paths = [f"tests/{name}" for name in tests]
+    options = "-q", "-x", "-p", "no:cacheprovider"
+    return under_vgpu("-m", "pytest", *options, *paths, SYMFX_TEST_DEVICE="cuda")
+
 
 @pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS[g]) for g in GROUPS])
 def test_the_suite_passes_on_cuda(group):
-    files = [TESTS / name for name in GROUPS[group]]
-    report = under_vgpu(
-        "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, SYMFX_TEST_DEVICE="cuda"
-    )
-    assert " passed" in report
+    assert " passed" in run_on_cuda(GROUPS[group])
 
 
-def test_every_test_with_a_device_is_in_a_group():
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_sample_passes_on_cuda(sample):
+    """The count shows that none of its tests was skipped."""
+    assert f"\n{len(SAMPLES[sample])} passed" in run_on_cuda(SAMPLES[sample])
+
+
+def test_every_test_with_a_device_is_in_a_group_and_every_sample_exists():
     """With a chosen device, conftest.py collects only the tests that take one."""
+    report = output_of("-m", "pytest", "--collect-only", "-q", TESTS, SYMFX_TEST_DEVICE="cuda")
+    collected = re.findall(r"^tests/(\S+?::.+)$", report, re.M)
     listed = [name for files in GROUPS.values() for name in files]
-    listed.append("parallel")  # its tests start the stand-in driver themselves
-    collected = output_of("-m", "pytest", "--collect-only", "-q", TESTS, SYMFX_TEST_DEVICE="cuda")
-    files = set(re.findall(r"^tests/(\S+?)::", collected, re.M))
-    assert files
-    assert [name for name in files if not name.startswith(tuple(listed))] == []
+    listed.append("parallel")  # Its tests start the stand-in driver themselves.
+    assert [name for name in collected if not name.startswith(tuple(listed))] == []
+    sampled = [name for names in SAMPLES.values() for name in names]
+    assert [name for name in sampled if name not in collected] == []
 
 
 def step(*options, **settings):
