@@ -218,12 +218,12 @@ FAULTS = [
     ),
     Fault(
         "an update does not wait for the readers of the old value",
-        {"symfx.codegen.schedule.Updates.place": do_nothing},
+        {"symfx.codegen.schedule.UpdatePlacer.place": do_nothing},
         ["cases/test_compiler.py", "system/test_fuzzer.py"],
     ),
     Fault(
         "a buffer's memory is reused by its last reader",
-        {"symfx.codegen.memory.Layout.share": free_early},
+        {"symfx.codegen.memory.MemoryLayout.share": free_early},
         ["codegen/test_kernels.py", "ops/test_convolution.py"],
     ),
     Fault(
