@@ -106,7 +106,7 @@ def do_nothing(right, *args):
     return None
 
 
-def free_early(right, layout, steps, *args):
+def free_early(right, layout, steps, *args, **named):
     """Lay buffers out as if each were last used one step before it is."""
     used = [[x for kernel in step for x in kernel.buffers] for step in steps]
     first = {x: number for number in reversed(range(len(used))) for x in used[number]}
@@ -115,7 +115,8 @@ def free_early(right, layout, steps, *args):
     for x in last:
         shortened[first[x]].append(x)
         shortened[max(first[x], last[x] - 1)].append(x)
-    return right(layout, [[SimpleNamespace(buffers=buffers)] for buffers in shortened], *args)
+    steps = [[SimpleNamespace(buffers=buffers)] for buffers in shortened]
+    return right(layout, steps, *args, **named)
 
 
 class DropWrapping(ast.NodeTransformer):
