@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
 
+from .accumulation import Accumulated
 from .base import Primitive
 from .branching import IfElse
 from .loops import Loop, Scan, Step
@@ -21,7 +22,7 @@ def _is_static(value: Variable) -> bool:
         op = producer(x)
         if x in seen or isinstance(x, Constant) or isinstance(op, ShapeOf):
             continue
-        if not isinstance(op, Primitive) or isinstance(op, Step):
+        if not isinstance(op, Primitive) or isinstance(op, (Step, Accumulated)):
             return False
         seen.add(x)
         pending += operands(x)

@@ -179,6 +179,8 @@ def _copies(x: Variable) -> list[Apply]:
             keeps_all = isinstance(op, (ops.Pad, ops.Contiguous))
         if not keeps_all:
             break
+        if isinstance(operands(x)[0], Constant) and x.dtype not in FLOATS:
+            break  # Its values decide an integer constant's step, but its dtype that of a copy.
         nodes.append(x.owner)
         x = operands(x)[0]
     return nodes

@@ -57,7 +57,9 @@ class Simplifier:
             self._settled.update((x, x) for x in inputs)
             return [rebuild([simpler], self, self._settled).get(simpler, simpler)]
 
-        if all(map(self._is_constant, inputs)) and not outputs[0].loops:
+        # A product with a narrow accumulator has no value until a later pass gives it its loop.
+        can_fold = not outputs[0].loops and not isinstance(op, ops.Accumulated)
+        if can_fold and all(map(self._is_constant, inputs)):
             outputs = self._fold_scalars(inputs, outputs)
         self._settled.update((y, y) for y in outputs)
         return outputs

@@ -106,7 +106,7 @@ def test_the_papers_step_passes_the_checks_that_predict_speed():
         names = " ".join(kernel["instructions"])
         assert "LDL" not in names and "STL" not in names
         atomics = [n for name, n in kernel["instructions"].items() if re.match("ATOM|REDG", name)]
-        assert sum(atomics) <= kernel["tallies"]
+        assert sum(atomics) <= kernel["side_reductions"]
         for name in ("HMMA.16816.F32", "LDSM", "LDGSTS.E.BYPASS.128", "LDG.E.128"):
             assert name in names or not kernel["products"]
 

@@ -131,7 +131,7 @@ def test_importing_symfx_shadows_nothing(tmp_path):
 @pytest.fixture
 def lasagne():
     if (spec := importlib.util.find_spec("lasagne")) is None:
-        pytest.skip("it needs Lasagne 0.1's source on PYTHONPATH, as in .ci/run")
+        pytest.skip("it needs Lasagne 0.1's source on PYTHONPATH, as `make test-all` has it")
     return spec.submodule_search_locations[0]
 
 

@@ -72,7 +72,7 @@ def kernel_facts(function):
                 "shared": launch.shared_bytes,
                 "float64": b".f64" in cubin,
                 "products": products,
-                "tallies": sum(len(k.side_reductions) for k in kernels),
+                "side_reductions": sum(len(k.side_reductions) for k in kernels),
                 "instructions": machine_code(cubin),
             }
         )
