@@ -26,6 +26,7 @@ from .joins import *
 from .linalg import *
 from .loops import *
 from .markers import *
+from .named_products import *
 from .nnet import *
 from .pooling import *
 from .products import *

@@ -5,7 +5,7 @@ from symfx import _checkout  # noqa: F401
 # isort: split
 from symfx import codegen, gradient, nn, ops, optim, tensor  # noqa: F401
 from symfx.codegen import DeviceError
-from symfx.compile.checkpoint import CheckpointError, load, save
+from symfx.compile.checkpoint import CheckpointError, CheckpointWarning, load, save
 from symfx.compile.functions import Function, function
 from symfx.compile.signature import UnusedInputError
 from symfx.compile.verify import GradientError, verify_grad
@@ -25,6 +25,7 @@ from symfx.formats import (
 )
 from symfx.gradient import DisconnectedInputError, Lop, Rop, grad
 from symfx.graph import Apply, Constant, Op, Variable
+from symfx.graph.origin import scope
 from symfx.graph.replacements import MissingInputError
 from symfx.graph.shared import SharedVariable, shared
 from symfx.inspection.check import MismatchError
@@ -39,7 +40,7 @@ from symfx.ops import (
     straight_through,
 )
 from symfx.parallel import RankError
-from symfx.precision import Precision, Site
+from symfx.precision import Precision, PrecisionWarning, ProductRecord, Site
 from symfx.printing import dprint, show, to_dot, to_networkx
 from symfx.search import search_widths, sweep
 from symfx.tensor.clone import clone
@@ -54,13 +55,14 @@ renamed.install()
 
 __version__ = "0.1.0"
 __all__ = [
-    "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "Constant", "DeviceError",
-    "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
+    "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "CheckpointWarning", "Constant",
+    "DeviceError", "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
     "GradientError", "Lop", "MismatchError", "MissingInputError", "NumbaKernel", "Op", "Overflow",
-    "Precision", "Quantize", "RandomStreams", "RangeUpdate", "RankError", "Rop", "Scaled",
-    "SharedVariable", "Site", "Ternary", "UnusedInputError", "Variable", "clone", "config",
-    "dprint", "elementwise", "export_codes", "export_onnx", "float_format", "foldl", "foldr",
-    "function", "grad", "gradient", "ifelse", "load", "map", "mark", "nn", "number_format", "optim",
-    "quantize", "reduce", "save", "scan", "search_widths", "shared", "show", "straight_through",
-    "sweep", "tensor", "to_dot", "to_networkx", "until", "verify_grad",
+    "Precision", "PrecisionWarning", "ProductRecord", "Quantize", "RandomStreams", "RangeUpdate",
+    "RankError", "Rop", "Scaled", "SharedVariable", "Site", "Ternary", "UnusedInputError",
+    "Variable", "clone", "config", "dprint", "elementwise", "export_codes", "export_onnx",
+    "float_format", "foldl", "foldr", "function", "grad", "gradient", "ifelse", "load", "map",
+    "mark", "nn", "number_format", "optim", "quantize", "reduce", "save", "scan", "scope",
+    "search_widths", "shared", "show", "straight_through", "sweep", "tensor", "to_dot",
+    "to_networkx", "until", "verify_grad",
 ]  # fmt: skip

@@ -2,34 +2,33 @@
 
 A checkpoint is an npz file without pickles. Each shared variable is an array under its name, and
 the array "@manifest" holds JSON: the format's version, each array's shape and dtype, each site's
-format, and the caller's extra data.
+format, and the caller's extra data. Version 2 adds each site's anchors, and which arrays are buffers.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import os
+import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
-from symfx import ops
+from symfx.compile.compilation import Revision
 from symfx.compile.functions import Function
-from symfx.graph.rewrite import leaves
-from symfx.graph.shared import History, SharedVariable, Transient, set_values
-from symfx.precision.site import site_of
+from symfx.compile.model_state import Correspondence, ModelState, fits, site_in
+from symfx.graph.shared import History, SharedVariable, set_values
 from symfx.util import files, untrusted
 from symfx.util.dtypes import Array
-from symfx.util.files import unique_names
 from symfx.util.locking import LOCK
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "@manifest"
 
 HEADER = 1 << 16
@@ -38,88 +37,29 @@ HEADER = 1 << 16
 MOST_HISTORY = 1 << 27
 """The most peaks that one delayed scale may remember."""
 
-TUNING = ("initial_range", "max_overflow", "interval")
-"""The fields of a format that may change between the runs that share a checkpoint."""
-
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, or belongs to another model."""
 
 
-class ModelState:
-    """The shared variables behind some functions, by key, and what describes them."""
-
-    def __init__(self, sources: Any, exclude: Iterable[SharedVariable]) -> None:
-        sources = list(sources) if isinstance(sources, (list, tuple)) else [sources]
-        for source in sources:
-            if not isinstance(source, (Function, SharedVariable)):
-                raise TypeError(f"expected compiled functions or shared variables, not {source!r}")
-        functions = [f for f in sources if isinstance(f, Function)]
-        self.has_function = bool(functions)
-        self.has_updates = any(
-            not isinstance(x, Transient) for f in functions for x in f.graph.updates
-        )
-        found = list(sources)
-        trained: set[object] = set()
-        self.formats: dict[str, dict[str, Any]] = {}
-        for f in functions:
-            found += leaves([*f.graph.roots, *f.graph.updates])
-            for request in ops.requests_in(f.input_graph.toposort()):
-                trained.update(request.wrt)
-            for site in filter(None, map(site_of, f.graph.toposort())):
-                fields = _fields(site.format)
-                self.formats[site.name] = {"format": type(site.format).__name__, **fields}
-
-        # Variables with one name are told apart by the order in which they were made.
-        variables = {x for x in found if isinstance(x, SharedVariable)}.difference(exclude)
-        saved = [x for x in variables if not isinstance(x, Transient)]
-        ordered = sorted(saved, key=lambda x: x.serial)
-        keys = unique_names([x.name or "unnamed" for x in ordered])
-        self.variables = dict(zip(keys, ordered, strict=True))
-        self.arrays = {
-            key: {"dtype": x.dtype, "shape": list(x.buffer.shape), "trained": x in trained}
-            for key, x in self.variables.items()
-        }
-
-    def differences(self, manifest: dict[str, Any]) -> Iterator[str]:
-        """Describe each way in which a checkpoint does not fit. Mismatches come before what is missing."""
-        arrays, formats = manifest["arrays"], manifest["formats"]
-        for key, own in self.arrays.items():
-            if key in arrays and not _fits(self.variables[key], **arrays[key]):
-                yield f"{key} is {_describe(arrays[key])} in the file, but {_describe(own)} here"
-        for name in self.formats.keys() & formats.keys():
-            for field, value in formats[name].items():
-                if (here := self.formats[name].get(field)) != value:
-                    yield f"site {name} has {field} {value!r} in the file, but {here!r} here"
-                    break
-        yield from (f"the file has no {key}" for key in self.arrays if key not in arrays)
-        for key, entry in arrays.items():
-            is_needed = self.has_updates or (self.has_function and entry["trained"])
-            if key not in self.arrays and is_needed:
-                yield f"the model has no {key}"
+class CheckpointWarning(UserWarning):
+    """A checkpoint was loaded in part. The message says what was left fresh, and what was unused."""
 
 
-def _fields(format: Any) -> dict[str, Any]:
-    """What a checkpoint holds of a format, as it reads when it has been through JSON."""
-    fields = dataclasses.asdict(format) if dataclasses.is_dataclass(type(format)) else {}
-    kept = {name: value for name, value in fields.items() if name not in TUNING}
-    return dict(json.loads(files.to_json(kept)))
-
-
-def _fits(x: SharedVariable, dtype: str, shape: Any, **_: Any) -> bool:
-    """Whether an array of this dtype and shape may be loaded into `x`."""
-    is_free = isinstance(x, History) and x.type.admits(tuple(shape))
-    return dtype == x.dtype and (is_free or tuple(shape) == x.buffer.shape)
+def _split(sources: Any) -> tuple[list[Function], list[SharedVariable]]:
+    """The functions and the shared variables that a caller has given."""
+    sources = list(sources) if isinstance(sources, (list, tuple)) else [sources]
+    for source in sources:
+        if not isinstance(source, (Function, SharedVariable)):
+            raise TypeError(f"expected compiled functions or shared variables, not {source!r}")
+    functions = [f for f in sources if isinstance(f, Function)]
+    return functions, [x for x in sources if isinstance(x, SharedVariable)]
 
 
 def _room(x: SharedVariable) -> int:
     """The most bytes that a value of `x` may take."""
     elements = MOST_HISTORY if isinstance(x, History) else math.prod(x.buffer.shape)
     return elements * np.dtype(x.dtype).itemsize
-
-
-def _describe(entry: dict[str, Any]) -> str:
-    return f"{entry['dtype']}{tuple(entry['shape'])}"
 
 
 def save(
@@ -135,34 +75,151 @@ def save(
     is anything that JSON can hold, and `load` returns it.
     """
     with LOCK:
-        state = ModelState(sources, exclude)
-        manifest = dict(version=VERSION, arrays=state.arrays, formats=state.formats, extra=extra)
+        functions, variables = _split(sources)
+        state = ModelState([f.compilation for f in functions], variables, exclude)
+        manifest = {
+            "version": VERSION,
+            "arrays": state.arrays(),
+            "formats": state.formats,
+            "anchors": state.anchors,
+            "extra": extra,
+        }
         arrays = {MANIFEST: np.frombuffer(files.to_json(manifest).encode(), "uint8")}
         arrays |= {key: x.get_value() for key, x in state.variables.items()}
     files.remove_drafts(Path(path))
     files.write_arrays(Path(path), arrays)
 
 
-def load(path: str | os.PathLike[str], sources: Any, exclude: Iterable[SharedVariable] = ()) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    sources: Any,
+    exclude: Iterable[SharedVariable] = (),
+    strict: bool = True,
+) -> Any:
     """Set the state of `sources` from a checkpoint, on any device, and return its extra data.
 
     Functions that update anything need exactly the file's variables, and those that only infer
     need all its trained parameters. Shared variables alone take just their own values. If the file
     does not fit, `CheckpointError` names the difference and nothing changes.
+
+    Unless `strict`, whatever fits is loaded, and a `CheckpointWarning` names the rest. That starts
+    a quantized run from a float one, or the reverse. A variable of another shape is still an error.
     """
-    with LOCK, _opened(path) as (archive, manifest):
-        state = ModelState(sources, exclude)
-        if differences := list(state.differences(manifest)):
-            more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
-            listed = "; ".join(differences[:3])
-            raise CheckpointError(f"{path} belongs to another model: {listed}{more}")
-        values = {x: _read(archive, key, _room(x)) for key, x in state.variables.items()}
-        for x, value in values.items():
-            if not _fits(x, value.dtype.name, value.shape):
-                raise ValueError(f"{x} is not as the manifest describes it")
-        extra = manifest["extra"]
+    functions, variables = _split(sources)
+    exclude = list(exclude)
+    with LOCK:
+        with _opened(path) as (archive, manifest):
+            state = ModelState([f.compilation for f in functions], variables, exclude)
+            revisions = _learning_from(manifest, state)
+            revised = {f: new for each in revisions for f, new in each.compilations.items()}
+            state = ModelState(
+                [revised.get(f, f.compilation) for f in functions], variables, exclude
+            )
+
+            found = Correspondence(state, manifest)
+            is_migrated = strict and manifest["version"] == 1 and _differs_in_sites(found, manifest)
+            _check(path, found, strict and not is_migrated)
+            values = {x: _read(archive, key, _room(x)) for x, key in found.keys.items()}
+            for x, value in values.items():
+                if not fits(x, value.dtype.name, value.shape):
+                    raise ValueError(f"{x} is not as the manifest describes it")
+            extra = manifest["extra"]
+
+        if is_migrated:
+            values |= _ranges_for_new_storage(state, values)
+        _warn_of_rest(path, found.missing, found.needed() if strict else found.unused, is_migrated)
+        for revision in revisions:
+            revision.commit()
         set_values(values)
+        for x in values.keys() & state.owners.keys():
+            state.owners[x].stats.is_fitted = True
         return extra
+
+
+def _learning_from(manifest: dict[str, Any], state: ModelState) -> list[Revision]:
+    """Tell each precision that has seen no training which variables the saved run trained.
+
+    A program that only predicts then rounds where that run did.
+    """
+    arrays = manifest["arrays"]
+    entries = {x: arrays[key] for key, x in state.variables.items() if key in arrays}
+    trained = [x for x, entry in entries.items() if entry["trained"]]
+    buffers = [x for x, entry in entries.items() if entry.get("buffer", not entry["trained"])]
+    revisions = []
+    for precision in dict.fromkeys(each.precision for each in state.compilations):
+        if trained and precision is not None and not precision.state.facts.trained:
+            revision = Revision(precision)
+            revision.draft.learn(revision.draft.facts.plus(trained, buffers))
+            revision.revise_earlier_functions()
+            revisions.append(revision)
+    return revisions
+
+
+def _differs_in_sites(found: Correspondence, manifest: dict[str, Any]) -> bool:
+    """Whether a file and a model both have sites, and differ only in which ones they have."""
+    rest = [*found.missing, *found.needed()]
+    is_of_sites = all(site_in(key) or key == "rounding" for key in rest)
+    both_round = bool(manifest["formats"] and found.state.formats)
+    return both_round and bool(rest) and is_of_sites and not found.other_formats
+
+
+def _check(path: str | os.PathLike[str], found: Correspondence, strict: bool) -> None:
+    """Raise if the file does not fit. Mismatches come before what is missing."""
+    differences = list(found.misfits())
+    hint = ""
+    if strict:
+        if not differences:
+            hint = (
+                ". To load what fits, as from a float run into a quantized one, pass strict=False"
+            )
+        differences += found.other_formats.values()
+        differences += [f"the file has no {key}" for key in found.missing]
+        differences += [f"the model has no {key}" for key in found.needed()]
+    elif found.missing and not found.keys:
+        differences.append("it has none of this one's variables")
+    if differences:
+        listed = _listed(differences, "; ", most=3)
+        raise CheckpointError(f"{path} belongs to another model: {listed}{hint}")
+
+
+def _ranges_for_new_storage(
+    state: ModelState, values: dict[SharedVariable, Array]
+) -> dict[SharedVariable, Array]:
+    """Cover each value that version 1 stored in float, lest its first update be ruined."""
+    ranges = {}
+    for compilation in state.compilations:
+        for site, x in compilation.rounding.sites.stored.items():
+            if site.stats.rule and site.stats.range not in values and x in values:
+                if (covering := site.covering_range(abs(values[x]).max(initial=0))) is not None:
+                    ranges[site.stats.range] = np.array(covering, "int32")
+    return ranges
+
+
+def _warn_of_rest(
+    path: str | os.PathLike[str], fresh: list[str], unused: list[str], is_migrated: bool
+) -> None:
+    """Name what was not loaded. A site stands for all its variables."""
+
+    def names(keys: list[str]) -> str:
+        sites = [f"site {site}" for site in map(site_in, keys) if site]
+        variables = [unquote(key) for key in keys if not site_in(key)]
+        return _listed([*variables, *dict.fromkeys(sites)], ", ", most=40)
+
+    if not fresh and not unused:
+        return
+    parts = [f"{path} was loaded in part."]
+    if is_migrated:
+        parts = [f"{path} is from symfx 0.1.0, which placed this model's sites differently."]
+    if fresh:
+        parts.append(f"Left fresh: {names(fresh)}.")
+    if unused:
+        parts.append(f"Unused: {names(unused)}.")
+    warnings.warn(" ".join(parts), CheckpointWarning, stacklevel=3)
+
+
+def _listed(items: Sequence[str], separator: str, most: int) -> str:
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
 
 
 def read_extra(path: str | os.PathLike[str]) -> Any:
@@ -183,10 +240,10 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[zipfile.ZipFile, dic
                 if f"{MANIFEST}.npy" not in archive.namelist():
                     raise CheckpointError(f"{path} is not a symfx checkpoint: it has no manifest")
                 manifest = json.loads(_read(archive, MANIFEST, untrusted.MOST_JSON).tobytes())
-                if manifest["version"] != VERSION:
+                if manifest["version"] not in (1, VERSION):
                     raise CheckpointError(
                         f"{path} has checkpoint version {manifest['version']}, and this symfx "
-                        f"reads version {VERSION}"
+                        f"reads versions up to {VERSION}"
                     )
                 yield archive, manifest
         except CheckpointError:

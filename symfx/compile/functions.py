@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from symfx import codegen, ops, viewer
-from symfx.compile.signature import Binder, build_graph, check_complete
-from symfx.formats import Accumulator
+from symfx import codegen, viewer
+from symfx.compile.compilation import Compilation, Revision
+from symfx.compile.signature import Binder, build_graph
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph
 from symfx.inspection.check import compare
 from symfx.inspection.profile import Profile, launches, profile
 from symfx.parallel import Ranks, divided, world
-from symfx.passes.log import PassLog, with_released_names
+from symfx.passes.log import with_released_names
 from symfx.passes.options import Options
-from symfx.passes.pipeline import add_rounding_state, run_graph_passes
 from symfx.precision import Precision
 from symfx.precision.diagnostics import Sample, quantizers, rounded_from, sample
 from symfx.precision.site import site_of
-from symfx.runtime.program import Program, compiler_for
+from symfx.runtime.program import Program
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import Array
 from symfx.util.locking import LOCK
@@ -35,7 +33,7 @@ class Function:
     """A compiled function, as `function` returns it.
 
     Kernels are generated at the first call, when shapes are known. `input_graph` is the graph as it
-    was given, `graph` the one before fusion, and `device` the device that was chosen.
+    was given, and `device` the device that was chosen.
     """
 
     def __init__(
@@ -56,7 +54,7 @@ class Function:
         self.input_graph = graph
         self._layout = layout
         self._binder = Binder(graph.inputs, downcast)
-        self._options = Options(
+        options = Options(
             device,
             finite=set(graph.updates) if check_finite else None,
             exact=precision is not None and precision.accumulator is not None,
@@ -66,39 +64,26 @@ class Function:
             ranks=ranks,
         )
 
-        self._log = PassLog()
-        self._differentiated, self._rounding = run_graph_passes(graph, precision, self._log)
-        self.graph = add_rounding_state(self._differentiated, self._rounding, self._log)
-        check_complete(self.graph)
-        self._program = Program(self.graph, self._options)
-
-        # Nothing outside this object has changed so far, so a failure above has left no trace.
-        self._rounding.commit(self._differentiated)
-        if precision is not None:
-            precision.state.compile = compiler_for(device)
-            if self.trains:
-                precision.state.trainer = self._program
-
-        self._latest = self._program
-        """The program that ran last, which may be a calibration's."""
         self._arguments: list[Array] | None = None
         """The arguments of the latest call, for `sx.show`."""
-        self._calibrations: dict[str | None, Program] = {}
-        self._observers: dict[tuple[Variable, ...], Program] = {}
+
+        self.compilation: Compilation
+        revision = Revision(precision)
+        revision.compile(self, graph, options)
+        revision.revise_earlier_functions()
+        revision.warn()
+        revision.commit()  # Nothing has changed so far, so a failure above has left no trace.
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         arguments = self._binder(args, named)
         with LOCK:
             precision = self.precision
-            if precision is not None and precision.state.calibration is not None:
-                self._latest = self._calibrating(precision)
-                outputs = self._latest(arguments)
-            elif precision is not None and precision.diagnostics and self.trains:
-                self._latest = self._program
+            program = self.compilation.program_to_call()
+            is_watched = precision is not None and precision.diagnostics and self.trains
+            if precision is not None and is_watched and precision.state.calibration is None:
                 outputs = self._run_and_sample(precision, arguments)
             else:
-                self._latest = self._program
-                outputs = self._program(arguments)
+                outputs = program(arguments)
             self._arguments = arguments
         if isinstance(self._layout, list):
             return dict(zip(self._layout, outputs, strict=True))
@@ -114,31 +99,23 @@ class Function:
             precision.sites[name].samples.append(taken)
         return outputs
 
-    def _calibrating(self, precision: Precision) -> Program:
-        """The program for the calibration under way. It has no narrow accumulators."""
-        assert precision.state.calibration is not None
-        rule = precision.state.calibration.enter(self.graph.updates, self.trains)
-        if rule is None and precision.narrow_accumulator is None:
-            return self._program
-        if rule not in self._calibrations:
-            graph = add_rounding_state(
-                self._differentiated, self._rounding, PassLog(), accumulates=False, rule=rule
-            )
-            exact = isinstance(precision.accumulator, Accumulator) and rule != "peak"
-            self._calibrations[rule] = Program(graph, self._options._replace(exact=exact))
-        return self._calibrations[rule]
+    @property
+    def graph(self) -> Graph:
+        """The graph before fusion."""
+        return self.compilation.graph
 
-    @functools.cached_property
-    def _alone(self) -> Program:
-        """The program with which one rank looks into the function, without the others."""
-        if self._options.ranks is None:
-            return self._program
-        return Program(self.graph, self._options._replace(ranks=None))
+    @property
+    def _program(self) -> Program:
+        return self.compilation.program
+
+    @property
+    def _latest(self) -> Program:
+        return self.compilation.latest
 
     @property
     def trains(self) -> bool:
         """Whether the function has a precision, and differentiates or updates a parameter."""
-        return self._rounding.sites.trains
+        return self.compilation.trains
 
     @property
     def passes(self) -> dict[str, Graph]:
@@ -149,7 +126,7 @@ class Function:
         return with_released_names(self._logged())
 
     def _logged(self) -> dict[str, Graph]:
-        graphs = self._log.graphs() | self._latest.log.graphs()
+        graphs = self.compilation.log.graphs() | self._latest.log.graphs()
         if self._latest.latest:
             graphs |= self._latest.latest[-1].log.graphs()
         return graphs
@@ -177,7 +154,7 @@ class Function:
         if self.device == "numpy":
             raise ValueError("a function on the device 'numpy' has no kernels to profile")
         with LOCK:
-            return profile(self._alone, self.bind(*args, **named), self.device)
+            return profile(self.compilation.alone, self.bind(*args, **named), self.device)
 
     def check(self, /, *args: Any, **named: Any) -> None:
         """Compare the kernels with NumPy for these arguments. Nothing is updated.
@@ -185,18 +162,18 @@ class Function:
         It raises MismatchError at the first node that differs.
         """
         with LOCK:
-            compare(self._alone, self._options._replace(ranks=None), self.bind(*args, **named))
+            compare(
+                self.compilation.alone,
+                self.compilation.options._replace(ranks=None),
+                self.bind(*args, **named),
+            )
 
     def observe(self, variables: Sequence[Variable], /, *args: Any, **named: Any) -> list[Array]:
         """The values of some variables of `graph`, in a call with these arguments.
 
         A value within a loop gets a leading axis for the steps. Nothing is updated.
         """
-        if (key := tuple(variables)) not in self._observers:
-            stacks = ops.over_time(self.graph.roots, variables)
-            graph = Graph(self.graph.inputs, [stacks[x] for x in variables])
-            self._observers[key] = Program(graph, self._options._replace(finite=None, ranks=None))
-        return self._observers[key](self.bind(*args, **named))
+        return self.compilation.observer(variables)(self.bind(*args, **named))
 
     def trace(self, /, *args: Any, **named: Any) -> dict[str, Array]:
         """Every site's rounded values by name, in execution order. Nothing is updated."""
@@ -222,9 +199,9 @@ class Function:
         with LOCK:
             timed, samples = [], {}
             if self._arguments is not None:
-                timed = launches(self._alone, self._arguments)
+                timed = launches(self.compilation.alone, self._arguments)
                 samples = self.diagnose(*self._arguments) if self.precision else {}
-            self._latest = self._alone
+            self.compilation.latest = self.compilation.alone
             sites = [site for node in quantizers(self.graph).values() if (site := site_of(node))]
             title = f"{self.name or 'function'}({self._input_names()}) on {self.device}"
             return viewer.render(title, self._logged(), self.graph, timed, sites, samples)
@@ -247,9 +224,9 @@ class Function:
             self.device,
             self.name,
             self._binder.downcast,
-            self._options.finite is not None,
-            self._options.lazy is not None,
-            self._options.ranks,
+            self.compilation.options.finite is not None,
+            self.compilation.options.lazy is not None,
+            self.compilation.options.ranks,
         )
         return Function, arguments
 

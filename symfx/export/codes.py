@@ -70,12 +70,15 @@ def export_codes(path: str | os.PathLike[str], function: Function, /, *args: Any
         arrays[f"{name}/codes"] = codes
         arrays[f"{name}/scale"] = np.asarray(scale, "float64")
         site = site_of(node)
+        description = _description(format)
+        if op.edge is not None and isinstance(description, dict) and "axis" in description:
+            description["axis"] = op.edge.axes[0]  # Blocks follow the product's sum.
         described.append(
             {
                 "name": name,
                 "role": site.role if site else None,
                 "bits": site.bits if site else format.bits,
-                "format": _description(format),
+                "format": description,
             }
         )
     accumulator = _description(function.precision.accumulator) if function.precision else None

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import NamedTuple
 
 
-class Origin(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of the user's program."""
 
     file: str
@@ -18,7 +18,30 @@ class Origin(NamedTuple):
         return f"{self.file}, line {self.line}"
 
 
+class Origin(SourceLine):
+    """The line that created a node, and the name of the `scope` that it ran in."""
+
+    scope = ""
+
+
 _inherited: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_scope: ContextVar[str] = ContextVar("scope", default="")
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Name the products that are built in the block and have no weight, such as attention's.
+
+    They have that name in `Precision.products` and in `layers=`. Nested names are joined by dots.
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"scope needs a name, not {name!r}")
+    outer = _scope.get()
+    token = _scope.set(f"{outer}.{name}" if outer else name)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
 
 
 def current_origin() -> Origin:
@@ -30,7 +53,10 @@ def current_origin() -> Origin:
     assert frame is not None
     while frame.f_back is not None and _is_internal(frame):
         frame = frame.f_back
-    return Origin(frame.f_code.co_filename, frame.f_lineno)
+    origin = Origin(frame.f_code.co_filename, frame.f_lineno)
+    if name := _scope.get():
+        origin.scope = name
+    return origin
 
 
 def _is_internal(frame: FrameType) -> bool:

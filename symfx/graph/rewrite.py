@@ -25,6 +25,8 @@ class Graph:
     outputs: Sequence[Variable]
     updates: Mapping[SharedVariable, Variable] = field(default_factory=dict)
     givens: Sequence[tuple[Variable, Variable]] = ()
+    conditions: Sequence[Variable] = ()
+    """The conditions of branches, which the passes carry along for the overflow counters."""
 
     @property
     def results(self) -> list[Variable]:
@@ -34,7 +36,8 @@ class Graph:
     @property
     def roots(self) -> list[Variable]:
         """The variables from which all of the graph can be reached."""
-        return self.results + [variable for pair in self.givens for variable in pair]
+        given = [variable for pair in self.givens for variable in pair]
+        return [*self.results, *given, *self.conditions]
 
     def toposort(self) -> list[Apply]:
         """The nodes, each after those that it reads."""
@@ -52,6 +55,7 @@ class Graph:
             [new.get(output, output) for output in self.outputs],
             {target: new.get(value, value) for target, value in self.updates.items()},
             [(new.get(key, key), new.get(value, value)) for key, value in self.givens],
+            [new.get(condition, condition) for condition in self.conditions],
         )
 
     def rewritten(self, visit: Visitor) -> Graph:

@@ -7,7 +7,7 @@ each its loop, which is the same on every device.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from symfx import ops
 from symfx.codegen import StaticGraph
@@ -22,15 +22,21 @@ class AccumulatorError(ValueError):
     """A product cannot have the integer accumulator that was asked for."""
 
 
-def set_accumulators(graph: Graph, accumulator: Accumulator | Float | None) -> Graph:
-    """Wrap each product of floats in an `Accumulated` node."""
-    if accumulator is None:
-        return graph
+def set_accumulators(
+    graph: Graph, accumulator_of: Callable[[ops.Contraction], Accumulator | Float | None]
+) -> Graph:
+    """Take the products' names off, and wrap each that has a narrow accumulator in `Accumulated`."""
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        if isinstance(node.op, ops.Contraction) and node.outputs[0].dtype in FLOATS:
-            return [ops.Accumulated(node.op, accumulator)(*inputs)]
-        return remake(node, inputs)
+        if not isinstance(op := node.op, ops.Contraction) or node.outputs[0].dtype not in FLOATS:
+            return remake(node, inputs)
+        plain = op.product if isinstance(op, ops.NamedProduct) else op
+        accumulator = accumulator_of(op)
+        if plain is op and accumulator is None:
+            return remake(node, inputs)
+        y = plain(*inputs) if accumulator is None else ops.Accumulated(plain, accumulator)(*inputs)
+        y.name = node.outputs[0].name
+        return [y]
 
     return graph.rewritten(visit)
 

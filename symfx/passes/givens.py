@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import networkx as nx
 
 from symfx.graph import Variable
@@ -10,7 +12,7 @@ from symfx.graph.rewrite import Graph, Substitution, leaves, rebuild
 
 def apply_givens(graph: Graph) -> Graph:
     """Replace each key of `graph.givens` by its value."""
-    plain = Graph(graph.inputs, graph.outputs, graph.updates)
+    plain = replace(graph, givens=())
     return plain.mapped(rebuild(plain.roots, replaced=_resolved(dict(graph.givens))))
 
 

@@ -13,7 +13,7 @@ from symfx.autodiff.backprop import backward_graph
 from symfx.graph import Apply, Variable
 from symfx.graph.rewrite import Graph, rebuild, remake
 from symfx.passes.quantize import round_gradient
-from symfx.precision.placement import SiteTable
+from symfx.precision.table import SiteTable
 
 
 def detach(graph: Graph) -> Graph:

@@ -10,12 +10,14 @@ from symfx import ops
 from symfx.graph import Apply, Variable
 from symfx.graph.rewrite import Graph, remake
 from symfx.graph.shared import SharedVariable
-from symfx.precision.placement import SiteTable
 from symfx.precision.site import RangeStats, Site, site_of
+from symfx.precision.table import SiteTable
 
 
 def instrument(graph: Graph, sites: SiteTable, calibration: str | None = None) -> Graph:
     """Count the overflows of each site, and move its range when its interval is over.
+
+    A site that lies in a branch of `ifelse` is left as it is in the steps that take the other.
 
     `calibration` is the rule of the calibration that the graph is for. Under "peak", the sites stop
     rounding, every tensor of a site is counted, and no range moves.
@@ -44,9 +46,16 @@ def instrument(graph: Graph, sites: SiteTable, calibration: str | None = None) -
 
     stacks = ops.over_time(graph.roots, [x for own in tensors.values() for x in own])
     updates = dict(graph.updates)
+    conditions = dict(zip(sites.conditions, graph.conditions, strict=True))
     for site in counting.values():
-        updates |= _counter_updates(site, [stacks[x] for x in tensors[site]], not only_peaks)
-    return replace(graph, updates=updates)
+        new = _counter_updates(site, [stacks[x] for x in tensors[site]], not only_peaks)
+        for original, condition in conditions.items():
+            if (original, True) in sites.branches.get(site, ()):
+                new = {x: ops.IfElse()(condition, value, x) for x, value in new.items()}
+            elif (original, False) in sites.branches.get(site, ()):
+                new = {x: ops.IfElse()(condition, x, value) for x, value in new.items()}
+        updates |= new
+    return replace(graph, updates=updates, conditions=())
 
 
 def _counter_updates(

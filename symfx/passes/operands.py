@@ -14,8 +14,8 @@ from symfx.formats import Format
 from symfx.graph import Apply, Variable, operands, producer
 from symfx.graph.rewrite import Graph, remake
 from symfx.passes.cse import cse
-from symfx.precision.placement import SiteTable
 from symfx.precision.site import site_of
+from symfx.precision.table import SiteTable
 
 
 def round_per_product(graph: Graph, sites: SiteTable) -> Graph:
@@ -35,7 +35,8 @@ def round_per_product(graph: Graph, sites: SiteTable) -> Graph:
                 site = site_of(rounded.owner)
                 if site is None or site not in moving:
                     continue
-                use = f"{op}{position}T" if is_transposed else f"{op}{position}"
+                plain = op.product if isinstance(op, ops.NamedProduct) else op
+                use = f"{plain}{position}T" if is_transposed else f"{plain}{position}"
                 edge = ops.Edge(op.summed(position, operand.ndim), op.groups(position), use)
                 rounding = (inputs[position], edge)
                 counts = first.setdefault(rounded, rounding) == rounding

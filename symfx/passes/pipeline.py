@@ -44,24 +44,27 @@ from symfx.passes.specialise import Specialised, specialise
 from symfx.passes.stabilise import stabilise
 from symfx.passes.staging import Stage, split
 from symfx.precision import Precision
+from symfx.precision.state import PrecisionState
 from symfx.util.dtypes import Array
 
 
 def run_graph_passes(
-    graph: Graph, precision: Precision | None, log: PassLog
+    graph: Graph, precision: Precision | None, draft: PrecisionState, log: PassLog
 ) -> tuple[Graph, Rounding]:
     """Stabilise and round the forward graph, and then differentiate it."""
     graph = log.add("input", graph)
     graph = log.add("detach", detach(graph))
     graph = log.add("stabilise", stabilise(graph, named(graph)))
     graph = log.add("cse_forward", cse(graph, keep=named(graph)))
-    rounding = Rounding(graph, precision)  # This analysis finds the sites.
+    rounding = Rounding(graph, precision, draft)  # This analysis finds the sites.
     graph = log.add("quantize", insert_quantizers(graph, rounding.sites))
     rounding.note_loops(graph)
     graph = log.add("grad", differentiate(graph, rounding.sites))
     graph = log.add("givens", apply_givens(graph))
+    rounding.note_products(graph)
     graph = log.add("cse", cse(drop_identities(graph)))
     graph = log.add("operands", round_per_product(graph, rounding.sites))
+    rounding.note_result(graph)
     return graph, rounding
 
 
@@ -77,10 +80,10 @@ def add_rounding_state(
     A calibration does not `accumulate` narrowly, and counts by its own `rule`.
     """
     trains = rounding.sites.trains
-    accumulator = rounding.accumulator if accumulates else None
-    graph = log.add("set_accumulators", set_accumulators(graph, accumulator))
+    accumulator_of = rounding.accumulator_of if accumulates else lambda product: None
+    graph = log.add("set_accumulators", set_accumulators(graph, accumulator_of))
     graph = log.add("seed_rounding", seed_rounding(graph, rounding.seed, trains, rounding.counters))
-    graph = log.add("attach_scales", attach_scales(graph, trains, rounding.new_histories))
+    graph = log.add("attach_scales", attach_scales(graph, trains, rounding.draft.new_histories))
     return log.add("instrument", instrument(graph, rounding.sites, rule))
 
 

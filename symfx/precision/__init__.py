@@ -1,6 +1,8 @@
 """The precision pass: finding a graph's sites, rounding them, and keeping their ranges."""
 
+from symfx.precision.notices import PrecisionWarning
 from symfx.precision.policy import Precision
+from symfx.precision.products import ProductRecord
 from symfx.precision.site import Site
 
-__all__ = ["Precision", "Site"]
+__all__ = ["Precision", "PrecisionWarning", "ProductRecord", "Site"]

@@ -23,18 +23,22 @@ class Calibration:
         self.sites = sites
         self.rule = rule
         self.saved: dict[SharedVariable, Array] = {}
-        self.adopted: list[Site] = []
+        self.adopted: dict[Site, None] = {}
+        self.reached: set[Site] = set()
         self.trained = False
         self._save(self.restore or ())
         self._adopt_new_sites()
 
-    def enter(self, updated: Iterable[SharedVariable], trains: bool) -> str | None:
-        """Note that a function is about to be called, and say which rule's graph it must run.
+    def enter(
+        self, sites: Iterable[Site], updated: Iterable[SharedVariable], trains: bool
+    ) -> str | None:
+        """Note that a function with these sites is about to be called, and say which rule's graph it must run.
 
         None stands for its ordinary graph.
         """
         self._adopt_new_sites()
         self._save(updated)
+        self.reached.update(sites)
         self.trained |= trains
         return None if self.rule == "paper" and self.trained else self.rule
 
@@ -48,6 +52,8 @@ class Calibration:
         self._put_back(bits for site in self.adopted for bits in site.runtime_params[:1])
         everything = [x for x in self.saved if x not in results]
         self._put_back(everything if self.restore is None else self.restore)
+        for site in self.reached:
+            site.stats.is_fitted = True
 
     def abandon(self) -> None:
         """Put everything back, the ranges too."""
@@ -55,9 +61,9 @@ class Calibration:
 
     def _adopt_new_sites(self) -> None:
         """Prepare the sites. A function that is compiled within the block may add more."""
-        for site in list(self.sites.values())[len(self.adopted) :]:
+        for site in [site for site in self.sites.values() if site not in self.adopted]:
             self._save([*site.runtime_params, *site.stats.statistics])
-            self.adopted.append(site)
+            self.adopted[site] = None
             site.stats.peak.set_value(0)
             if self.rule == "paper" and site.stats.rule:
                 site.bits = 32

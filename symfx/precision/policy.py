@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from types import MappingProxyType
@@ -11,6 +11,8 @@ from typing import Any
 from symfx.formats import Accumulator, Float, Format
 from symfx.graph.shared import SharedVariable
 from symfx.precision.calibration import Calibration
+from symfx.precision.keys import Override
+from symfx.precision.products import ProductRecord
 from symfx.precision.report import report
 from symfx.precision.site import Site
 from symfx.precision.state import PrecisionState
@@ -19,6 +21,30 @@ from symfx.util.renamed import current_fields
 
 Choice = Format | str | None
 """A format, None for float, "compute" for the format of that name, or "default"."""
+
+Key = str | SharedVariable
+"""A key of `sites=` or of `layers=`: a glob over names, or a shared variable."""
+
+
+def matching(keys: Iterable[Key], aliases: Sequence[Key | None]) -> list[Key]:
+    """The keys that match any of a thing's names, or are one of its variables."""
+    names = [alias for alias in aliases if isinstance(alias, str)]
+
+    def matches(key: Key) -> bool:
+        if isinstance(key, str):
+            return any(key == name or fnmatchcase(name, key) for name in names)
+        return key in aliases
+
+    return list(filter(matches, keys))
+
+
+def _checked_overrides(keyword: str, given: Mapping[Any, Any] | None) -> dict[Key, Format | None]:
+    if not isinstance(given or {}, Mapping):
+        raise TypeError(f"{keyword} must be a dict of formats, not {given!r}")
+    for key in given or {}:
+        if not isinstance(key, (str, SharedVariable)):
+            raise TypeError(f"a key of {keyword} must be a glob or a shared variable, not {key!r}")
+    return {key: _checked_format(f"{keyword}[{key!r}]", f) for key, f in (given or {}).items()}
 
 
 def _checked_format(what: str, value: Any) -> Format | None:
@@ -37,8 +63,12 @@ class Precision:
     unless they say otherwise. `storage` is that of stored parameters, and `inputs` that of raw
     data entering a product. None means float.
 
+    `layers` gives whole layers another format: all the operands of their three products. A key is a
+    glob over the names of weights and scopes, or a weight's variable. `attention` does the same for
+    the other products that have no weight. A layer in float has no narrow accumulator either.
+
     `sites` overrides single sites. A key is a glob over site names, or a shared variable, which
-    stands for the sites that round its value. The last match wins.
+    stands for the sites that round its value. In both dicts, the last match wins.
 
     `placement` is "values", which rounds every tensor of a role, or "operands", which rounds only
     what enters a product; there storage and momentum default to float. `MX` and `Scaled` choose that.
@@ -47,6 +77,11 @@ class Precision:
     gives the same bits on every device. `seed` decides stochastic rounding. With `diagnostics=n`,
     every `n`th training step adds a sample to each site's `samples`.
     """
+
+    # A pickle of release 0.1.0 has none of these.
+    layers: Mapping[Key, Format | None] = MappingProxyType({})
+    _attention: Override | None = None
+    _has_chosen_placement = True
 
     def __init__(
         self,
@@ -63,7 +98,10 @@ class Precision:
         accumulator: Accumulator | Float | None = None,
         seed: int = 0,
         diagnostics: int = 0,
+        layers: Mapping[Any, Format | None] | None = None,
+        attention: Choice = "default",
     ) -> None:
+        self._has_chosen_placement = placement is not None
         if placement is None:
             given = (compute, weights, activations, gradients)
             is_scaled = any(isinstance(format, Format) and format.scales for format in given)
@@ -96,12 +134,10 @@ class Precision:
             "storage": chosen("storage", storage),
             "input": chosen("inputs", inputs),
         }
-        self.overrides = {
-            key: _checked_format(f"sites[{key!r}]", f) for key, f in (sites or {}).items()
-        }
-        for key in self.overrides:
-            if not isinstance(key, (str, SharedVariable)):
-                raise TypeError(f"a key of sites must be a glob or a shared variable, not {key!r}")
+        self.overrides = _checked_overrides("sites", sites)
+        self.layers = _checked_overrides("layers", layers)
+        if attention not in ("default", "compute"):
+            self._attention = Override(_checked_format("attention", attention))
 
         self.state = PrecisionState()
 
@@ -112,18 +148,30 @@ class Precision:
 
     def overrides_for(self, name: str, variable: SharedVariable | None) -> list[Any]:
         """The keys of `sites=` that match the site of this name, which rounds `variable` if any."""
+        return matching(self.overrides, [name, variable])
 
-        def matches(key: str | SharedVariable) -> bool:
-            if isinstance(key, str):
-                return key == name or fnmatchcase(name, key)
-            return key is variable
+    def override_for(self, aliases: Sequence[Key], has_weight: bool) -> Override | None:
+        """What `layers=` or `attention=` says of a product with these names and variables."""
+        if keys := matching(self.layers, aliases):
+            return Override(self.layers[keys[-1]])
+        return None if has_weight else self._attention
 
-        return [key for key in self.overrides if matches(key)]
+    def placement_for(self, override: Override | None) -> str:
+        """The placement of a layer. Unless one is chosen, a format with scales rounds only operands."""
+        has_scales = override is not None and override.format is not None and override.format.scales
+        return "operands" if has_scales and not self._has_chosen_placement else self.placement
 
-    def format_for(self, name: str, role: str, variable: SharedVariable | None) -> Format | None:
-        """The format of a site: that of the last override that matches, or else that of its role."""
-        keys = self.overrides_for(name, variable)
-        return self.overrides[keys[-1]] if keys else self.formats[role]
+    def format_for(
+        self,
+        name: str,
+        role: str,
+        variable: SharedVariable | None,
+        override: Override | None = None,
+    ) -> Format | None:
+        """The format of a site: that which `sites=` gives it, or else its layer's, or else its role's."""
+        if keys := self.overrides_for(name, variable):
+            return self.overrides[keys[-1]]
+        return self.formats[role] if override is None else override.format
 
     @property
     def narrow_accumulator(self) -> Accumulator | Float | None:
@@ -134,6 +182,11 @@ class Precision:
     def sites(self) -> Mapping[str, Site]:
         """The sites of the functions compiled so far, by name."""
         return MappingProxyType(self.state.sites)
+
+    @property
+    def products(self) -> Mapping[str, ProductRecord]:
+        """What was applied to each product, by names such as "W.forward" and "W.weight_grad"."""
+        return MappingProxyType(self.state.products)
 
     @property
     def first_nonfinite(self) -> tuple[int, str] | None:
@@ -147,9 +200,10 @@ class Precision:
         return min(found, key=lambda pair: pair[0], default=None)
 
     def report(self) -> str:
-        """A table of the sites, what is left in float, and what looks wrong."""
-        left_in_float = list(self.state.left_in_float)
-        return report(list(self.sites.values()), left_in_float, self.first_nonfinite)
+        """Tables of the products and of the sites, what is left in float, and what looks wrong."""
+        state = self.state
+        products, sites = list(state.products.values()), list(state.sites.values())
+        return report(products, sites, list(state.left_in_float), self.first_nonfinite)
 
     def update_ranges(self, k: int) -> None:
         """Apply the range rule to the rates summed over `k` steps, and clear them."""
@@ -176,6 +230,7 @@ class Precision:
         try:
             yield
             calibration.finish()
+            self.state.was_calibrated = True
         except BaseException:
             calibration.abandon()
             raise

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from symfx import ops
-from symfx.formats import FixedPoint
+from symfx.formats import FixedPoint, Format
 from symfx.graph import Apply, Variable, producer
 from symfx.graph.rewrite import Graph
-from symfx.precision.flow import rounded_by
+from symfx.precision.products import ProductRecord
 from symfx.precision.site import Site
 from symfx.util.dtypes import FLOATS
 
-TEXT_COLUMNS = ("site", "role", "format", "notes")
-"""These are aligned to the left, and the columns of numbers to the right."""
+NUMBER_COLUMNS = ("bits", "range", "peak", "overflow", "underflow", "SNR")
+"""These are aligned to the right, and the columns of text to the left."""
 
 
 def notes(site: Site) -> str:
@@ -32,11 +32,24 @@ def notes(site: Site) -> str:
     return "; ".join(found)
 
 
-def report(sites: Sequence[Site], floats: Sequence[str], nonfinite: tuple[int, str] | None) -> str:
-    """A table of the sites, then the first value that was not finite, then what is left in float."""
-    if not sites:
+def report(
+    products: Sequence[ProductRecord],
+    sites: Sequence[Site],
+    floats: Sequence[str],
+    nonfinite: tuple[int, str] | None,
+) -> str:
+    """The products, the sites, the first value that was not finite, and what is left in float."""
+    if not products and not sites:
         return "No function has been compiled with this precision."
-    lines = _table(sites)
+    lines = []
+    if products:
+        lines += _table(["product", "a", "b", "accumulator"], map(_product_cells, products))
+    if sites:
+        heads = ["site", "role", "format", "bits", "range", "peak"]
+        if any(site.samples for site in sites):
+            heads += ["overflow", "underflow", "SNR"]
+        lines += [""] if products else []
+        lines += _table([*heads, "notes"], map(_cells, sites))
     if nonfinite:
         step, name = nonfinite
         lines += ["", f"The first NaN or infinity was at step {step}, in {name}."]
@@ -45,19 +58,26 @@ def report(sites: Sequence[Site], floats: Sequence[str], nonfinite: tuple[int, s
     return "\n".join(lines)
 
 
-def _table(sites: Sequence[Site]) -> list[str]:
-    heads = ["site", "role", "format", "bits", "range", "peak"]
-    if any(site.samples for site in sites):
-        heads += ["overflow", "underflow", "SNR"]
-    heads.append("notes")
-    rows = [dict(zip(heads, heads, strict=True)), *map(_cells, sites)]
+def _table(heads: Sequence[str], body: Iterable[dict[str, str]]) -> list[str]:
+    rows = [dict(zip(heads, heads, strict=True)), *body]
     columns = []
     for head in heads:
         cells = [row.get(head, "") for row in rows]
         width = max(map(len, cells))
-        align = str.ljust if head in TEXT_COLUMNS else str.rjust
+        align = str.rjust if head in NUMBER_COLUMNS else str.ljust
         columns.append([align(cell, width) for cell in cells])
     return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
+
+
+def _product_cells(product: ProductRecord) -> dict[str, str]:
+    def operand(format: Format | None, site: Site | None) -> str:
+        if format is None or site is None or site.bits == format.bits:
+            return str(format or "float")
+        return f"{format} at {site.bits} bits"
+
+    a, b = map(operand, (product.a, product.b), product.sites)
+    accumulator = str(product.accumulator or "float")
+    return {"product": product.name, "a": a, "b": b, "accumulator": accumulator}
 
 
 def _cells(site: Site) -> dict[str, str]:
@@ -76,22 +96,6 @@ def _cells(site: Site) -> dict[str, str]:
         cells["underflow"] = f"{last.underflow:.2%}"
         cells["SNR"] = f"{last.snr:.1f} dB"
     return cells
-
-
-def float_products(graph: Graph) -> Iterator[str]:
-    """Describe each product of which an operand is not rounded."""
-    for node in graph.toposort():
-        if isinstance(node.op, ops.Contraction):
-            quantizers = [rounded_by(x) for x in node.inputs[:2]]
-            if None in quantizers:
-                operands = ", ".join(map(_operand, quantizers))
-                yield f"{node.op}({operands}), created at {node.origin}"
-
-
-def _operand(quantizer: ops.Quantize | None) -> str:
-    if quantizer is None:
-        return "float"
-    return quantizer.site.name if quantizer.site else str(quantizer.format)
 
 
 def float_carries(scans: Sequence[Apply]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Finding the roles of a forward graph: weights, biases, pre-activations and activations.
+"""Finding the layers of a forward graph, and naming each of their tensors by its role.
 
 Names come from parameters, never from the order of nodes, so that training and inference share
 sites although dropout makes their graphs differ.
@@ -6,223 +6,272 @@ sites although dropout makes their graphs differ.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from symfx import ops
 from symfx.graph import Apply, Variable
 from symfx.graph.rewrite import value_inputs
 from symfx.graph.shared import SharedVariable
-from symfx.precision.flow import Flow, Provenance, Use, is_float_carry, is_view
-from symfx.util.dtypes import FLOATS
+from symfx.precision.activations import finished, leads_to_log, nonlinearity
+from symfx.precision.buffers import BufferAnalysis
+from symfx.precision.flow import Flow, Provenance, Use, is_float_carry, is_lookup, state_behind
+from symfx.precision.keys import Anchor, SiteKey, numbered
+from symfx.precision.linear import LayerFinder, LayerProduct, LinearLayer
+from symfx.precision.policy import Precision
+from symfx.precision.state import PrecisionState
+from symfx.precision.weights import WeightAnalysis
 
 
-class SiteKey(NamedTuple):
-    """The name and the role of a site."""
+class Upstream(NamedTuple):
+    """The deepest layers that a value depends on."""
 
-    name: str
-    role: str
+    depth: int = 0
+    layers: frozenset[LinearLayer] = frozenset()
+
+    @property
+    def name(self) -> str:
+        """The name of what is made from their results."""
+        return "+".join(sorted(layer.name for layer in self.layers))
+
+    @property
+    def identities(self) -> list[Anchor]:
+        """Those of their products."""
+        return [product.identity for layer in self.layers for product in layer.products]
 
 
-@dataclass(eq=False)
-class LinearLayer:
-    """A product, or a sum of products, with its biases and max pooling."""
+class Names:
+    """Hands out names, and numbers those that are asked for again."""
 
-    end: Variable
-    weights: list[str]
-    products: list[Apply]
-    name: str = ""
-    is_last: bool = True
-    unpooled: Variable | None = None
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def take(self, name: str) -> str:
+        """The name, with the lowest number that is free."""
+        candidates = (numbered(name, number) for number in itertools.count(1))
+        free = next(candidate for candidate in candidates if candidate not in self._taken)
+        self._taken.add(free)
+        return free
 
 
 class RoleAnalysis:
-    """Finds the layers of a forward graph, and the role of each tensor in them.
+    """Finds the layers of a forward graph, and the role of each tensor in them."""
 
-    `is_data` says whether a shared variable that may be either is data rather than a weight.
-    """
-
-    def __init__(
-        self,
-        flow: Flow,
-        name_of: Callable[[SharedVariable], str],
-        is_data: Callable[[Any], bool],
-        differentiated: Collection[Variable],
-        differentiates: bool,
-    ) -> None:
-        self.flow, self.name_of, self.is_data = flow, name_of, is_data
-        self.parameters: dict[SharedVariable, str] = {}  # "weight" or "bias"
-        self.data: set[Any] = set()
-        self.uses: dict[Use, SharedVariable] = {}  # where a parameter is rounded
-        self.inputs: dict[Use, SiteKey] = {}
+    def __init__(self, flow: Flow, precision: Precision, draft: PrecisionState) -> None:
+        self.flow = flow
+        self.precision = precision
+        self.draft = draft
         self.values: dict[Variable, SiteKey] = {}
-        self.unrounded: dict[Variable, list[Apply]] = {}  # readers that skip a value's site
-        self.pooled: set[Variable] = set()  # values that borrow the site from before pooling
-        self.marked: set[Variable] = set()  # values that a mark names
-        self._taken: Counter[str] = Counter()
-        self._weights: set[Use] = set()
+        """The pre-activations, the activations and the marked values."""
+        self.marked: set[Variable] = set()
+        self.sources: dict[Use, Provenance] = {}
+        """Where each operand comes from that is not a weight."""
+        self.inputs: dict[Use, SiteKey] = {}
+        """The operands that are raw data."""
+        self.read_by_products: set[Variable] = set()
+        """The activations that have a site only because products read them."""
+        self.unrounded: dict[Variable, list[Apply]] = {}
+        """The readers that skip a value's site."""
+        self.added_buffers: set[SharedVariable] = set()
+        """What is added to a product, and is not its bias."""
+        self.site_names = Names()
+        self._product_names = Names()
+        self._uses: Counter[Anchor] = Counter()
+        self._upstream: dict[Variable, Upstream] = {}
 
-        self._layers = layers = self._find_layers()
-        self._learned = {x for x in flow.parametric if x.owner is None} - self.data
-        for node in flow.nodes:  # rows that are looked up in a data set are data too
-            if self._learned.intersection(value_inputs(node)) or is_float_carry(node.outputs[0]):
-                self._learned.update(node.outputs)
-        self._name_layers(layers)
-        for layer in layers:
-            y = flow.nonlinearity(layer.end) if layer.name and layer.is_last else None
-            if y is not None:
-                # A rounded probability may be 0, so no logarithm reads one.
-                logs = [node for node in flow.readers[y] if flow.leads_to_log(node)]
-                if not (logs and y in differentiated):
-                    self._add(y, layer.name, "activation")
-                    self.unrounded[y] = logs
+        self.weights = WeightAnalysis(flow, draft.facts, self._may_be_data)
+        self.buffers = BufferAnalysis(flow, draft.facts, self.weights.varying)
+        products = {node: LayerProduct(node, own) for node, own in self.weights.weights.items()}
+        self.layers = self._find_layers(products)
+        for product in products.values():
+            self._address(product)
+        # Overrides go by names, which needed the layers. Products that they tell apart are no sum.
+        if any(len({own.override for own in layer.products}) > 1 for layer in self.layers):
+            self.layers = self._find_layers(products)
+
+        self.learned = self._find_learned(products.values())
+        """The values that depend on a parameter. The others are raw data."""
+        self._name_layers()
+        self._name_operands()
+        self._name_last_activations()
         self._apply_marks()
-        for layer in layers if differentiates else ():
-            if layer.name and layer.unpooled is not None:
-                self.values[layer.unpooled] = self.values[layer.end]
-                self.pooled.add(layer.end)
 
-    def _parameter(self, source: Provenance, role: str) -> str:
-        assert isinstance(source.variable, SharedVariable)
-        self.parameters.setdefault(source.variable, role)
-        if not source.marked:
-            self.uses[source.edge] = source.variable
-        return self.name_of(source.variable)
+    def _may_be_data(self, x: Variable) -> bool:
+        draft = self.draft
+        if x in draft.facts.trained or x in draft.facts.seen:
+            return draft.facts.is_untrained(x)
+        return x not in draft.parameters and (bool(self.flow.requests) or x in draft.data)
 
-    def _bias(self, node: Apply, position: int) -> bool:
-        """Whether an input of a sum is a parameter, which is then noted as a bias."""
-        return bool([self._parameter(s, "bias") for s in self.flow.parameters((node, position))])
-
-    def _weights_of(self, node: Apply) -> list[str]:
-        sides = range(1 + isinstance(node.op, ops.Contraction))
-        shared = {i: own for i in sides if (own := self.flow.parameters((node, i)))}
-        if len(shared) == len(sides):
-            data = [i for i, own in shared.items() if all(self.is_data(s.variable) for s in own)]
-            if len(data) == 1:
-                self.data.update(source.variable for source in shared.pop(data[0]))
-        self._weights.update((node, i) for i in shared)
-        return [self._parameter(source, "weight") for own in shared.values() for source in own]
-
-    def _find_layers(self) -> list[LinearLayer]:
-        layers: dict[LinearLayer, None] = {}
-        linear: dict[Variable, LinearLayer] = {}  # a layer's end, and views of it
-        ends: dict[Variable, Variable] = {}
-        summed: set[Variable] = set()  # pooled in a way that leaves the layer's range
+    def _find_layers(self, products: dict[Apply, LayerProduct]) -> list[LinearLayer]:
+        """Parameters that have the same name are numbered in the order in which this meets them."""
+        finder = LayerFinder(self.flow, products, self._is_bias)
         for node in self.flow.nodes:
-            y = node.outputs[0]
-            if y in self.flow.backward or y.dtype not in FLOATS:
-                continue
-            is_lookup = isinstance(node.op, ops.Subtensor) and node.op.gathers
-            if isinstance(node.op, ops.Contraction) or is_lookup:
-                weights = self._weights_of(node)
-                if weights or not is_lookup:
-                    linear[y], ends[y] = LinearLayer(y, weights, [node]), y
-                    layers[linear[y]] = None
-            elif is_view(node) and node.inputs[0] in linear:
-                if isinstance(node.op, ops.Subtensor) and self.flow.readers[node.inputs[0]][1:]:
-                    continue  # one of several parts, such as a gate: the layer ends before it
-                linear[y], ends[y] = linear[node.inputs[0]], ends[node.inputs[0]]
-            elif isinstance(node.op, ops.Pool) and (layer := linear.get(x := node.inputs[0])):
-                alone = all(len(self.flow.readers[z]) == 1 for z in (x, ends[x]))
-                if node.op.kind == "max" and layer.end is ends[x] and alone:
-                    layer.unpooled = layer.end if layer.unpooled is None else layer.unpooled
-                    linear[y], ends[y], layer.end = layer, y, y
-                else:
-                    summed.add(y)
-            elif summed.intersection(node.inputs):
-                if is_view(node) or self.flow.scaled_input(node) is not None:
-                    summed.add(y)
-                elif node.op in (ops.add, ops.sub):
-                    self._bias(node, int(node.inputs[0] in summed))
-            elif node.op in (ops.add, ops.sub):
-                parts = [linear.get(x) for x in node.inputs]
-                found = [
-                    p for p, x in zip(parts, node.inputs, strict=True) if p and p.end is ends[x]
-                ]
-                alone = all(len(self.flow.readers[x]) == 1 for x in node.inputs)
-                if len(set(found)) == 2 and alone and all(p.unpooled is None for p in found):
-                    found[0].weights += found[1].weights
-                    found[0].products += found[1].products
-                    del layers[found[1]]
-                elif not (found and None in parts and self._bias(node, parts.index(None))):
-                    continue
-                linear[y], ends[y], found[0].end = found[0], y, y
-        return list(layers)
+            for weight in products[node].all_weights if node in products else ():
+                if not weight.is_computed:
+                    self.draft.name_of(weight.variables[0])
+            finder.visit(node)
+        return list(finder.layers)
 
-    def _name_layers(self, layers: list[LinearLayer]) -> None:
-        """Name each layer, and the values that its products read."""
-        by_end = {layer.end: layer for layer in layers}
-        nearest: dict[
-            Variable, tuple[int, frozenset[LinearLayer]]
-        ] = {}  # the deepest layers upstream
+    def _is_bias(self, source: Provenance, layer: LinearLayer) -> bool:
+        (x,) = state_behind(source.variable)
+        name = f"{self.draft.name_of(x)}.bias"
+        keys = self.precision.overrides_for(name, None)
+        is_asked_for = name in keys and self.precision.overrides[keys[-1]] is not None
+        if (
+            is_asked_for
+            or self.precision.overrides.get(x)
+            or self.buffers.is_bias(x, layer.parameters)
+        ):
+            return True
+        self.added_buffers.add(x)
+        return False
 
-        def upstream(variables: list[Variable]) -> tuple[int, frozenset[LinearLayer]]:
-            found = [nearest[x] for x in variables if x in nearest]
-            depth = max((d for d, _ in found), default=0)
-            return depth, frozenset().union(*(group for d, group in found if d == depth))
+    def _address(self, product: LayerProduct) -> None:
+        """Name a product after its weight or its scope, and look up what the policy says of it."""
+        weights = product.all_weights
+        variables = [x for weight in weights for x in weight.variables]
+        if weights:
+            names = [self.draft.name_of(weight.variables[0]) for weight in weights]
+            kind = "lookup" if is_lookup(product.node) else "product"
+            self._identify(product, kind, [weight.variables[0] for weight in weights])
+        else:
+            names = [scope] if (scope := product.node.origin.scope) else []
+        if names and not is_lookup(product.node):
+            product.name = self._product_names.take(min(names))
+        aliases = [*names, product.name, *(self.draft.names.get(x, x.name) for x in variables)]
+        product.aliases = [*filter(None, aliases), *variables]
+        product.override = self.precision.override_for(product.aliases, bool(weights))
 
-        def joined(group: frozenset[LinearLayer]) -> str:
-            return "+".join(sorted(layer.name for layer in group))
+    def _identify(self, product: LayerProduct, kind: str, variables: Iterable[Variable]) -> None:
+        anchor = Anchor(kind, frozenset(variables))
+        self._uses[anchor] += 1
+        product.identity = anchor.part(str(self._uses[anchor]))
 
+    def _find_learned(self, products: Iterable[LayerProduct]) -> set[Variable]:
+        flow = self.flow
+        state = [x for x in flow.state if x in flow.parametric and x not in self.weights.data]
+        parameters = [x for x in state if not self.buffers.is_buffer(x)]
+        results = [product.node.outputs[0] for product in products if product.weights]
+        return flow.downstream([*parameters, *results, *flow.carries])
+
+    def _deepest(self, variables: Iterable[Variable]) -> Upstream:
+        found = [self._upstream[x] for x in variables if x in self._upstream]
+        depth = max((each.depth for each in found), default=0)
+        groups = [each.layers for each in found if each.depth == depth]
+        return Upstream(depth, frozenset().union(*groups))
+
+    def _name_layers(self) -> None:
+        """Name each layer after its weights, or else after its scope or the layers before it."""
+        by_end = {layer.end: layer for layer in self.layers}
         for node in self.flow.nodes:
-            depth, before = upstream(value_inputs(node))
-            layer = by_end.get(node.outputs[0])
-            if layer is not None and (layer.weights or before):
-                layer.name = self._unique(min(layer.weights) if layer.weights else joined(before))
-                self._add(layer.end, layer.name, "preactivation")
-                depth, before = depth + 1, frozenset([layer])
-            if before:
-                nearest.update(dict.fromkeys(node.outputs, (depth, before)))
+            before = self._deepest(value_inputs(node))
+            if (layer := by_end.get(node.outputs[0])) is not None:
+                self._name_layer(layer, before)
+                if layer.name:
+                    before = Upstream(before.depth + 1, frozenset([layer]))
+            if before.layers:
+                self._upstream.update(dict.fromkeys(node.outputs, before))
 
-        for layer in layers:
-            for node in layer.products if layer.name else ():
-                for i in range(2 if isinstance(node.op, ops.Contraction) else 0):
-                    x, _, marked = self.flow.source((node, i))
-                    for maker in upstream([x])[1]:
-                        maker.is_last = False
-                    if marked or (node, i) in self._weights or x.dtype not in FLOATS:
+    def _name_layer(self, layer: LinearLayer, before: Upstream) -> None:
+        scope = layer.products[0].node.origin.scope
+        if layer.end in self.learned:
+            after_weights = min(map(self.draft.name_of, layer.parameters), default="")
+            layer.name = self.site_names.take(after_weights or scope or before.name or "product")
+        for product in layer.products:
+            if not product.weights:
+                variables = [x for identity in before.identities for x in identity.variables]
+                self._identify(product, f"{product.node.origin.scope} attention", variables)
+                product.name = product.name or self._product_names.take(layer.name or "product")
+        if layer.name:
+            self._add(layer.end, layer, "preactivation")
+
+    def _add(self, x: Variable, layer: LinearLayer, role: str) -> None:
+        if x not in self.values:
+            anchors = tuple(product.identity.part(role) for product in layer.products)
+            name = self.site_names.take(f"{layer.name}.{role}")
+            self.values[x] = SiteKey(name, role, anchors, layer.override)
+
+    def _source(self, edge: Use) -> Provenance:
+        """The value that an operand is a view of, or that dropout makes it from."""
+        source = self.flow.source(edge)
+        for step in source.scalings:  # In `x * gain`, the way back has led to the gain.
+            if source.variable not in self.weights.varying and not source.marked:
+                source = source.after(step)
+        return source if source.variable in self.values else finished(source)
+
+    def _name_operands(self) -> None:
+        """Name the values that products read: activations, the states of loops, and raw data."""
+        names: dict[Variable, str] = {}
+        readers: dict[Variable, list[Anchor]] = defaultdict(list)
+        for layer in self.layers:
+            for product in layer.products:
+                for position in product.positions:
+                    if position in product.weights:
+                        continue
+                    edge = product.node, position
+                    source = self.sources[edge] = self._source(edge)
+                    x = source.variable
+                    if source.marked or not layer.name or x in self.values:
                         continue
                     if is_float_carry(x):
-                        self._add(x, f"{layer.name}.state", "activation")
-                    elif x in nearest:
-                        self._add(x, joined(nearest[x][1]), "activation")
-                    elif x not in self._learned:
-                        self.inputs[node, i] = SiteKey(self._unique(f"{layer.name}.input"), "input")
+                        names.setdefault(x, f"{layer.name}.state.activation")
+                    elif x in self._upstream:
+                        names.setdefault(x, f"{self._upstream[x].name}.activation")
+                    elif x not in self.learned:
+                        self.inputs[edge] = self.own_key(layer, product, position)
+                    readers[x].append(product.identity.part(f"reads {position}"))
 
-    def _unique(self, name: str) -> str:
-        self._taken[name] += 1
-        return name if self._taken[name] == 1 else f"{name}#{self._taken[name]}"
+        # A value that an earlier function's product has read keeps the number that it had there.
+        known = {x: self._known_name(name, readers[x]) for x, name in names.items()}
+        for x in sorted(names, key=lambda x: known[x] is None):
+            made_by = [own.part("activation") for own in self._deepest([x]).identities]
+            name = self.site_names.take(known[x] or names[x])
+            self.values[x] = SiteKey(name, "activation", (*readers[x], *made_by))
+        self.read_by_products.update(names)
 
-    def _add(self, x: Variable, layer: str, role: str) -> None:
-        if x not in self.values:
-            self.values[x] = SiteKey(self._unique(f"{layer}.{role}"), role)
+    def _known_name(self, name: str, readers: list[Anchor]) -> str | None:
+        anchors = self.draft.anchors
+        candidates = [other for other in anchors if other.removeprefix(name)[:1] in ("", "#")]
+        return next((other for other in candidates if not anchors[other].isdisjoint(readers)), None)
+
+    def own_key(self, layer: LinearLayer, product: LayerProduct, position: int) -> SiteKey:
+        """A new site, for an operand that one product rounds by itself."""
+        role = (
+            "activation"
+            if self.sources[product.node, position].variable in self.learned
+            else "input"
+        )
+        name = self.site_names.take(f"{layer.name or product.name}.input")
+        anchor = product.identity.part(f"{role} {position}")
+        return SiteKey(name, role, (anchor,), product.override)
+
+    def _name_last_activations(self) -> None:
+        """Where no product reads a layer's result, its nonlinearity gives the activation."""
+        flow = self.flow
+        read = {
+            layer
+            for source in self.sources.values()
+            for layer in self._deepest([source.variable]).layers
+        }
+        asked = [request for request in flow.requests if request.cost is not None]
+        differentiated = {x for request in asked for x in (*request.wrt, *request.known)}
+        for layer in self.layers:
+            y = nonlinearity(flow, layer.end) if layer.name and layer not in read else None
+            if y is not None:
+                # A rounded probability may be 0, so no logarithm reads one.
+                logs = [node for node in flow.readers[y] if leads_to_log(flow, node)]
+                if not (logs and y in differentiated):
+                    self._add(y, layer, "activation")
+                    self.unrounded[y] = logs
 
     def _apply_marks(self) -> None:
         """A mark renames the site that its input is, or else makes one."""
         for node in self.flow.nodes:
             if isinstance(node.op, ops.Mark):
                 x = node.inputs[0] if node.inputs[0] in self.values else node.outputs[0]
-                self.values[x] = SiteKey(node.op.name, node.op.role)
+                override = self.values[x].override if x in self.values else None
+                self.values[x] = SiteKey(node.op.name, node.op.role, override=override)
                 self.marked.add(x)
-
-    def operands(self) -> Iterator[tuple[Apply, str, dict[int, SiteKey | SharedVariable]]]:
-        """Each product, the name of its result, and what its float operands are."""
-        for layer in self._layers:
-            products = [node for node in layer.products if isinstance(node.op, ops.Contraction)]
-            name = layer.name or self._unique("product")
-            result = self.values[layer.end].name if layer.name else f"{name}.preactivation"
-            for node in products:
-                floats = [i for i, x in enumerate(node.inputs[:2]) if x.dtype in FLOATS]
-                yield node, result, {i: self._operand((node, i), name) for i in floats}
-
-    def _operand(self, edge: Use, layer: str) -> SiteKey | SharedVariable:
-        x, _, mark = self.flow.source(edge)
-        if mark:
-            return SiteKey(mark.name, mark.role)
-        if edge in self._weights:  # joined weights share blocks, and so a site
-            return x if isinstance(x, SharedVariable) else SiteKey(f"{layer}.joined", "weight")
-        role = "activation" if x in self._learned else "input"
-        known = self.inputs.get(edge) or self.values.get(x)
-        return known or SiteKey(self._unique(f"{layer}.input"), role)
+                self.read_by_products.discard(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from symfx import ops
 from symfx.formats import RANGE_LIMIT, DynamicFixed, FixedPoint, Format
-from symfx.graph import Apply, Variable
+from symfx.graph import Apply, Op, Variable
 from symfx.graph.shared import SharedVariable, Width, shared
 from symfx.ir import scalar
 from symfx.precision.diagnostics import Sample
@@ -20,6 +21,12 @@ from symfx.util.renamed import current_fields
 
 class RangeStats:
     """A range, and the statistics that move it. A parameter's use and its storage share them."""
+
+    is_fitted = False
+    """Whether the range has been calibrated, set by hand or loaded."""
+
+    may_idle = False
+    """Whether some training steps do not count, since they take another branch."""
 
     def __init__(self, name: str, format: Format | None) -> None:
         def state(label: str, value: Any) -> SharedVariable:
@@ -63,12 +70,17 @@ class Site:
     nothing, unless a product's codes then need another instruction. Steps count from 0.
     """
 
+    is_overridden = False
+    """Whether `Precision(sites=...)` has chosen the format."""
+
+    is_backward_only = False
+
     def __init__(
         self, name: str, role: str, format: Format | None, meter: RangeStats | None = None
     ) -> None:
         self.name = name
         self.role = role
-        self.format = format
+        self._format = format
         self.stats = meter or RangeStats(name, format)
         self.runtime_params: list[SharedVariable] = []
         """The variables that hold the format's run-time parameters: its width and its range."""
@@ -83,6 +95,31 @@ class Site:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(current_fields("Site", state))
+
+    @property
+    def format(self) -> Format | None:
+        """The format, which is compiled into the functions. Its `bits` and `range` can be set."""
+        return self._format
+
+    @format.setter
+    def format(self, _: Format | None) -> None:
+        raise AttributeError(
+            f"the format of {self.name} is compiled into its functions. Set its bits or its range, "
+            f"or compile with a new Precision(..., sites={{{self.name!r}: format}})"
+        )
+
+    @functools.cached_property
+    def backward_only(self) -> Site:
+        """A site that leaves a tensor as it is, and rounds its gradient at this one."""
+        site = Site(self.name.removesuffix(".grad"), "preactivation", None)
+        site.gradient = self
+        site.is_backward_only = True
+        return site
+
+    @property
+    def is_uncalibrated(self) -> bool:
+        """Whether the range is one that moves, and nothing has set it or counted for it yet."""
+        return bool(self.stats.rule) and not (self.stats.is_fitted or self.steps or self.peak)
 
     @property
     def bits(self) -> int:
@@ -108,6 +145,7 @@ class Site:
     def range(self, range: int) -> None:
         self._fixed("a range").check_params(self.bits, range)
         self.stats.range.set_value(range)
+        self.stats.is_fitted = True
 
     @property
     def over(self) -> float:
@@ -171,11 +209,12 @@ class Site:
         """Round the gradient `g` of this site's tensor, if the gradient has a site."""
         return g if self.gradient is None else self.gradient.forward(g, counts)
 
-    def covering_range(self) -> int | None:
-        """The least range whose largest value is above the peak, if the peak tells."""
-        if not 0 < self.peak < math.inf:
+    def covering_range(self, peak: float | None = None) -> int | None:
+        """The least range whose largest value is above a peak, by default the site's, if that tells."""
+        peak = self.peak if peak is None else peak
+        if not 0 < peak < math.inf:
             return None
-        fraction, exponent = math.frexp(self.peak)
+        fraction, exponent = math.frexp(peak)
         if fraction >= 1 - 2.0 ** (1 - self.bits):
             exponent += 1
         return max(-RANGE_LIMIT, min(RANGE_LIMIT, exponent))
@@ -198,10 +237,15 @@ class Site:
 
 def site_of(node: Apply | None) -> Site | None:
     """The site at which a node rounds, if it is a quantizer that the precision pass placed."""
-    if node is None or not isinstance(node.op, ops.Quantize):
+    return None if node is None else site_of_op(node.op)
+
+
+def site_of_op(op: Op | None) -> Site | None:
+    """As `site_of`, for a node's op."""
+    if not isinstance(op, ops.Quantize):
         return None
-    assert node.op.site is None or isinstance(node.op.site, Site)
-    return node.op.site
+    assert op.site is None or isinstance(op.site, Site)
+    return op.site
 
 
 def _step(variable: SharedVariable) -> int | None:

@@ -9,13 +9,18 @@ import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from symfx import ops
 from symfx.graph import TensorType, Variable
 from symfx.graph.rewrite import Graph
 from symfx.graph.shared import SharedVariable
 from symfx.precision.calibration import Calibration
+from symfx.precision.facts import Facts
+from symfx.precision.keys import Anchor
+from symfx.precision.products import ProductRecord
 from symfx.precision.site import RangeStats, Site
 from symfx.util.dtypes import Array
 from symfx.util.renamed import FIELDS
@@ -37,8 +42,15 @@ class PrecisionState:
     names: dict[SharedVariable, str] = field(default_factory=dict)
     """A distinct name for each variable that has a site."""
 
+    anchors: dict[str, frozenset[Anchor]] = field(default_factory=dict)
+    """What each of the known sites is to the model's parameters."""
+
+    products: dict[str, ProductRecord] = field(default_factory=dict)
+
+    facts: Facts = Facts()
+
     parameters: dict[SharedVariable, str] = field(default_factory=dict)
-    """The role of each parameter, which is "weight" or "bias"."""
+    """The role of each variable that a layer has: "weight", "bias", or part of a "computed" weight."""
 
     data: set[SharedVariable] = field(default_factory=set)
     """The shared variables that enter a product, and are known not to be parameters."""
@@ -46,11 +58,25 @@ class PrecisionState:
     matched: set[str | SharedVariable] = field(default_factory=set)
     """The keys of `Precision(sites=...)` that have matched a site."""
 
+    matched_layers: set[str | SharedVariable] = field(default_factory=set)
+    """The keys of `Precision(layers=...)` that have matched a product."""
+
+    warned: set[tuple[str, str]] = field(default_factory=set)
+    """The text and the subject of each warning so far."""
+
     left_in_float: dict[str, None] = field(default_factory=dict)
     """The lines of the report that say what nothing rounds."""
 
     counters: dict[int, SharedVariable] = field(default_factory=dict)
     """For each seed, the counter from which training draws the noise of stochastic rounding."""
+
+    new_histories: dict[Any, SharedVariable] = field(default_factory=dict)
+    """In a draft: the histories of delayed scales that their owners do not hold yet."""
+
+    functions: WeakKeyDictionary[Any, None] = field(default_factory=WeakKeyDictionary)
+    """The compiled functions that are alive, in order. New facts may change where they round."""
+
+    was_calibrated: bool = False
 
     steps: int = 0
     """The training steps that diagnostics have watched."""
@@ -71,9 +97,24 @@ class PrecisionState:
         return replace(self, **{name: own.copy() for name, own in self._tables().items()})
 
     def commit(self, draft: PrecisionState) -> None:
-        """Take in what the passes added to a draft. Tables grow in place, since users view them."""
+        """Take in what the passes did to a draft. Tables change in place, since users view them."""
+        for (owner, key), history in draft.new_histories.items():
+            owner.histories[key] = history
+        draft.new_histories.clear()
         for name, own in self._tables().items():
+            own.clear()
             own.update(getattr(draft, name))
+        self.facts = draft.facts
+
+    def learn(self, facts: Facts) -> None:
+        """Take more facts. The role of a variable that turns out to be untrained must be found again."""
+        for x in facts.seen - self.facts.seen - facts.trained:
+            self.parameters.pop(x, None)  # type: ignore[call-overload]
+        self.facts = facts
+
+    def is_parameter(self, x: Variable) -> bool:
+        """Whether a variable is trained, or is a weight or a bias that may be."""
+        return x in self.parameters or x in self.facts.trained
 
     def _tables(self) -> dict[str, Any]:
         return {name: own for name, own in vars(self).items() if isinstance(own, (dict, set))}
@@ -104,7 +145,10 @@ class PrecisionState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy leaves behind what is compiled, and any calibration."""
-        return vars(self) | dict.fromkeys(["calibration", "trainer", "_range_rule"])
+        return vars(self) | dict.fromkeys(["calibration", "trainer", "functions", "_range_rule"])
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, functions=WeakKeyDictionary())
 
     @staticmethod
     def taken_from(fields: dict[str, Any]) -> PrecisionState:
@@ -119,5 +163,8 @@ def _range_rule(moving: Iterable[RangeStats]) -> Graph:
     steps = TensorType("int64")("k")
     updates: dict[SharedVariable, Variable] = {}
     for stats in moving:
-        updates |= stats.range_update(None, stats.over, stats.over_half, steps)
+        new = stats.range_update(None, stats.over, stats.over_half, steps)
+        if stats.may_idle:
+            new[stats.range] = ops.switch(stats.pending > 0, new[stats.range], stats.range)
+        updates |= new
     return Graph([steps], [], updates)

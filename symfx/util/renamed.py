@@ -110,6 +110,7 @@ FIELDS = {
         "_grid": "runtime_params",
         "_histories": "histories",
         "_meter": "stats",
+        "format": "_format",
     },
 }
 """The renamed attributes of instances, as pickles hold them."""
