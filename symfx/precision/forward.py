@@ -138,7 +138,10 @@ class ForwardPlacement:
             self.table.uses[edge] = (self.factory.site(roles.inputs[edge]),)
         elif layer.override is not None or (key is not None and key.override is not None):
             own = roles.own_key(layer, product, position)
-            self.table.uses[self._own_edge(source)] = self.factory.with_gradient(own)
+            # A pre-activation's gradient is an operand of its own layer, which alone rounds it.
+            is_result = key is not None and key.role == "preactivation"
+            sites = (self.factory.site(own),) if is_result else self.factory.with_gradient(own)
+            self.table.uses[self._own_edge(source)] = sites
         elif key is not None and x in self._divided:
             self.table.uses[self._own_edge(source)] = self.factory.with_gradient(key)
         elif key is None and not source.marked and not rounded_by(x):

@@ -124,6 +124,10 @@ class Quantizers:
         """A pre-activation or an activation, for all its readers."""
         return self._on_values(x, self.activations)
 
+    def result(self, z):
+        """Another layer's pre-activation, whose gradient is for that layer to round."""
+        return Rounded.apply(z, self.activations, unrounded) if self.placement == "values" else z
+
     def raw(self, x):
         return self.inputs(x) if self.placement == "values" else x
 

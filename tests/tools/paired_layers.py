@@ -214,11 +214,11 @@ class Attention:
     def in_torch(self, h, q):
         own = q.layer("attention")
         z = self.qkv.in_torch(q.value(self.norm.in_torch(h, q)), q)
-        queries, keys, values = map(own.value, self._heads(z))
+        queries, keys, values = map(own.result, self._heads(z))
         scores = own.value(own.times_value(queries, keys.mT)) * self.scale
         attention = scores.masked_fill(~torch.tensor(self.past), -1e4).softmax(-1)
         attended = own.value(own.times_value(own.value(attention), values))
-        return h + self.out.in_torch(q.value(attended.swapaxes(1, 2).reshape(h.shape)), q)
+        return h + self.out.in_torch(q.result(attended.swapaxes(1, 2).reshape(h.shape)), q)
 
 
 class Embedding:
