@@ -19,7 +19,7 @@ FORMATS = {
     "float32": lambda: None,
     "fp8": lambda: sx.Precision(sx.number_format("fp8"), gradients=sx.number_format("fp8_e5m2")),
     "mxfp8": lambda: sx.Precision(sx.number_format("mxfp8")),
-    "int8": lambda: sx.Precision(sx.Scaled(sx.Fixed(8, 0))),
+    "int8": lambda: sx.Precision(sx.number_format("int8")),
     "dfxp": lambda: sx.Precision(sx.DynamicFixed(10), sx.DynamicFixed(12)),
 }
 

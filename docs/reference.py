@@ -20,7 +20,7 @@ MODULES = (
 INTERNAL = set(
     "backward check_params confine covering_range evaluator format_for formula forward "
     "largest_for limit loops move narrow_accumulator on_host overrides_for remake runtime_params "
-    "shown_inputs sources static_shape".split()
+    "shown_inputs sources static_shape backward_only is_uncalibrated override_for placement_for".split()
 )
 INTERNAL.update(old for renamed in MEMBERS.values() for old in renamed)
 

@@ -196,6 +196,9 @@ class Run:
             if not leaks:
                 restore += network.momenta
             block = network.precision.calibrating("paper", restore)
+        else:  # The user has chosen the initial ranges, so they need no warning.
+            for site in network.sites:
+                site.stats.is_fitted = True
         with block:
             self._start()
             batches = protocol.whole_batches(self.data.train, settings.batch)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -16,6 +17,8 @@ from symfx.data import SAMPLE
 from symfx.paper import protocol, training
 
 from tools.support import environment, output_of, write_table
+
+pytestmark = pytest.mark.filterwarnings("error::symfx.PrecisionWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -164,6 +167,30 @@ def test_ctrl_c_leaves_a_checkpoint_at_any_step(command, monkeypatch, capsys):
     assert command(f"{words} --checkpoint c.npz") | {"seconds": 0} == expected | {"seconds": 0}
     assert main(f"{words} --checkpoint c.npz --seed 1".split()) == 1
     assert "it has seed 1234, and this one has 1" in capsys.readouterr().err
+
+
+def test_a_run_resumes_from_a_checkpoint_of_version_1(command, monkeypatch, capsys):
+    """One that the release wrote takes megabytes, so this one loses what version 2 has added."""
+    words = "train t.npz --epochs 1 --calibration-epochs 0"
+    rows = training.Feed.rows
+
+    def interrupting(feed, batches):
+        for batch in rows(feed, batches):
+            yield batch
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training.Feed, "rows", interrupting)
+        assert main(f"{words} --device numpy --checkpoint c.npz".split()) == 130
+    assert "resumes from c.npz" in capsys.readouterr().err
+    with np.load("c.npz") as saved:
+        arrays = dict(saved)
+    manifest = json.loads(arrays["@manifest"].tobytes()) | {"version": 1}
+    del manifest["anchors"]
+    for entry in manifest["arrays"].values():
+        del entry["buffer"]
+    np.savez("c.npz", **arrays | {"@manifest": np.frombuffer(json.dumps(manifest).encode(), "u1")})
+    assert command(f"{words} --checkpoint c.npz")["state_sha256"] == command(words)["state_sha256"]
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ GROUPS = {
     "random graphs": ["system/test_fuzzer.py", "system/test_found_by_fuzzing.py"],
     "graphs": ["compile", "autodiff/test_gradient.py", "precision/test_precision.py"],
     "networks": ["nn", "graph"],
+    "placement": ["precision/test_roles.py", "precision/test_hand_placed.py"],
 }
 MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)
 MARKS |= dict.fromkeys(["ops", "kernels", "graphs", "loops"], pytest.mark.slow)

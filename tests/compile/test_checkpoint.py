@@ -4,9 +4,11 @@ import zipfile
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import symfx as sx
+import symfx.tensor as T
+from symfx import optim
 
 from tools.models import X, Y, network, trained, values
 from tools.support import SAMPLES
@@ -91,3 +93,81 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space left.*a.npz"):
         sx.save(path, w)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def namesakes(order, device="numpy"):
+    """Two parameters named W, of 0.01 and of 20. The results come in the given order."""
+    x = T.matrix("x")
+    params = [sx.shared(np.full((2, 2), k, "float32"), "W") for k in (0.01, 20)]
+    results = [T.dot(x, W) for W in params]
+    options = dict(precision=sx.Precision(sx.DynamicFixed(10)), device=device)
+    predict = sx.function([x], [results[i] for i in order], **options)
+    cost = sum(y.sum() for y in results)
+    return lambda: sx.function([x], cost, optim.sgd(cost, params, 0.0), **options), predict
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_ranges_return_to_their_own_parameters(tmp_path, device, trains):
+    train = namesakes([0, 1], device)[0]()
+    with train.precision.calibrating():
+        train(np.eye(2))
+    sx.save(tmp_path / "a.npz", train)
+
+    make_train, predict = namesakes([1, 0], device)
+    sx.load(tmp_path / "a.npz", make_train() if trains else predict)
+    assert_allclose([y[0, 0] for y in predict(np.eye(2))], [20, 0.01], 0.01)
+
+
+def test_a_program_that_only_predicts_learns_from_the_file_what_was_trained(tmp_path):
+    def model():
+        x = T.matrix("x")
+        W, table = sx.shared(np.float32([[1]]), "W"), sx.shared(np.float32([0.3]), "table")
+        return x, W, x @ W + table, sx.Precision(None, weights=sx.Fixed(4, 2))
+
+    x, W, y, precision = model()
+    train = sx.function([x], [], optim.sgd(y.sum(), [W]), precision=precision, device="numpy")
+    sx.save(tmp_path / "a.npz", train)
+    x, W, y, precision = model()
+    predict = sx.function([x], y, precision=precision, device="numpy")
+    sx.load(tmp_path / "a.npz", predict)
+    assert predict([[0]]) == np.float32(0.3)
+
+
+def one_layer(start, precision):
+    x, W = T.matrix("x"), sx.shared(np.float32(start), "W")
+    y = T.dot(x, W)
+    updates = optim.momentum(y.sum(), [W])
+    return W, sx.function([x], y, updates, precision=precision, device="numpy")
+
+
+def test_a_float_run_starts_a_quantized_one(tmp_path):
+    sx.save(tmp_path / "a.npz", one_layer([[0.3], [-0.7]], None)[1], extra=7)
+    W, train = one_layer([[0], [0]], sx.Precision(sx.Fixed(8, 3), None))
+    with pytest.raises(sx.CheckpointError, match="pass strict=False"):
+        sx.load(tmp_path / "a.npz", train)
+    assert not W.get_value().any()
+    with pytest.warns(sx.CheckpointWarning, match="Left fresh: site W.weight, site W.preact"):
+        assert sx.load(tmp_path / "a.npz", train, strict=False) == 7
+    assert_array_equal(train(np.eye(2)), [[0.25], [-0.75]])
+
+
+def test_a_quantized_run_starts_a_float_one(tmp_path):
+    sx.save(tmp_path / "a.npz", one_layer([[0.3], [-0.7]], sx.Precision(sx.Fixed(8, 3)))[1])
+    _, train = one_layer([[0], [0]], None)
+    with pytest.warns(sx.CheckpointWarning, match="in part. Unused: site W.weight"):
+        sx.load(tmp_path / "a.npz", train, strict=False)
+    assert_array_equal(train(np.eye(2)), np.float32([[0.3], [-0.7]]))
+
+
+def test_a_site_of_another_format_is_left_fresh(tmp_path):
+    sx.save(tmp_path / "a.npz", one_layer([[0.3]], sx.Precision(sx.Fixed(8, 6)))[1])
+    _, train = one_layer([[0]], sx.Precision(sx.Fixed(4, 2)))
+    with pytest.warns(sx.CheckpointWarning, match="Left fresh: site W.weight"):
+        sx.load(tmp_path / "a.npz", train, strict=False)
+    assert train([[1]]) == 0.25
+
+
+def test_another_shape_is_refused_even_if_not_strict(tmp_path):
+    sx.save(tmp_path / "a.npz", one_layer([[0.3]], None)[1])
+    with pytest.raises(sx.CheckpointError, match=r"W is float32\(1, 1\) in the file"):
+        sx.load(tmp_path / "a.npz", one_layer([[0], [0]], None)[1], strict=False)

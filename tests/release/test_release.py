@@ -16,7 +16,7 @@ import symfx.tensor as T
 
 from tools import pickled, surface
 from tools.exported import check_integer_layer, executed
-from tools.models import Model, X, Y, network, trained, values
+from tools.models import Model, X, Y, network, normalising_network, trained, values
 from tools.support import SAMPLES, output_of
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text("utf-8"))
@@ -144,16 +144,29 @@ def test_a_format_and_an_op_may_override_the_released_hooks():
     assert sx.Fixed(8, 5).grid == (8, 2)
 
 
-def test_a_checkpoint_opens_whole(tmp_path):
+@pytest.mark.parametrize("name", ["checkpoint-v1.npz", "checkpoint-v2.npz"])
+def test_a_checkpoint_opens_whole(tmp_path, name):
     train, _, params = network()
-    assert sx.load(SAMPLES / "checkpoint-v1.npz", train) == {"steps": 4}
+    assert sx.load(SAMPLES / name, train) == {"steps": 4}
     sx.save(tmp_path / "again.npz", train)
-    with np.load(SAMPLES / "checkpoint-v1.npz") as old, np.load(tmp_path / "again.npz") as new:
+    with np.load(SAMPLES / name) as old, np.load(tmp_path / "again.npz") as new:
         for key in set(old) - {"@manifest"}:
             assert_array_equal(new[key], old[key])
     for _ in range(3):
         train(X, Y)
     assert values(params) == values(trained(7)[2])
+
+
+def test_a_checkpoint_opens_although_its_sites_have_changed():
+    """The file has four steps, and the loss of the fifth. The gains are beyond the initial range."""
+    path = SAMPLES / "checkpoint-v1-normalising.npz"
+    train, predict, state = normalising_network()
+    with pytest.warns(sx.CheckpointWarning, match="fresh: .*gain.storage.*Unused: .*mean.bias"):
+        extra = sx.load(path, [train, predict])
+    with np.load(path) as saved:
+        assert values(state) == [saved[x.name].tolist() for x in state]
+    assert train(X, Y) == pytest.approx(extra["next_loss"], rel=0.01)
+    assert state[2].get_value() == pytest.approx(40, abs=0.1)
 
 
 def test_exported_codes_and_onnx_open():

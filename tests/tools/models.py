@@ -5,6 +5,7 @@ import numpy as np
 import symfx as sx
 import symfx.tensor as T
 from symfx import nn, optim
+from symfx.tensor.nnet import bn
 
 from tools.support import small_model
 
@@ -50,3 +51,25 @@ class Model:
         train(*data)
         missing = sum(precision.sites[s].bits < n for s, n in NEEDS.items()) if precision else 0
         return np.nan if missing > 2 else 0.1 + missing / 10
+
+
+def normalising_network():
+    """A training function, an inference function and the state of a model with a batch norm.
+
+    Release 0.1.0 gave its running mean a site, and its gain and its masked weight none.
+    """
+    rng, x, y = np.random.default_rng(0), T.matrix("x"), T.ivector("y")
+    starts = {"V": rng.normal(size=(4, 5)), "W": rng.normal(size=(5, 3))}
+    starts |= {"gain": np.full(5, 40), "shift": np.zeros(5), "mask": np.tri(5, 3)}
+    starts |= {"mean": np.zeros(5), "variance": np.ones(5)}
+    state = [sx.shared(np.float32(value), name) for name, value in starts.items()]
+    V, W, gain, shift, mask, mean, variance = state
+    z = x @ V
+    h, _, _, *new = bn.batch_normalization_train(z, gain, shift, (0,), 1e-4, 0.5, mean, variance)
+    inferred = bn.batch_normalization_test(z, gain, shift, mean, variance)
+    scores, inferred = (T.tanh(h / 40) @ (W * mask) for h in (h, inferred))
+    loss = T.nnet.categorical_crossentropy(T.nnet.softmax(scores), y).mean()
+    updates = optim.momentum(loss, state[:4], 0.1) | {mean: new[0], variance: new[1]}
+    options = dict(precision=sx.Precision(sx.DynamicFixed(12, initial_range=3)), device="numpy")
+    train = sx.function([x, y], loss, updates, **options)
+    return train, sx.function([x], inferred, **options), state
