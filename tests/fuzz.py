@@ -60,6 +60,9 @@ def strict():
         warnings.simplefilter("error")
         # An exact accumulator is meant to say this of an operand that is not fixed point.
         warnings.filterwarnings("ignore", "the product .* cannot be exact", RuntimeWarning)
+        # A graph may train a matrix that it does not use, and none is calibrated.
+        expected = "these trained parameters|these sites were never calibrated"
+        warnings.filterwarnings("ignore", expected, sx.PrecisionWarning)
         yield
 
 
@@ -86,7 +89,9 @@ def make_extents_dynamic(function):
 def run(graph, recipe, fusion=True, **options):
     """Compile the graph with these options of `sx.function`, and call it twice."""
     precision = sx.Precision(**recipe.precision) if recipe.precision else None
-    with setting("fusion", fusion):
+    with setting("fusion", fusion), warnings.catch_warnings():
+        if precision and "inputs" in recipe.precision:  # It cannot round an input of integers.
+            warnings.filterwarnings("ignore", "these products have an operand", sx.PrecisionWarning)
         function = sx.function(
             list(graph.arguments),
             [value.x for value in graph.outputs],

@@ -14,6 +14,7 @@ from symfx.precision.products import ProductOperands, ProductRecord, products_of
 from symfx.precision.site import Site, site_of
 from symfx.precision.state import PrecisionState
 from symfx.precision.table import SiteTable
+from symfx.util.dtypes import FLOATS
 
 
 class Rounding:
@@ -56,7 +57,10 @@ class Rounding:
                 self.products[op.name] = ProductRecord(op.name, a, b, accumulator, product.sites)
             elif None in product.formats:
                 self.left_in_float[str(product)] = None
-            if None in product.quantizers and self._should_be_rounded(op, precision):
+            missed = product.dtypes_without_site
+            if precision.formats["input"] is None:  # Integers are raw data.
+                missed = [dtype for dtype in missed if dtype in FLOATS]
+            if missed and self._should_be_rounded(op, precision):
                 self._unasked.append(op.name if isinstance(op, ops.NamedProduct) else str(product))
 
     def _is_left_out(self, op: ops.NamedProduct, product: ProductOperands) -> bool:

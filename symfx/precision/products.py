@@ -43,6 +43,7 @@ class ProductOperands(NamedTuple):
 
     node: Apply
     quantizers: Quantizers
+    dtypes: list[str]
 
     @property
     def formats(self) -> list[Format | None]:
@@ -53,6 +54,11 @@ class ProductOperands(NamedTuple):
     def sites(self) -> tuple[Site | None, ...]:
         """The site of each operand."""
         return tuple(map(site_of_op, self.quantizers))
+
+    @property
+    def dtypes_without_site(self) -> list[str]:
+        """The dtype of each operand that no quantizer reaches."""
+        return [dtype for dtype, op in zip(self.dtypes, self.quantizers, strict=True) if op is None]
 
     def __str__(self) -> str:
         def shown(op: ops.Quantize | None) -> str:
@@ -70,5 +76,6 @@ def products_of(graph: Graph) -> list[ProductOperands]:
     for node in graph.toposort():
         if isinstance(op := node.op, ops.Contraction) and node.outputs[0].dtype in FLOATS:
             operands = op.operands(node) if isinstance(op, ops.NamedProduct) else node.inputs[:2]
-            found.append(ProductOperands(node, list(map(rounded_by, operands))))
+            quantizers = list(map(rounded_by, operands))
+            found.append(ProductOperands(node, quantizers, [x.dtype for x in operands]))
     return found

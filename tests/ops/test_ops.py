@@ -58,9 +58,10 @@ def test_the_table_covers_every_op():
     # These have tests of their own, since they keep state or have no value to compare.
     elsewhere = {ops.RandomBits, ops.RunTime, ops.Overflow, ops.Record, ops.RangeUpdate}
     elsewhere |= {ops.Pad, ops.Patches, ops.Flip, ops.Contiguous}  # parts of convolutions
-    elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_codes.py
+    elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_integer_matmul.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
+    elsewhere |= {ops.NamedProduct}  # see test_layers.py and test_hand_placed.py
     elsewhere |= {ops.Divide, ops.Exchange}  # see test_parallel.py
     elsewhere |= {ops.Half, ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}

@@ -188,6 +188,14 @@ def test_an_operand_that_no_site_reaches_is_named():
         function([x], [], {W: W - step}, precision=sx.Precision(FINE))
 
 
+def test_an_input_of_integers_is_named_only_if_inputs_should_be_rounded():
+    x = T.TensorType("uint8", (None, None))("x")
+    y = x @ shared([[1]], "W")
+    function([x], y, precision=sx.Precision(FINE))
+    with pytest.warns(sx.PrecisionWarning, match="nothing rounds: W.forward"):
+        function([x], y, precision=sx.Precision(FINE, inputs=FINE))
+
+
 def test_a_range_that_nothing_has_fitted_is_named_once():
     x, V, W = T.matrix("x"), shared([[0.3]], "V"), shared([[0.3]], "W")
     precision = sx.Precision(sx.DynamicFixed(8))
