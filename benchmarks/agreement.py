@@ -1,9 +1,10 @@
 """How often a ResNet-20 that was trained in 8 bits predicts the same class in 8 bits as in float.
 
-python benchmarks/agreement.py cifar-10-binary.tar.gz [--seeds 0 1 2] [--report]
+python benchmarks/agreement.py cifar-10-binary.tar.gz [--seeds 0 1] [--report]
 """
 
 import argparse
+import itertools
 import tarfile
 
 import numpy as np
@@ -15,6 +16,13 @@ from symfx.tensor.nnet import bn
 
 BATCH = 32
 STEPS = 150
+CALIBRATION_STEPS = 20
+
+RULES = {  # The learning rule, and its rate in each step
+    "momentum, 0.05 falling to 0": (optim.momentum, np.linspace(0.05, 0, STEPS, endpoint=False)),
+    "momentum, 0.1": (optim.momentum, np.full(STEPS, 0.1)),
+    "Adam, 0.002": (optim.adam, np.full(STEPS, 0.002)),
+}
 
 
 class ResNet20:
@@ -75,48 +83,49 @@ def read(archive, part):
     return np.float32(records[:, 1:].reshape(-1, 3, 32, 32) / 64 - 2), np.int32(records[:, 0])
 
 
-def run(images, labels, test_images, seed, precision):
-    """Train, and return the test images' classes: as predicted in the precision, and in float."""
+def run(images, labels, test_images, seed, rule, precision):
+    """Train, and return the test images' scores: in the precision, and in float."""
     rng = np.random.default_rng(seed)
-    model, x, y = ResNet20(rng), T.tensor4("x"), T.ivector("y")
+    model, x, y, rate = ResNet20(rng), T.tensor4("x"), T.ivector("y"), T.scalar("rate")
+    learn, rates = RULES[rule]
     loss = T.nnet.categorical_crossentropy(T.nnet.softmax(model(x, training=True)), y).mean()
-    updates = optim.momentum(loss, model.params, 0.05) | model.running
-    train = sx.function([x, y], loss, updates, precision=precision)
+    updates = learn(loss, model.params, rate) | model.running
+    train = sx.function([x, y, rate], loss, updates, precision=precision)
     scores = model(x, training=False)
     predictors = sx.function([x], scores, precision=precision), sx.function([x], scores)
 
     batches = rng.choice(len(images), (STEPS, BATCH))
     with precision.calibrating():
-        train(images[batches[0]], labels[batches[0]])
-    for rows in batches:
-        train(images[rows], labels[rows])
+        for rows in batches[:CALIBRATION_STEPS]:
+            train(images[rows], labels[rows], rates[0])
+    for rows, own_rate in zip(batches, rates, strict=True):
+        train(images[rows], labels[rows], own_rate)
 
     parts = np.array_split(test_images, len(test_images) // 100)
-    return [np.concatenate([predict(part).argmax(1) for part in parts]) for predict in predictors]
+    return [np.concatenate([predict(part) for part in parts]) for predict in predictors]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archive")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--report", action="store_true", help="print the precision's report too")
     args = parser.parse_args()
     training = read(args.archive, "data_batch")
     test_images, labels = read(args.archive, "test_batch")
 
-    print("| Seed | Master weights | Agreement | Right in 8 bits | Right in float |")
-    print("|---|---|---|---|---|")
-    for seed in args.seeds:
-        for storage in (None, "compute"):
-            precision = sx.Precision(sx.DynamicFixed(8), storage)
-            narrow, wide = run(*training, test_images, seed, precision)
-            shares = (
-                np.mean(a == b) for a, b in [(narrow, wide), (narrow, labels), (wide, labels)]
-            )
-            cells = " | ".join(f"{share:.1%}" for share in shares)
-            print(f"| {seed} | {'8 bits' if storage else 'float'} | {cells} |", flush=True)
-            if args.report:
-                print(precision.report())
+    print("| Rule | Seed | Agreement | With only the scores rounded | Right in 8 bits | In float |")
+    print("|---|---|---|---|---|---|")
+    for rule, seed in itertools.product(RULES, args.seeds):
+        precision = sx.Precision(sx.DynamicFixed(8), storage=None)
+        narrow, wide = run(*training, test_images, seed, rule, precision)
+        codes, _ = precision.sites["head.preactivation"].encode(wide)
+        narrow, wide, rounded = (scores.argmax(1) for scores in (narrow, wide, codes))
+        pairs = (narrow, wide), (rounded, wide), (narrow, labels), (wide, labels)
+        cells = " | ".join(f"{np.mean(a == b):.1%}" for a, b in pairs)
+        print(f"| {rule} | {seed} | {cells} |", flush=True)
+        if args.report:
+            print(precision.report())
 
 
 if __name__ == "__main__":

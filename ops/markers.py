@@ -17,7 +17,8 @@ from .shapes import lengths
 from .views import broadcast_to, specify_shape
 
 __all__ = [
-    "ChangeGradient", "Gradient", "Identity", "Mark", "Request", "StraightThrough", "Unbroadcast",
+    "AsData", "ChangeGradient", "Gradient", "Identity", "Mark", "Request", "StraightThrough",
+    "Unbroadcast",
     "WithGradient", "addbroadcast", "disconnected_grad", "grad_clip", "grad_scale", "mark",
     "patternbroadcast", "requests_in", "straight_through", "unbroadcast", "zero_grad",
 ]  # fmt: skip
@@ -47,6 +48,10 @@ class Identity(Primitive):
 
     def pullback(self, g: Variable, y: Variable, *inputs: Variable) -> Gradients:
         return [g]
+
+
+class AsData(Identity):
+    """Tells the precision pass that its input is no weight, although it is made from state alone."""
 
 
 @dataclass(frozen=True)

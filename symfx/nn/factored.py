@@ -60,7 +60,6 @@ class FactoredOutput:
         expect("V", V, "D d")
         H = ops.mark(expect("H", H, "m d").astype(V.dtype), f"{self.name}.input")
         rate = ops.cast(2 * lr, V.dtype)
-        V_copy = V.copy()  # A precision does not take the copy for a weight.
         indices = expect("indices", indices, "m K", integer=True)
         values = expect("values", values, "m K")
 
@@ -69,7 +68,7 @@ class FactoredOutput:
         y = ops.shape_padright(values.astype(V.dtype))
         same_row = ops.eq(ops.shape_padright(rows, 2), rows)
         YY = ops.gate(same_row, ops.shape_padright(y) * y[..., 0]).sum((1, 3))
-        YW = _times((y * V_copy[indices]).sum(1), U)
+        YW = _times((y * ops.AsData()(V)[indices]).sum(1), U)
 
         # With the error E = H @ W.T - Y, which is never formed, Z is E @ W and M is E @ E.T.
         Z = _times(H, Q) - YW

@@ -73,7 +73,8 @@ class WeightAnalysis:
         """The tensor arguments, the states of loops and the data sets. A scalar is a setting."""
         leaves = self.flow.leaves
         arguments = [x for x in leaves if x.ndim and not isinstance(x, (Constant, SharedVariable))]
-        return [*arguments, *self.flow.carries, *self.data]
+        declared = [node.outputs[0] for node in self.flow.nodes if isinstance(node.op, ops.AsData)]
+        return [*arguments, *self.flow.carries, *self.data, *declared]
 
     def _is_product(self, node: Apply) -> bool:
         y = node.outputs[0]

@@ -61,7 +61,7 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_integer_matmul.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
-    elsewhere |= {ops.NamedProduct}  # see test_layers.py and test_hand_placed.py
+    elsewhere |= {ops.NamedProduct, ops.AsData}  # see test_layers.py and test_library.py
     elsewhere |= {ops.Divide, ops.Exchange}  # see test_parallel.py
     elsewhere |= {ops.Half, ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}

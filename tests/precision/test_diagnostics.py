@@ -37,7 +37,7 @@ def test_watching_changes_nothing():
     samples = precision.sites["W1.weight"].samples
     assert [s.step for s in samples] == [0, 3, 6] and samples[0].limit == 8 * samples[2].limit
     assert samples[0].snr < samples[2].snr and "SNR" in precision.report()
-    assert not plain.precision.sites["W1.weight"].samples and not plain._observers
+    assert not plain.precision.sites["W1.weight"].samples and not plain.compilation._observers
 
 
 @pytest.mark.parametrize(
