@@ -28,7 +28,7 @@ SAMPLE_EPOCHS = 10
 def _stop_requests() -> Iterator[list[int]]:
     """Only note a first Ctrl-C or SIGTERM in a list, so that the step can end and be saved.
 
-    A second one interrupts at once.
+    A second one interrupts as soon as no function is running.
     """
     received: list[int] = []
 

@@ -26,7 +26,7 @@ from symfx.compile.model_state import Correspondence, ModelState, fits, site_in
 from symfx.graph.shared import History, SharedVariable, set_values
 from symfx.util import files, untrusted
 from symfx.util.dtypes import Array
-from symfx.util.locking import LOCK
+from symfx.util.locking import LOCK, DeferredHandlers
 
 VERSION = 2
 MANIFEST = "@manifest"
@@ -74,7 +74,7 @@ def save(
     ranges, counters and random state. `exclude` leaves variables out, such as a data set. `extra`
     is anything that JSON can hold, and `load` returns it.
     """
-    with LOCK:
+    with LOCK, DeferredHandlers():
         functions, variables = _split(sources)
         state = ModelState([f.compilation for f in functions], variables, exclude)
         manifest = {

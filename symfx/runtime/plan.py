@@ -17,7 +17,7 @@ from symfx.passes.log import PassLog
 from symfx.passes.pipeline import generate_kernels
 from symfx.passes.specialise import Specialised, is_mask
 from symfx.util.dtypes import Array
-from symfx.util.locking import uninterrupted
+from symfx.util.locking import DeferredHandlers, uninterrupted
 
 Known = Mapping[Variable, Array]
 """The values of a function's inputs, and of what its earlier stages have computed."""
@@ -58,7 +58,8 @@ class Plan(ABC):
         """Run, and also update the shared variables whose shapes change."""
         arguments = self.arguments_from(known)
         if not (resized := self.specialised.resized):
-            return self.run(arguments)
+            with DeferredHandlers():
+                return self.run(arguments)
         with uninterrupted():
             outputs = self.run(arguments)
             set_values({target: outputs.pop() for target in reversed(resized)})

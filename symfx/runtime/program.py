@@ -21,7 +21,7 @@ from symfx.passes.staging import Stage
 from symfx.runtime.data_parallel import DataParallelPlan
 from symfx.runtime.plan import Known, Plan, make_plan
 from symfx.util.dtypes import Array
-from symfx.util.locking import LOCK
+from symfx.util.locking import LOCK, DeferredHandlers
 
 MOST_PLANS = 256
 """How many plans each stage keeps. The one that was used least recently goes first."""
@@ -52,7 +52,8 @@ class Program:
         with LOCK:
             key = SharedVariable.moves, [array.shape for array in arguments]
             if key == self._repeats:
-                return self.latest[0].run([arguments[i] for i in self._positions])
+                with DeferredHandlers():
+                    return self.latest[0].run([arguments[i] for i in self._positions])
             known = self.prepare(arguments)
             plan = self.latest[-1]
             outputs = plan(known)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import json
 import os
 import secrets
+import stat
 import time
 import zipfile
 from collections import Counter
@@ -22,11 +24,19 @@ from symfx.util.dtypes import Array
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Open a new file that takes the place of `path` if the block ends well, and otherwise vanishes."""
+    """Open a new file that takes the place of `path` if the block ends well, and otherwise vanishes.
+
+    It gets the permissions of the file that it replaces.
+    """
+    mode = path.stat().st_mode if path.exists() else None
+    if mode is not None and not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+        raise OSError(errno.EINVAL, "Not a regular file, so it cannot be replaced", str(path))
     target = path.resolve()  # Write through a link, rather than over it.
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    draft = target.with_name(f"{_draft_prefix(target)}.{secrets.token_hex(4)}.part")
     try:
         with open(draft, "xb") as file:
+            if mode is not None:
+                draft.chmod(stat.S_IMODE(mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -37,6 +47,11 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _draft_prefix(target: Path) -> str:
+    """The start of a draft's name. File systems limit the bytes of a name, not its characters."""
+    return "." + os.fsencode(target.name)[:100].decode(errors="ignore")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -59,7 +74,7 @@ def remove_drafts(path: Path, age: float = 3600) -> None:
     A draft that was written to within `age` seconds may be another process's work in hand.
     """
     target = path.resolve()
-    for draft in target.parent.glob(f".{glob.escape(target.name[:100])}.????????.part"):
+    for draft in target.parent.glob(f"{glob.escape(_draft_prefix(target))}.????????.part"):
         with suppress(OSError):
             if time.time() - draft.stat().st_mtime >= age:
                 draft.unlink()

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import threading
@@ -176,6 +177,57 @@ def test_ctrl_c_at_any_moment_leaves_all_updates_or_none(how, monkeypatch):
         counts.add(count)
     f(data)
     assert len(counts) > 1 and state[0].get_value()[0] == count + 1
+
+
+@pytest.mark.parametrize("how", ["numpy", "lazy", "compiled", "long"])
+def test_a_signal_handler_saves_and_calls_between_steps(how, monkeypatch, tmp_path):
+    """Each call adds its argument to every variable."""
+    monkeypatch.setattr(executable, "LONG_WORK", 0 if how == "long" else 10**10)
+    monkeypatch.setattr("symfx.codegen.cpu.lazy.PATIENCE", 1e9)
+    x, state = T.vector(), [sx.shared(np.zeros(20_000, "float32"), f"w{i}") for i in range(6)]
+    updates = {w: w + (x + i).cumsum()[0] - i for i, w in enumerate(state)}
+    f = sx.function(
+        [x], [], updates, device="numpy" if how == "numpy" else "cpu", lazy=how == "lazy"
+    )
+    ones, rng, saved, calls = np.ones(20_000, "float32"), random.Random(0), [], 1
+    f(ones)
+
+    def handler(*_):
+        sx.save(tmp_path / "a.npz", f)
+        f(1000 * ones)
+        with np.load(tmp_path / "a.npz") as file:
+            saved.append(np.unique([file[w.name] for w in state]))
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        for count in range(1, 21):
+            threading.Timer(rng.uniform(0, 0.005), os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            while len(saved) < count:
+                f(ones)
+                calls += 1
+        assert signal.getsignal(signal.SIGUSR1) is handler
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert [len(values) for values in saved] == [1] * 20
+    assert np.unique([w.get_value() for w in state]).tolist() == [calls + 20 * 1000]
+
+
+def test_a_save_keeps_the_permissions_and_takes_the_longest_name(tmp_path):
+    path, w = tmp_path / ("模" * 82 + ".npz"), sx.shared(np.ones(2), "w")
+    sx.save(path, w)
+    path.chmod(0o640)
+    sx.save(path, w)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", ["pipe", "link"])
+def test_a_save_never_replaces_a_special_file(tmp_path, name):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(tmp_path / "pipe")
+    with pytest.raises(OSError, match=f"Not a regular file.*{name}"):
+        sx.save(tmp_path / name, sx.shared(np.ones(2), "w"))
+    assert (tmp_path / name).is_fifo()
 
 
 def test_threads_compile_call_and_save_at_once(tmp_path):
