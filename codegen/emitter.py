@@ -210,12 +210,17 @@ class Emitter:
     def fold(self, fold: Fold, any_order: bool = False) -> str:
         """Print a reduction as a plain loop, and return the name of its result.
 
-        With `any_order`, a float sum may be reassociated, which lets it be vectorised.
+        With `any_order`, a float sum may be reassociated, which lets it be vectorised. Its extents are
+        then always arguments, since LLVM would choose another order for a literal.
         """
+        reassociates = any_order and fold.kind == "sum" and fold.is_float
+        spans = {}
+        for loop in fold.loops if reassociates else ():
+            spans[loop] = self.argument(self.fresh("terms"), extent(loop))
         total = self.fresh("total")
         self.line(f"{total} = {self.value(neutral(fold.kind, fold.dtype))}")
-        with self.loops(fold.loops, prefix="k"):
-            if any_order and fold.kind == "sum" and fold.is_float:
+        with self.loops(fold.loops, spans, prefix="k"):
+            if reassociates:
                 self.line(f"{total} = add_in_any_order({total}, {self.value(fold.term)})")
             else:
                 self.line(f"{total} = {self.next_total(fold, total)}")

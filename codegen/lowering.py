@@ -6,6 +6,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, producer
 from symfx.ir.extent import DynamicDim
@@ -120,7 +122,9 @@ class Lowering:
                 self.kernel.side_reductions += map(SideReduction, statement.written, terms)
             case StatementKind.GUARD:
                 fires = self.read(statement.variable, self._visited(statement.variable))
-                code = select(fires, const(statement.code, "int32"), 0)
+                # The guard's number is loaded, so that equal layers have equal kernels.
+                number = Constant(np.int32(statement.code), "guard", varying=True)
+                code = select(fires, self.read(number, []), 0)
                 self.kernel.side_reductions.append(SideReduction(statement.buffer, code))
 
     def _add_compute(self, x: Variable) -> None:

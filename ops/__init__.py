@@ -32,11 +32,13 @@ from .pooling import *
 from .products import *
 from .random import *
 from .reductions import *
+from .requirements import *
 from .rounding import *
 from .scaling import *
 from .shapes import *
 from .sorting import *
 from .special import *
+from .step_draws import *
 from .subscripts import *
 from .views import *
 from .windows import *

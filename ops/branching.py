@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,10 @@ from .base import Gradients, Primitive
 from .casts import operands_of
 from .creation import zeros_like
 
-__all__ = ["IfElse", "ifelse"]
+__all__ = ["IfElse", "Outcome", "branches_needing", "ifelse", "only_if"]
+
+Outcome = tuple[Variable, bool]
+"""The condition of an `IfElse`, and whether it is true. This names one of the two branches."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,30 @@ def ifelse(
 
 def _tensors_of(branch: TensorLike) -> list[TensorLike]:
     return list(branch) if isinstance(branch, (list, tuple)) else [branch]
+
+
+def only_if(outcomes: Sequence[Outcome], x: Variable, otherwise: Variable) -> Variable:
+    """Compute `x` only if all of `outcomes` hold, which are tested in order."""
+    for condition, is_true in reversed(outcomes):
+        x = IfElse()(condition, x, otherwise) if is_true else IfElse()(condition, otherwise, x)
+    return x
+
+
+def branches_needing(
+    nodes: Sequence[Apply], roots: Iterable[Variable], follow: Callable[[Apply], Sequence[Variable]]
+) -> dict[Variable, frozenset[Outcome]]:
+    """For each value that `roots` depend on, the branches that every way from it to a root takes.
+
+    The ways lead through the inputs that `follow` gives. Conditions that change in a loop do not count.
+    """
+    found = dict.fromkeys(roots, frozenset[Outcome]())
+    for node in reversed(nodes):
+        ways: list[tuple[Variable, set[Outcome]]] = [(x, set()) for x in follow(node)]
+        if isinstance(node.op, IfElse) and not node.inputs[0].loops:
+            condition, yes, no = node.inputs
+            ways[-2:] = [(yes, {(condition, True)}), (no, {(condition, False)})]
+        for branches in [found[y] for y in node.outputs if y in found]:
+            for x, outcomes in ways:
+                needing = branches | outcomes
+                found[x] = found.get(x, needing) & needing
+    return found

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,7 +17,10 @@ from symfx.util.dtypes import Array
 
 from .base import Gradients, Pointwise
 
-__all__ = ["Cast", "cast", "operands_of"]
+__all__ = ["Cast", "as_float", "cast", "operands_of", "rounds_once", "widened"]
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -62,3 +67,40 @@ def operands_of(*values: TensorLike) -> list[Variable]:
             x if isinstance(x, Variable) else Constant(np.array(x, dtypes.literal_dtype(x, beside)))
             for x in given
         ]
+
+
+def as_float(x: TensorLike) -> Variable:
+    """Convert integers to the float dtype that `exp` gives them, so that a formula cannot wrap."""
+    x = as_variable(x)
+    return cast(x, dtypes.float_for(x.dtype))
+
+
+def widened(value: Any) -> Any:
+    """Convert a float16 tensor or array to float32, and leave anything else as it is."""
+    return value.astype("float32") if _is_float16(value) else value
+
+
+def _is_float16(value: object) -> bool:
+    return isinstance(value, (Variable, np.ndarray, np.generic)) and value.dtype == "float16"
+
+
+def rounds_once(formula: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a formula of several ops compute float16 arguments in float32, and round only its results.
+
+    The formula is built twice, first to learn the results' dtypes, so it must have no side effect.
+    """
+
+    @functools.wraps(formula)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        if not any(map(_is_float16, [*args, *options.values()])):
+            return formula(*args, **options)
+        with np.errstate(over="ignore"):  # Its constants may lie beyond float16.
+            plain = formula(*args, **options)
+        wide_options = {name: widened(value) for name, value in options.items()}
+        wide: Any = formula(*map(widened, args), **wide_options)
+        if isinstance(plain, Variable):
+            return cast(wide, plain.dtype)
+        assert isinstance(plain, (list, tuple))
+        return type(plain)(cast(y, like.dtype) for y, like in zip(wide, plain, strict=True))
+
+    return wrapper

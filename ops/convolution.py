@@ -105,6 +105,23 @@ class Convolving(Contraction):
     def expand(self, node: Apply) -> Variable:
         return self.as_matrices(node, lambda a, b, terms: Dot()(a, b))
 
+    def compute(self, node: Apply, *arrays: Array) -> Array:
+        """The zeros around and between the first operand's elements count, as in `0 * inf`."""
+        a, b, *shape = arrays
+        y = self._without_padding(node, a, b, *shape)
+        if (is_bad := ~np.isfinite(b)).any():
+            met = self._without_padding(node, np.ones_like(a), is_bad, *shape)
+            y[met < self._per_result(is_bad)] = np.nan
+        return y
+
+    def _without_padding(self, node: Apply, *arrays: Array) -> Array:
+        """The sums of the terms that take an element of the first operand."""
+        raise NotImplementedError
+
+    def _per_result(self, b: Array) -> Array:
+        """For each result, the sum of all the elements of the second operand that it multiplies."""
+        raise NotImplementedError
+
     def _taps(self, x: Array, w: Array, y: Array) -> Iterator[tuple[Array, Array, Array]]:
         """For each cell of the filters, the views of the three arrays that it connects."""
         groups = self.geometry.groups
@@ -201,7 +218,10 @@ class Conv(Convolving):
         shape = self.geometry.output(x.type.shape, w.type.shape)
         return self.node([x, w], dtypes.promote([x.dtype, w.dtype]), shape)
 
-    def compute(self, node: Apply, *arrays: Array) -> Array:
+    def _per_result(self, b: Array) -> Array:
+        return np.swapaxes(np.asarray(b.sum(self.summed(1, b.ndim), keepdims=True)), 0, 1)
+
+    def _without_padding(self, node: Apply, *arrays: Array) -> Array:
         x, w, y = self._operands(node, *arrays)
         for image, cell, result in self._taps(x, w, y):
             result += np.einsum("bgc...,gfc->bgf...", image, cell, optimize=True)
@@ -263,7 +283,11 @@ class ConvInputGrad(ConvAdjoint):
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
         return output, b, a
 
-    def compute(self, node: Apply, *arrays: Array) -> Array:
+    def _per_result(self, b: Array) -> Array:
+        sums = _split(b, 0, self.geometry.groups).sum((1, *range(3, b.ndim + 1)))
+        return np.reshape(sums, [-1, *[1] * (b.ndim - 2)])
+
+    def _without_padding(self, node: Apply, *arrays: Array) -> Array:
         g, w, x = self._operands(node, *arrays)
         for image, cell, result in self._taps(x, w, g):
             image += np.einsum("bgf...,gfc->bgc...", result, cell, optimize=True)
@@ -306,7 +330,10 @@ class ConvFilterGrad(ConvAdjoint):
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
         return a, output, b
 
-    def compute(self, node: Apply, *arrays: Array) -> Array:
+    def _per_result(self, b: Array) -> Array:
+        return np.swapaxes(np.asarray(b.sum(self.summed(1, b.ndim), keepdims=True)), 0, 1)
+
+    def _without_padding(self, node: Apply, *arrays: Array) -> Array:
         x, g, w = self._operands(node, *arrays)
         space = "xyz"[: x.ndim - 2]
         for image, cell, result in self._taps(x, w, g):

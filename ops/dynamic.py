@@ -7,7 +7,7 @@ from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
 from .accumulation import Accumulated
 from .base import Primitive
 from .branching import IfElse
-from .loops import Loop, Scan, Step
+from .loops import Loop, Outside, Scan, Step
 from .shapes import Pack, ShapeOf
 
 __all__ = ["dynamic_extents", "is_irregular"]
@@ -44,9 +44,7 @@ def dynamic_extents(node: Apply) -> list[Variable]:
 
 def is_irregular(loop: Loop) -> bool:
     """Whether a shape in a loop's body may differ between steps."""
-    for node in toposort(loop.results):
-        if loop.step not in node.outputs[0].loops:
-            continue
+    for node in toposort(loop.results, Outside(loop.step)):
         if not isinstance(node.op, Primitive):
             return True
         if isinstance(node.op, Scan) and node.op.stops:

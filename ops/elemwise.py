@@ -85,8 +85,8 @@ class Elemwise(Pointwise):
         is_float = dtype in FLOATS
         if self.kind == "ratio" and not is_float:
             dtype = config.floatX
-        elif self.kind == "float" and not is_float:
-            dtype = "float32" if np.dtype(dtype).itemsize <= 2 else "float64"
+        elif self.kind == "float":
+            dtype = dtypes.float_for(dtype)
         elif (self.kind == "number" and dtype == "bool") or (self.kind == "bits" and is_float):
             raise TypeError(f"{self} is not defined for {dtype}")
         return [dtype] * len(inputs)

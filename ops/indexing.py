@@ -18,11 +18,12 @@ from symfx.util.dtypes import Array
 from .axes import NEW_AXIS, AxisRule, broadcast_axes
 from .base import Gradients, Primitive, broadcast_shapes
 from .casts import operands_of
-from .creation import Iota, is_zero, zeros_like
+from .creation import Iota, is_zero, zeros, zeros_like
+from .elemwise import eq, gate
 from .shapes import as_shape, known_extents, static_int
-from .views import broadcast_to, sum_to
+from .views import broadcast_to, reshape, sum_to
 
-__all__ = ["IncSubtensor", "Scatter", "Subtensor", "inc_subtensor", "set_subtensor"]
+__all__ = ["Entry", "IncSubtensor", "Key", "Scatter", "Subtensor", "inc_subtensor", "set_subtensor"]
 
 
 class Scatter(NamedTuple):
@@ -398,8 +399,14 @@ class IncSubtensor(Primitive):
     def pullback(
         self, g: Variable, _: Variable, x: Variable, y: Variable, *key: Variable
     ) -> Gradients:
-        kept = g if self.add else self(g, Constant(np.zeros((), g.dtype)), *key)
-        return [kept, sum_to(self.selection(g, *key), y.shape)]
+        selected = self.selection(g, *key)
+        if self.add:
+            return [g, sum_to(selected, y.shape)]
+        if self.selection.gathers:  # Of the values for one place, only the last has any effect.
+            numbers = reshape(Iota()(selected.size), selected.shape)
+            last = self(zeros(x.shape, "int64"), numbers, *key)
+            selected = gate(eq(self.selection(last, *key), numbers), selected)
+        return [self(g, Constant(np.zeros((), g.dtype)), *key), sum_to(selected, y.shape)]
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
         key = self.key(node.inputs)

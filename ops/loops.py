@@ -36,8 +36,8 @@ from .shapes import integer_scalar, static_int
 from .views import View
 
 __all__ = [
-    "Carries", "Carry", "Loop", "Row", "Scan", "Step", "accumulate", "needs", "over_time", "reads",
-    "recur", "scans", "stacked", "stacks_of", "step_count",
+    "Carries", "Carry", "Loop", "Outside", "Row", "Scan", "Step", "accumulate", "needs",
+    "over_time", "reads", "recur", "scans", "stacked", "stacks_of", "step_count",
 ]  # fmt: skip
 
 Follow = Callable[[Apply], Sequence[Variable]]
@@ -289,11 +289,21 @@ def recur(
     return Loop(step, states, carries, nexts, collected).run()
 
 
-class _Border:
-    """The variables at which a walk through a body ends."""
+class Outside:
+    """The variables that do not change with a loop's step, at which a walk through its body can end."""
+
+    def __init__(self, step: Variable) -> None:
+        self.step = step
+
+    def __contains__(self, x: Any) -> bool:
+        return self.step not in x.loops
+
+
+class _Border(Outside):
+    """Those, and the variables that the loop itself binds."""
 
     def __init__(self, loop: Loop) -> None:
-        self.step = loop.step
+        super().__init__(loop.step)
         self.bound = {loop.step, *loop.carries}
 
     def __contains__(self, x: Any) -> bool:

@@ -16,14 +16,16 @@ from symfx.util.dtypes import Array
 
 from .axes import AxisRule, kept_axes
 from .base import ArrayOrVariable, Gradients, Primitive, known_shape, normal_axes
+from .casts import cast, rounds_once
 from .creation import arange
-from .elemwise import Elemwise, clip, exp, expm1, log, minimum, rectify, round, switch
+from .elemwise import Elemwise, clip, eq, exp, expm1, isinf, log, minimum, rectify, round, switch
 from .shapes import lengths
 from .views import reshape, shape_padleft
 
 __all__ = [
     "LogSoftmax", "Normalising", "Softmax", "binary_crossentropy", "categorical_crossentropy",
     "elu", "hard_sigmoid", "logsoftmax", "maxout", "relu", "selu", "softmax", "softsign",
+    "weighted_log",
 ]  # fmt: skip
 
 _precise_exp = Elemwise("precise_exp", evaluator(precise_exp), precise_exp, operations=40)
@@ -131,6 +133,7 @@ def logsoftmax(x: TensorLike, axis: int = -1) -> Variable:
     return _normalise(LogSoftmax, x, axis)
 
 
+@rounds_once
 def relu(x: TensorLike, alpha: TensorLike = 0) -> Variable:
     """The rectifier: `x` where it is positive, and `alpha * x` elsewhere.
 
@@ -138,7 +141,11 @@ def relu(x: TensorLike, alpha: TensorLike = 0) -> Variable:
     """
     if dtypes.is_weak(alpha) and alpha == 0:
         return rectify(x)
-    return rectify(x) - alpha * rectify(-as_variable(x))
+    x = as_variable(x)
+    x = cast(x, (alpha * x).dtype)
+    if x.dtype not in dtypes.FLOATS:  # An integer cannot always be negated.
+        return switch(x > 0, x, alpha * x)
+    return rectify(x) - alpha * rectify(-x)
 
 
 def maxout(x: TensorLike, pieces: int, axis: int = -1) -> Variable:
@@ -151,6 +158,12 @@ def maxout(x: TensorLike, pieces: int, axis: int = -1) -> Variable:
     return reshape(x, shape).max(axis + 1)
 
 
+def weighted_log(weight: Variable, logarithm: Variable) -> Variable:
+    """The product of a target and a log-probability, in which `0 * log(0)` is 0."""
+    return weight * switch(eq(weight, 0) & isinf(logarithm), 0, logarithm)
+
+
+@rounds_once
 def categorical_crossentropy(coding_dist: TensorLike, true_dist: TensorLike) -> Variable:
     """The cross-entropy of each row of probabilities `p` in `coding_dist`.
 
@@ -159,7 +172,7 @@ def categorical_crossentropy(coding_dist: TensorLike, true_dist: TensorLike) -> 
     """
     p, target = as_variable(coding_dist), as_variable(true_dist)
     if target.ndim == p.ndim:
-        return -(target * log(p)).sum(-1)
+        return -weighted_log(target, log(p)).sum(-1)
     if (p.ndim, target.ndim) != (2, 1) or target.dtype in dtypes.FLOATS:
         raise TypeError(
             f"categorical_crossentropy of {p.type} needs targets of the same rank, "
@@ -169,28 +182,36 @@ def categorical_crossentropy(coding_dist: TensorLike, true_dist: TensorLike) -> 
     return -log(p)[arange(rows), reshape(target, [rows])]
 
 
+@rounds_once
 def binary_crossentropy(output: TensorLike, target: TensorLike) -> Variable:
     """The elementwise cross-entropy `-(target * log(output) + (1 - target) * log(1 - output))`."""
     p, t = as_variable(output), as_variable(target)
-    return -(t * log(p) + (1.0 - t) * log(1.0 - p))
+    t = cast(t, dtypes.promote([t.dtype, p.dtype]))
+    return -(weighted_log(t, log(p)) + weighted_log(1.0 - t, log(1.0 - p)))
 
 
+@rounds_once
 def elu(x: TensorLike, alpha: TensorLike = 1) -> Variable:
     """The exponential linear unit: `x` where it is positive, else `alpha * (exp(x) - 1)`."""
     x = as_variable(x)
     return switch(x > 0, x, alpha * expm1(minimum(x, 0)))
 
 
+@rounds_once
 def selu(x: TensorLike) -> Variable:
     """The scaled exponential linear unit, which is about `1.0507 * elu(x, 1.6733)`."""
     return SELU_SCALE * elu(x, SELU_ALPHA)
 
 
+@rounds_once
 def softsign(x: TensorLike) -> Variable:
     """The function `x / (1 + abs(x))`, which runs from -1 to 1."""
-    return as_variable(x) / (1 + abs(as_variable(x)))
+    x = as_variable(x)
+    x = x if x.dtype in dtypes.FLOATS else cast(x, "floatX")
+    return x / (1 + abs(x))
 
 
+@rounds_once
 def hard_sigmoid(x: TensorLike) -> Variable:
     """A piecewise linear sigmoid: `clip(0.2 * x + 0.5, 0, 1)`."""
     return clip(as_variable(x) * 0.2 + 0.5, 0, 1)

@@ -20,6 +20,7 @@ from symfx.util.dtypes import FLOATS, Array
 
 from .axes import AxisRule, kept_axes
 from .base import Gradients, Primitive
+from .casts import widened
 from .creation import arange
 from .elemwise import maximum, minimum
 from .reductions import UFUNCS
@@ -307,7 +308,11 @@ def _pool(
     overhang = not ignore_border
     if mode == "max":
         return Pool(slides, overhang, "max", ties)(x)
-    total = Pool(slides, overhang, "sum")(x if x.dtype in FLOATS else x.astype("int64"))
+    add_up = Pool(slides, overhang, "sum")
+    if x.dtype not in FLOATS:
+        x = x.astype("int64")
     if mode == "sum":
-        return total
-    return total / _cells_per_window(slides, x, total, counts_padding=mode == "average_inc_pad")
+        return add_up(x)
+    total: Variable = add_up(widened(x))
+    means = total / _cells_per_window(slides, x, total, counts_padding=mode == "average_inc_pad")
+    return means.astype(x.dtype) if x.dtype in FLOATS else means

@@ -20,14 +20,15 @@ from symfx.util.dtypes import FLOATS, Array
 
 from .axes import AxisRule, kept_axes, reduced_axes
 from .base import AxisLike, Gradients, Primitive, normal_axes
-from .creation import arange
+from .casts import rounds_once
+from .creation import arange, zeros
 from .elemwise import eq, gate, isnan, sqr, sqrt, switch
 from .shapes import lengths, product_of
 from .views import broadcast_to, reshape, restore_axes, shape_padright
 
 __all__ = [
-    "UFUNCS", "ArgExtreme", "Reduce", "all", "any", "argmax", "argmin", "max", "mean", "min",
-    "prod", "std", "sum", "var",
+    "UFUNCS", "ArgExtreme", "MaxOrZero", "Reduce", "all", "any", "argmax", "argmin", "max",
+    "mean", "min", "prod", "std", "sum", "total_dtype", "var",
 ]  # fmt: skip
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -109,6 +110,20 @@ class Reduce(Primitive):
 
     def __str__(self) -> str:
         return f"{self.kind.title()}{{{','.join(map(str, self.axes))}}}"
+
+
+@dataclass(frozen=True)
+class MaxOrZero(Reduce):
+    """A maximum that is 0 where there are no terms, by which `logsumexp` shifts its exponents."""
+
+    def make_node(self, x: TensorLike) -> Apply:
+        x = as_variable(x)
+        return self.node([x], self.dtype, _kept_shape(x, self.axes, needs_terms=False))
+
+    def simplify(self, node: Apply) -> Variable:
+        if not self.terms(node):
+            return zeros(node.outputs[0].static_shape, self.dtype)
+        return Reduce(self.kind, self.axes, self.dtype)(*node.inputs)
 
 
 @dataclass(frozen=True)
@@ -205,6 +220,7 @@ def _count(x: Variable, axis: AxisLike) -> Variable:
     return product_of([lengths(x)[a] for a in normal_axes(axis, x.ndim)])
 
 
+@rounds_once
 def mean(
     input: TensorLike,
     axis: AxisLike = None,
@@ -218,9 +234,12 @@ def mean(
     """
     x = as_variable(input)
     usual_dtype = x.dtype if x.dtype in FLOATS else "float64"
+    if dtype is not None and dtypes.checked(dtype) == "float16":
+        return mean(x, axis, keepdims=keepdims).astype(dtype)
     return sum(x, axis, dtype or usual_dtype, keepdims) / _count(x, axis)
 
 
+@rounds_once
 def var(
     input: TensorLike, axis: AxisLike = None, ddof: int = 0, keepdims: bool = False
 ) -> Variable:
@@ -230,6 +249,7 @@ def var(
     return sum(squares, axis, keepdims=keepdims) / (_count(x, axis) - ddof)
 
 
+@rounds_once
 def std(
     input: TensorLike, axis: AxisLike = None, ddof: int = 0, keepdims: bool = False
 ) -> Variable:

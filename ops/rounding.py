@@ -24,6 +24,7 @@ from symfx.util.renamed import current_fields
 
 from .axes import AxisRule, reduced_axes
 from .base import Gradients, Pointwise, Primitive, normal_axes
+from .step_draws import in_open_steps
 
 __all__ = ["Edge", "HistoryOwner", "Overflow", "Quantize", "RangeUpdate", "Record", "quantize"]
 
@@ -263,6 +264,8 @@ def quantize(x: TensorLike, fmt: Format, seed: int | None = None) -> Variable:
     x = as_variable(x)
     for scale in fmt.scales:
         normal_axes(scale.axis, max(x.ndim, 1))
+    if fmt.stochastic:
+        x = in_open_steps(x)
     has_state = fmt.stochastic or any(scale.history for scale in fmt.scales)
     params = [Constant(np.int32(n)) for n in fmt.runtime_params]
     return Quantize(fmt, own=QuantizerState(seed) if has_state else None)(x, *params)

@@ -2,6 +2,7 @@
 
 A rule takes a scalar loss or a list of gradients, and the parameters. It returns a dict of updates
 for `function`. A learning rate is a number, a symbolic scalar, or a list with one per parameter.
+A float16 parameter has its state in float32, and its step is computed in float32.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from symfx import ops
 from symfx.gradient import grad
 from symfx.graph import TensorLike, Variable, as_variable
 from symfx.graph.shared import SharedVariable, shared
+from symfx.ops import rounds_once
 from symfx.tensor.random import RandomStreams
 
 __all__ = [
@@ -32,7 +34,7 @@ Time = TypeVar("Time", float, Variable)
 
 
 def _terms(loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any) -> Terms:
-    """Each parameter with its gradient and its learning rate."""
+    """Each parameter with its gradient and its learning rate, neither of which is float16."""
     params = list(params)
     for p in params:
         if not isinstance(p, SharedVariable):
@@ -46,13 +48,18 @@ def _terms(loss_or_grads: Any, params: Sequence[SharedVariable], rate: Any) -> T
         raise ValueError(f"there are {len(grads)} gradients for {len(params)} parameters")
     if len(rates) != len(params):
         raise ValueError(f"there are {len(rates)} learning rates for {len(params)} parameters")
-    return list(zip(params, grads, rates, strict=True))
+    return list(zip(params, map(ops.widened, grads), map(ops.widened, rates), strict=True))
 
 
 def _state(p: SharedVariable, what: str, start: float = 0) -> SharedVariable:
     """Make a shared variable like `p`, in which a rule keeps something for each weight."""
-    value = np.full_like(p.get_value(), start)
+    value = np.full_like(ops.widened(p.get_value()), start)
     return shared(value, f"{p.name or 'param'}.{what}", broadcastable=p.broadcastable)
+
+
+def _rounded(updates: Updates) -> Updates:
+    """Round the new value of each float16 parameter, which has been computed in float32."""
+    return {x: new.astype(x.dtype) if x.dtype == "float16" else new for x, new in updates.items()}
 
 
 def sgd(
@@ -61,7 +68,9 @@ def sgd(
     learning_rate: LearningRate = 0.01,
 ) -> Updates:
     """Plain gradient descent: `p -= learning_rate * g`."""
-    return {p: p - rate * g for p, g, rate in _terms(loss_or_grads, params, learning_rate)}
+    return _rounded(
+        {p: p - rate * g for p, g, rate in _terms(loss_or_grads, params, learning_rate)}
+    )
 
 
 def momentum(
@@ -95,11 +104,11 @@ def _with_velocity(terms: Terms, momentum: Variable | float, look_ahead: bool) -
     updates: Updates = {}
     for p, g, rate in terms:
         velocity = _state(p, "velocity")
-        new_velocity = ops.cast(momentum * velocity - rate * g, p.dtype)
+        new_velocity = ops.cast(momentum * velocity - rate * g, velocity.dtype)
         step = momentum * new_velocity - rate * g if look_ahead else new_velocity
         updates[velocity] = new_velocity
         updates[p] = p + step
-    return updates
+    return _rounded(updates)
 
 
 def rmsprop(
@@ -116,9 +125,9 @@ def rmsprop(
     updates: Updates = {}
     for p, g, rate in _terms(loss_or_grads, params, learning_rate):
         v = _state(p, "square")
-        updates[v] = ops.cast(rho * v + (1 - rho) * g * g, p.dtype)
+        updates[v] = ops.cast(rho * v + (1 - rho) * g * g, v.dtype)
         updates[p] = p - rate * g / (ops.sqrt(updates[v]) + epsilon)
-    return updates
+    return _rounded(updates)
 
 
 def sarprop(
@@ -149,10 +158,10 @@ def sarprop(
         shrunk = ops.maximum(step * decrease, min_step)
         updates[step] = ops.switch(agrees, grown, shrunk)
         updates[previous] = as_variable(g)
-        noise = 1 if rng is None else rng.uniform(p.shape, 0, max_noise, dtype=p.dtype)
+        noise = 1 if rng is None else rng.uniform(p.shape, 0, max_noise, dtype=step.dtype)
         moved = p - ops.gate(agrees, ops.sgn(g) * grown * noise)
         updates[p] = (moved - ops.clip(moved, -l1, l1)) * (1 - l2)
-    return updates
+    return _rounded(updates)
 
 
 def adam(
@@ -179,13 +188,14 @@ def adam(
     for p, g, rate in terms:
         m = _state(p, "mean")
         v = _state(p, "square")
-        updates[m] = ops.cast(beta1 * m + (1 - beta1) * g, p.dtype)
-        updates[v] = ops.cast(beta2 * v + (1 - beta2) * g * g, p.dtype)
+        updates[m] = ops.cast(beta1 * m + (1 - beta1) * g, m.dtype)
+        updates[v] = ops.cast(beta2 * v + (1 - beta2) * g * g, v.dtype)
         denominator = ops.sqrt(updates[v] / new_corrections[1]) + epsilon
         updates[p] = p - updates[m] * (rate / new_corrections[0]) / denominator
-    return updates
+    return _rounded(updates)
 
 
+@rounds_once
 def max_norm(
     w: TensorLike, limit: Variable | float, axis: int | Sequence[int] | None = 0
 ) -> Variable:
@@ -195,7 +205,7 @@ def max_norm(
     """
     if not isinstance(limit, Variable) and not limit > 0:
         raise ValueError(f"max_norm: the limit must be positive, not {limit}")
-    w = as_variable(w)
+    w = ops.as_float(w)
     norm = ops.sqrt(ops.sum(ops.sqr(w), axis, keepdims=True))
     return ops.cast(w * ops.switch(norm > limit, limit / norm, 1), w.dtype)
 

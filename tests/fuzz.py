@@ -3,6 +3,8 @@
 A graph fails if a result differs, if a shape is not the one that the generator expects, or if
 symfx raises or warns. It is then shrunk and reported. Only a precision may be rejected: that is
 counted, and the graph is tested without it. tools/random_graphs.py makes the graphs.
+
+With `--device onnx`, onnxruntime runs each output that symfx does not refuse to export.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import traceback
 import warnings
 from collections import Counter
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
@@ -164,11 +167,41 @@ def check(graph, recipe, ways, counts):
     return functions
 
 
+def check_export(graph, recipe, counts):
+    """Raise unless onnxruntime gives NumPy's results for each output that can be exported."""
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingKernel
+
+    inputs, arguments = list(graph.arguments), list(graph.arguments.values())
+    for value in graph.outputs:
+        precision = sx.Precision(**recipe.precision) if recipe.precision else None
+        options = dict(device="numpy", on_unused_input="ignore")
+        with TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore", sx.PrecisionWarning)
+            try:
+                function = sx.function(inputs, value.x, precision=precision, **options)
+                sx.export_onnx(f"{folder}/f.onnx", function, *arguments)
+                session = onnxruntime.InferenceSession(f"{folder}/f.onnx")
+            except (*REJECTIONS, NotImplementedError, MissingKernel) as refusal:
+                counts["no kernel" if isinstance(refusal, MissingKernel) else "refused"] += 1
+                continue
+            expected = function(*arguments)
+        names = [x.name for x in session.get_inputs()]
+        (found,) = session.run(None, dict(zip(names, arguments, strict=True)))
+        counts["exported"] += 1
+        if not agree(found, expected):
+            listing = sx.dprint(function, file="str")
+            raise Difference(f"onnxruntime gives {found!r}, not {expected!r}, for\n{listing}")
+
+
 def error_of(recipe, ways, counts):
     """What building and checking a graph raises, or None."""
     try:
         with strict():
-            check(recipe.build(), recipe, ways, counts)
+            if ways[0]["device"] == "onnx":
+                check_export(recipe.build(), recipe, counts)
+            else:
+                check(recipe.build(), recipe, ways, counts)
     except Exception as error:
         return error
     return None
@@ -216,12 +249,16 @@ class Fuzzer:
     def summary(self):
         """How many graphs failed, what they had, and how many precisions were rejected."""
         counts = self.counts
+        failed = f"{counts['failures']} of {counts['graphs']} graphs failed"
+        if self.ways[0]["device"] == "onnx":
+            return (
+                f"{failed}\nOutputs: {counts['exported']} compared, {counts['refused']} refused by "
+                f"symfx, {counts['no kernel']} without a kernel in onnxruntime"
+            )
         features = [f"{counts[feature]} with {feature}" for feature in FEATURES]
         rejections = [f"{counts[error.__name__]} by {error.__name__}" for error in REJECTIONS]
         return (
-            f"{counts['failures']} of {counts['graphs']} graphs failed\n"
-            f"Tested: {', '.join(features)}\n"
-            f"Precisions rejected: {', '.join(rejections)}"
+            f"{failed}\nTested: {', '.join(features)}\nPrecisions rejected: {', '.join(rejections)}"
         )
 
 
@@ -231,7 +268,7 @@ def main():
     add = parser.add_argument
     add("--graphs", type=int, default=1000, help="how many graphs to test")
     add("--first", type=int, default=0, help="the number of the first graph")
-    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--device", choices=["cpu", "cuda", "onnx"], default="cpu")
     add("--fusion", choices=["on", "off", "both"], default="both")
     add("--lazy", action="store_true", help="emulate the CPU's kernels: much quicker")
     args = parser.parse_args()

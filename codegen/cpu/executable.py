@@ -23,7 +23,7 @@ from ..schedule import Region, Schedule, kernels_of
 from ..static_graph import StaticGraph
 from ..threads import thread_count
 from ..work import work_of
-from .arena import shared_arena
+from .arena import ARENA
 from .loader import HEADER, definition, load_kernels
 from .pool import ENTRY, Job, LongJob, Phase, PoolTask, TaskLoop, entry_address
 from .templates import emit_kernel
@@ -68,7 +68,7 @@ class CpuExecutable:
 
         # `_bind_state` sets these, and runs again whenever the state or the arena has moved.
         self._state_moves = -1
-        self._arena_moves = -1
+        self._arena_address = 0
         self._exposed: list[Array] = []  # The updated values that the user may hold.
 
     def _allocate(self) -> dict[Variable, int]:
@@ -82,8 +82,7 @@ class CpuExecutable:
         steps = [kernels_of(item) for item in schedule.region.items]
         layout.share(steps, elsewhere={*outside, *cleared, *constants})
         self.offsets = list(layout.offsets.values())
-        self.arena = shared_arena()
-        self.arena.reserve(layout.size)
+        self.arena_size = layout.size
 
         # Each call clears these words. Memoryviews are much quicker at that than NumPy is.
         words = np.zeros(len(cleared), "int64")
@@ -175,27 +174,25 @@ class CpuExecutable:
                 phases.append(after[item])
         return phases
 
-    def _bind_state(self) -> None:
+    def _bind_state(self, arena: int) -> None:
         """Point the kernels at the arena and the shared values. None may overlap one that is updated."""
         state = self.graph.state
-        borrowed = [source for source in state.values() if source.borrowed]
         updated = [state[x] for x in self.graph.updates if state[x].borrowed]
-        for target, other in itertools.product(updated, borrowed):
-            if target is not other and np.may_share_memory(target.on_host(), other.on_host()):
-                target.move(aligned_copy(target.on_host()))
+        _separate([source for source in state.values() if source.borrowed], set(updated))
 
         places = [address_of(source.on_host()) for source in state.values()]
-        arena = address_of(self.arena.memory)
         places += [arena + offset for offset in self.offsets]
         first = len(self.graph.arguments) + len(self.graph.outputs)
         self.slots[first : first + len(places)] = places
         self._exposed = [target.on_host() for target in updated]
         self._state_moves = SharedVariable.moves
-        self._arena_moves = self.arena.moves
+        self._arena_address = arena
 
     def run(self, arguments: list[Array]) -> list[Array]:
-        if self._state_moves != SharedVariable.moves or self._arena_moves != self.arena.moves:
-            self._bind_state()
+        temporaries = ARENA.take(self.arena_size, self)
+        arena = address_of(temporaries)
+        if self._state_moves != SharedVariable.moves or self._arena_address != arena:
+            self._bind_state(arena)
         for buffer in self._exposed:  # No argument may change while the kernels read it.
             arguments = [a.copy() if np.may_share_memory(a, buffer) else a for a in arguments]
         outputs = [np.empty(shape, dtype) for shape, dtype in self.output_types]
@@ -261,6 +258,24 @@ class CpuExecutable:
                 names[code] = f"kernel{len(names)}"
                 parts.append(source.comment + definition(source, names[code]))
         return "\n\n".join(parts)
+
+
+def _separate(borrowed: list[SharedVariable], updated: set[SharedVariable]) -> None:
+    """Give memory of its own to each updated variable that overlaps another borrowed one."""
+    furthest: SharedVariable | None = None  # Of those so far, its memory ends last.
+    end = 0
+    for x in sorted(borrowed, key=lambda x: address_of(x.on_host())):
+        value = x.on_host()
+        start = address_of(value)
+        if start < end and value.size:
+            if x in updated:
+                x.move(aligned_copy(value))
+                continue
+            if furthest is not None and furthest in updated:
+                furthest.move(aligned_copy(furthest.on_host()))
+                end = 0
+        if start + value.nbytes > end:
+            furthest, end = x, start + value.nbytes
 
 
 def _threads_for(works: Mapping[Kernel, int]) -> dict[Kernel, int]:

@@ -51,6 +51,7 @@ from symfx.util.dtypes import Array
 from symfx.util.locking import uninterrupted
 from symfx.util.memory import address_of, aligned_empty
 
+from .arena import workspace_of
 from .host import target_machine
 from .loader import load
 
@@ -281,8 +282,7 @@ class Job:
         # The driver has only the addresses of these arrays, so the job keeps them alive.
         self._rows = np.array(rows, "int64")
         self._slots = slots
-        self._workspace = aligned_empty([threads, workspace], "uint8")
-        self._workspace[:] = 0  # The spare lanes of a tile must not meet slow subnormals.
+        self._workspaces = [workspace_of(thread, workspace) for thread in range(threads)]
         self._counters = aligned_empty([_COUNTER_WORDS], "int64")
         self._counters[:] = 0
         self._counters[[_NEXT, _DONE]] = count  # As after a call, an early worker finds nothing.
@@ -292,7 +292,7 @@ class Job:
                 rows=address_of(self._rows),
                 task_count=count,
                 slots=address_of(slots),
-                workspace=address_of(self._workspace) + thread * workspace,
+                workspace=address_of(self._workspaces[thread]),
                 leads=thread == 0,
             )
             for thread in range(threads)

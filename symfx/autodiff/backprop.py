@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from symfx import ops
 from symfx.autodiff.scan import Gradients, Terms, active_after, pull_back_loop
+from symfx.autodiff.sums import Branch, GradientSums, gradient_dtype, zero_gradient
 from symfx.graph import Apply, Variable, as_variable, describe, toposort
 from symfx.graph.origin import inheriting, locate
 from symfx.util.dtypes import FLOATS
@@ -33,22 +34,25 @@ def backward_graph(request: ops.Request) -> list[Variable]:
         def is_wanted(x: Variable) -> bool:
             return x in active and x.dtype in FLOATS and x not in request.known
 
-        grads: Gradients = {}
-        _add(grads, seeds)
+        sums = GradientSums()
+        for x, seed in seeds:
+            sums.add(x, seed, ())
         for node in reversed(nodes):
-            flowing = [
-                y for y in node.outputs if y in grads and y.dtype in FLOATS and y not in blocked
-            ]
+            reached = [y for y in node.outputs if y in sums.terms]
+            flowing = [y for y in reached if y.dtype in FLOATS and y not in blocked]
             if not flowing or active.isdisjoint(_sources(node, flowing)):
                 continue
-            arriving = [grads[y] if y in flowing else None for y in node.outputs]
             with inheriting(node.origin):
+                branch = sums.branch_of(flowing)
+                arriving = [sums.total(y, branch) if y in flowing else None for y in node.outputs]
                 if isinstance(node.op, ops.Scan):
                     terms = pull_back_loop(node, arriving, active, backpropagate)
                 else:
                     terms = _pull_back(node, arriving, is_wanted)
-                _add(grads, [(x, term) for x, term in terms if is_wanted(x)])
-        return grads
+                for x, term in terms:
+                    if is_wanted(x):
+                        sums.add(x, term, branch + _entered(node, x))
+        return {x: sums.total(x) for x in sums.terms}
 
     seeds = [(x, _fitted_seed(x, gradient)) for x, gradient in request.known.items()]
     cost = request.cost
@@ -56,7 +60,7 @@ def backward_graph(request: ops.Request) -> list[Variable]:
         seeds.append((cost, ops.cast(1, cost.dtype)))
     nodes = toposort(_starts(request), blocked, ops.reads)
     grads = backpropagate(nodes, seeds, active_after(nodes, set(request.wrt)))
-    return [grads[x] if x in grads else _zeros(x) for x in request.wrt]
+    return [grads[x] if x in grads else zero_gradient(x) for x in request.wrt]
 
 
 def disconnected(request: ops.Request) -> list[Variable]:
@@ -80,25 +84,18 @@ def _sources(node: Apply, outputs: Iterable[Variable]) -> Sequence[Variable]:
     return [node.inputs[i] for y in outputs for i in node.op.sources(node, y.index)]
 
 
-def _gradient_dtype(x: Variable) -> str | None:
-    """A float's gradient has its dtype, and an integer's has floatX, for which None stands."""
-    return x.dtype if x.dtype in FLOATS else None
-
-
-def _add(grads: Gradients, terms: Terms) -> None:
-    for x, term in terms:
-        term = ops.cast(term, _gradient_dtype(x))
-        grads[x] = grads[x] + term if x in grads else term
-
-
-def _zeros(x: Variable) -> Variable:
-    return ops.zeros(x.shape, _gradient_dtype(x))
+def _entered(node: Apply, x: Variable) -> Branch:
+    """The branch that the gradient of an input enters, if the node is an `ifelse`."""
+    if not isinstance(node.op, ops.IfElse):
+        return ()
+    condition, yes, no = node.inputs
+    return () if yes is no else ((condition, x is yes),)
 
 
 def _fitted_seed(x: Variable, gradient: Variable) -> Variable:
     """Give a known gradient the dtype and the shape of its variable."""
     fit = ops.reshape if gradient.ndim > x.ndim else ops.broadcast_to
-    return fit(ops.cast(gradient, _gradient_dtype(x)), x.shape)
+    return fit(ops.cast(gradient, gradient_dtype(x)), x.shape)
 
 
 def _pull_back(
@@ -106,7 +103,7 @@ def _pull_back(
 ) -> Terms:
     """Ask an op for its inputs' gradients, and check the answer. An error names the node."""
     try:
-        filled = [g or _zeros(y) for g, y in zip(grads, node.outputs, strict=True)]
+        filled = [g or zero_gradient(y) for g, y in zip(grads, node.outputs, strict=True)]
         terms = node.op.L_op(list(node.inputs), list(node.outputs), filled)
         if not isinstance(terms, (list, tuple)) or len(terms) != len(node.inputs):
             raise ValueError("grad must return a list with one gradient for each input")

@@ -139,12 +139,13 @@ def _on_stacks(node: Apply, window: Window, roots: list[Variable]) -> list[Varia
     loop = ops.Loop.of(node)
     rows = loop.rows()
     kept = set(loop.carries)
+    members = toposort(roots, ops.Outside(loop.step))
     if not ops.is_irregular(loop):
         scope = node.outputs[0].loops | {loop.step}
-        inner = [n for n in ops.scans(roots) if loop.step in n.outputs[0].loops]
+        inner = [member for member in members if isinstance(member.op, ops.Scan)]
         made = [*loop.body(ops.needs), *(n for n in inner if n.outputs[0].loops <= scope)]
         kept.update(y for member in made if not _is_free(member) for y in member.outputs)
-    read = {x for member in toposort(roots) for x in member.inputs}
+    read = {x for member in members for x in member.inputs}
     new = {x: x for x in read.union(roots) if loop.step not in x.loops}
     new[loop.step] = window.step if window.start is None else window.step + window.start
     new.update((y, window.row(sequence)) for y, sequence in rows.items())

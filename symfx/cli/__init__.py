@@ -48,8 +48,8 @@ BROKEN_PIPE = 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or with the program's own, and return its exit status."""
-    args = arguments.parse(argv)
     try:
+        args = arguments.parse(argv)
         COMMANDS[args.command](args)
     except KeyboardInterrupt as interrupt:
         return _fail(INTERRUPTED, f"interrupted{''.join(interrupt.args)}")
@@ -61,6 +61,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(1, f"error: {cause}")
     except EXPECTED as error:
         return _fail(1, f"error: {str(error) or 'out of memory'}")
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        advice = "run it with PYTHONDEVMODE=1 to see where"
+        return _fail(1, f"unexpected error: {type(error).__name__}: {error}; {advice}")
     return 0
 
 

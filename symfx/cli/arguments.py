@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import symfx as sx
 from symfx.data import SOURCES
+from symfx.data.table import REMEDIES
 from symfx.formats import ROUNDINGS
 from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS, accumulator_named
 
@@ -18,6 +19,9 @@ ALIASES = {"flp": "float32", "hflp": "float16", "fxp": "fixed"}
 
 BUILT_IN = [name for name, task in TASKS.items() if task.data]
 """The tasks that have a published data set."""
+
+TABLE_OPTIONS = ("label", "separator", "header", "missing", "verbatim")
+"""The options that say how to read a user's table."""
 
 SWEEPS: dict[str, tuple[str, dict[str, Sequence[float]]]] = {
     "bits": ("bits", {"fixed": range(10, 23, 2), "dfxp": range(6, 14)}),
@@ -78,7 +82,27 @@ def _accumulator(text: str) -> str:
 def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"the home folder in {text!r} does not exist") from None
+
+
+def _separator(text: str) -> str:
+    """Parse a table's separator. Those that are hard to type have names."""
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise argparse.ArgumentTypeError(f"expected one character, tab or space, not {text!r}")
+    return separator
+
+
+def _header(text: str) -> bool | int:
+    """Parse whether a table has a header, or on which line."""
+    if text in ("yes", "no"):
+        return text == "yes"
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected yes, no or the number of a line, not {text!r}")
+    return int(text)
 
 
 class Setting(NamedTuple):
@@ -141,8 +165,19 @@ def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
     add("--data", type=_path, metavar="PATH", help="a folder, an archive or one of the files")
     add("--label", metavar="NAME", help="the column or array of a table that holds the classes")
     add(
+        "--separator", type=_separator, metavar="MARK", help="of a table: a character, tab or space"
+    )
+    add("--header", type=_header, metavar="WHERE", help="of a table: yes, no or its line's number")
+    add("--missing", choices=REMEDIES, help="drop a table's rows with holes, or fill in the mean")
+    add(
+        "--verbatim",
+        action="store_const",
+        const=True,
+        help="keep apart the classes of a table that are spelt differently, as Bb and bb are",
+    )
+    add(
         "--data-memory",
-        type=_number(float, 0),
+        type=_number(float, 0, 1e12),
         metavar="MB",
         help="stream a data set that is larger (default: half of a GPU's free memory)",
     )
@@ -283,12 +318,17 @@ def _read_sweep(args: argparse.Namespace) -> None:
 
 
 def _read_task(args: argparse.Namespace) -> None:
-    """Set `task` to a key of `TASKS`, and `table` to the path of the user's table or to None."""
+    """Set `task` to a key of `TASKS`, and `table` to the path of the user's table or to None.
+
+    `reading` gets the options of `load_table` that were given.
+    """
+    given = {name: getattr(args, name) for name in TABLE_OPTIONS}
+    args.reading = {name: value for name, value in given.items() if value is not None}
     args.table = None
     if args.task.lower() in BUILT_IN:
         args.task = args.task.lower()
-        if args.label is not None:
-            raise argparse.ArgumentTypeError(f"--label is for your own table, not for {args.task}")
+        for name in args.reading:
+            raise argparse.ArgumentTypeError(f"--{name} is for your own table, not for {args.task}")
     elif not (_path(args.task).suffix or _path(args.task).is_file()):
         raise argparse.ArgumentTypeError(
             f"{args.task!r} is no task; choose from {', '.join(BUILT_IN)}, or give a .csv or .npz file"
@@ -313,6 +353,8 @@ def _read_formats(args: argparse.Namespace) -> Sequence[str]:
     if args.command == "search":
         if args.storage_bits is not None:
             raise argparse.ArgumentTypeError("a search finds --storage-bits; --bits is its widest")
+        if args.epochs == 0:
+            raise argparse.ArgumentTypeError("a search needs --epochs of at least 1")
         return [args.format]
     return FORMATS
 

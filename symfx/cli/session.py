@@ -67,7 +67,7 @@ class Session:
         if kind := TASKS[args.task].data:
             self.data = data.load(kind, self.source)
         else:
-            self.data = data.load_table(args.table, args.label)
+            self.data = data.load_table(args.table, **args.reading)
         if self.source != data.SAMPLE:
             for note in self.data.notes:
                 self.say(f"Data: {note}")

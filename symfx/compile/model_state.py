@@ -106,7 +106,12 @@ def _description(format: Any) -> dict[str, Any]:
 
 
 def fits(x: SharedVariable, dtype: str, shape: Any, **_: Any) -> bool:
-    """Whether an array of this dtype and shape may be loaded into `x`."""
+    """Whether an array of this dtype and shape may be loaded into `x`.
+
+    Version 1 holds the optimiser's state and the scales' histories of float16 tensors in float16.
+    """
+    if (dtype, x.dtype) == ("float16", "float32"):
+        dtype = x.dtype
     is_free = isinstance(x, History) and x.type.admits(tuple(shape))
     return dtype == x.dtype and (is_free or tuple(shape) == x.buffer.shape)
 

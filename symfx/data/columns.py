@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -12,8 +12,16 @@ from symfx.data.numerals import MISSING, numeric, tidy
 from symfx.data.sheet import Sheet
 from symfx.util.dtypes import Array
 
-IDENTIFIER = re.compile(r"(?i:(.*[ _.-])?id|index|idx|row|#|unnamed: ?\d+)|.*[a-z]I[dD]")
+IDENTIFIER = re.compile(
+    r"(?i:(.*[ _.-])?id|index|idx|row|#|level_\d+|unnamed: ?\d+(\.\d+)?)|.*[a-z]I[dD]"
+)
 """Matches the name of a column that may only identify rows."""
+
+PANDAS_INDEX = re.compile(r"|index|level_\d+|Unnamed: \d+(\.\d+)?")
+"""Matches the names under which pandas writes an index."""
+
+NO_LABEL = MISSING - {"none", "-", "."}
+"""The ways of leaving a label out. "None" and "-" are fair names for a class."""
 
 MOST_CATEGORIES = 100
 """A column with more different values than this is not taken for categories."""
@@ -46,9 +54,9 @@ def _identifies_rows(sheet: Sheet, column: int, is_first: bool) -> bool:
         return True
     has_words = column in sheet.words
     cells = _categories(sheet, column) if has_words else sheet.values[:, column].astype(float)
-    # pandas' index has no name, and starts again where tables were joined.
-    if name == "" and _counts_up(cells[:10]):
-        return True
+    # pandas' index repeats where rows were sampled or tables were joined.
+    if name is not None and not has_words and PANDAS_INDEX.fullmatch(name):
+        return name != "index" or not (cells % 1).any()
     # A `store_id` that recurs is a feature.
     is_unique = len(np.unique(cells)) == len(cells) and (has_words or not (cells % 1).any())
     return (is_named_so and is_unique) or (is_first and _counts_up(cells))
@@ -120,50 +128,85 @@ def _categories(sheet: Sheet, column: int) -> Array:
     )
 
 
-def require_numbers(sheet: Sheet, column: int) -> None:
+def _note_merges(title: str, written: Array, merged: Array, notes: list[str]) -> None:
+    """Say which different spellings in a column have been taken for one value."""
+    spellings = defaultdict(list)
+    for value, text in dict.fromkeys(zip(merged.tolist(), written.tolist(), strict=True)):
+        spellings[value].append(text)
+    groups = [texts for texts in spellings.values() if len(texts) > 1]
+    if groups:
+        listed = "; ".join(" = ".join(map(repr, texts[:6])) for texts in groups[:6])
+        notes.append(f"in {title}, {listed}; --verbatim keeps such spellings apart")
+
+
+def holes(sheet: Sheet, column: int, is_label: bool = False) -> Array:
+    """Which cells of a column are missing. In a feature of text, that is one more category."""
+    if not is_text(sheet, column):
+        missing = MISSING
+    else:
+        missing = NO_LABEL if is_label else frozenset()
+    words = sheet.words.get(column, [None] * len(sheet.lines))
+    return np.array([word is not None and word.lower() in missing for word in words], bool)
+
+
+def require_numbers(sheet: Sheet, column: int, allows_holes: bool = False) -> None:
     """Raise an error for the first cell of a column that is no number."""
     for row, word in enumerate(sheet.words.get(column, ())):
-        if word is None:
+        if word is None or (allows_holes and word.lower() in MISSING):
             continue
-        if numeric(word):
+        if word.lower() in MISSING:
+            advice = "fill it in, or give --missing drop or --missing mean"
+        elif numeric(word):
             advice = "write it with the same decimal mark as the rest"
         else:
             advice = "correct it or remove the row"
         raise sheet.error_at(row, column, f"expected a number; {advice}")
 
 
-def labels(sheet: Sheet, column: int) -> Array:
+def labels(sheet: Sheet, column: int, verbatim: bool, notes: list[str]) -> Array:
     """The label of each row, as a number or as text. A missing one is an error."""
-    if column not in sheet.words:
-        return sheet.values[:, column]
-    # "None" and "-" are missing among numbers, but are fair names for a class.
-    no_label = MISSING - {"none", "-", "."}
-    for row, word in enumerate(sheet.words[column]):
-        if word is not None and word.lower() in no_label:
-            advice = "every row needs a label; fill it in or remove the row"
-            raise sheet.error_at(row, column, advice)
-    if not is_text(sheet, column):
+    found = sheet.values[:, column]
+    if column in sheet.words:
+        for row in np.flatnonzero(holes(sheet, column, is_label=True)):
+            advice = "every row needs a label; fill it in, or give --missing drop"
+            raise sheet.error_at(int(row), column, advice)
         # Among numbers, a word that recurs is a class, as the A of 0, 1, ..., A is.
         # One that does not is a typing error.
-        counts = Counter(sheet.words[column])
-        if 1 in counts.values() or any(word and word.lower() in MISSING for word in counts):
+        if not is_text(sheet, column) and 1 in Counter(sheet.words[column]).values():
             require_numbers(sheet, column)
-    return _categories(sheet, column)
+        found = _categories(sheet, column)
+    written = sheet.as_written(column)
+    if verbatim:
+        return written.astype(str) if len(set(written)) > len(np.unique(found)) else found
+    _note_merges(sheet.title(column), written, found, notes)
+    return found
 
 
-def features(sheet: Sheet, columns: list[int], notes: list[str]) -> Array:
-    """A network's inputs: the columns of numbers, and then each column of text as one-hot rows."""
+def features(
+    sheet: Sheet, columns: list[int], allows_holes: bool, verbatim: bool, notes: list[str]
+) -> Array:
+    """A network's inputs: the columns of numbers, and then each column of text as one-hot rows.
+
+    If it `allows_holes`, a missing number becomes NaN.
+    """
     texts = [column for column in columns if column in sheet.words and is_text(sheet, column)]
     numbers = sorted(set(columns) - set(texts))
-    for column in numbers:
-        require_numbers(sheet, column)
-    parts = [sheet.values.take(numbers, axis=1)]
+    values = sheet.values.take(numbers, axis=1)
+    for place, column in enumerate(numbers):
+        require_numbers(sheet, column, allows_holes)
+        if column in sheet.words:
+            values = values.astype("float64", copy=False)
+            values[holes(sheet, column), place] = np.nan
+    parts = [values]
     for column in texts:
         title = sheet.title(column)
-        kinds, codes = np.unique(_categories(sheet, column), return_inverse=True)
+        written = np.array([sheet.cell(row, column) for row in range(len(sheet.lines))])
+        categories = written if verbatim else _categories(sheet, column)
+        kinds, codes = np.unique(categories, return_inverse=True)
         if len(kinds) > min(MOST_CATEGORIES, len(codes) // 2):
             notes.append(f"left out {title}: text with {len(kinds)} different values")
         else:
             notes.append(f"{title} is text: one input for each of its {len(kinds)} values")
+            _note_merges(title, written, categories, notes)
             parts.append(codes[:, None] == np.arange(len(kinds)))
     return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]

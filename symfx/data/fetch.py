@@ -194,7 +194,9 @@ def _check_replaceable(path: Path) -> None:
             raise DataError(f"{path} is part of {name}; choose another folder")
 
 
-def download(name: str, folder: Path | None = None, mirror: str | None = None) -> Path:
+def download(
+    name: str, folder: str | os.PathLike[str] | None = None, mirror: str | None = None
+) -> Path:
     """Fetch those files of a data set that `folder` lacks, or has wrong, and return the folder.
 
     `mirror` is the URL of a folder with the published files, and replaces the usual places.
@@ -205,7 +207,7 @@ def download(name: str, folder: Path | None = None, mirror: str | None = None) -
         raise DataError(f"the mirror {mirror!r} must start with http://, https:// or file://")
     source = SOURCES[name]
     mirrors = (mirror,) if mirror else source.mirrors
-    folder = folder or default_folder(name)
+    folder = Path(folder or default_folder(name))
     created = [place for place in (folder, *folder.parents) if not os.path.exists(place)]
     try:
         folder.mkdir(parents=True, exist_ok=True)

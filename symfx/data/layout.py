@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import itertools
 import math
@@ -96,7 +97,7 @@ def _rows(data: bytes, encoding: str, separator: str, strict: bool = True) -> It
     if separator == " ":
         lines = (line.strip().replace("\t", " ") + "\n" for line in lines)
     elif strict:  # A strict reader would refuse spaces after a quoted cell.
-        padding = re.compile(rf'" +(?=[{separator}\n]|$)')
+        padding = re.compile(rf'" +(?=[{re.escape(separator)}\n]|$)')
         lines = (padding.sub('"', line) if '" ' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     line = 1
@@ -145,24 +146,50 @@ def _commonest(numbers: Iterable[int]) -> int:
     return number
 
 
-def _separator(data: bytes, encoding: str) -> str:
-    """The separator that the file declares, or else the first that splits most rows alike.
+def _rows_alike(rows: list[list[str]], separator: str) -> int:
+    """How many rows a separator splits into the same number of cells; or 0 if it fits too few."""
+    split = Counter(len(cells) for cells in rows if len(cells) > 1)
+    splits_most_rows = 2 * split.total() > len(rows)
+    splits_them_alike = 2 * max(split.values(), default=0) > split.total()
+    if not splits_most_rows or not (splits_them_alike or separator == ","):
+        return 0
+    # A cell with one quote shows that the mark lay within quotes.
+    whole = [cells for cells in rows if not any(cell.count('"') % 2 for cell in cells)]
+    return max(Counter(len(cells) for cells in whole if len(cells) > 1).values(), default=1)
 
-    Commas and spaces are tried last, since cells hold them too.
+
+def _separator(data: bytes, encoding: str) -> str:
+    """The separator that the file declares, or else the one that splits the most rows alike.
+
+    Cells hold no tabs, so those come first. They often hold spaces, so those come last.
     """
     first = next(_lines(data, encoding), "")
     if declared := re.match(r'"?sep=([,;|\t])', first, re.I):
         return declared[1]
-    for separator in "\t;|, ":
-        widths = [len(cells) for _, cells in _head(_rows(data, encoding, separator, strict=False))]
-        split = Counter(width for width in widths if width > 1)
-        splits_most_rows = 2 * split.total() > len(widths)
-        splits_them_alike = 2 * max(split.values(), default=0) > split.total()
-        if splits_most_rows and (splits_them_alike or separator == ","):
-            return separator
+
+    @functools.cache
+    def head(mark: str) -> list[list[str]]:
+        return [cells for _, cells in _head(_rows(data, encoding, mark, strict=False))]
+
+    for marks in ("\t", ";|,", " "):
+        # The heads of a wide table differ in length, and only equally many rows compare.
+        length = min(len(head(mark)) for mark in marks)
+        fits = {mark: _rows_alike(head(mark)[:length], mark) for mark in marks}
+        for mark in [mark for mark in marks if fits[mark] and mark != ","]:
+            last_cells = (cell for cells in head(mark)[length // 2 : length] for cell in cells)
+            if all(numeric(cell) for cell in last_cells if "," in cell):
+                fits[","] = 0  # Those commas lie within numbers.
+        best = [mark for mark, fit in fits.items() if fit and fit == max(fits.values())]
+        if len(best) > 1:
+            raise ValueError(
+                f"{' and '.join(map(repr, best))} split its rows equally well; "
+                "say with --separator which lies between the columns"
+            )
+        if best:
+            return best[0]
     message = (
         "it holds no table: expected rows of two or more columns, "
-        "separated by commas, semicolons, tabs, bars or spaces"
+        "separated by commas, semicolons, tabs, bars or spaces; --separator names another mark"
     )
     if encoding in ("utf_16_le", "utf_16_be"):
         message += (
@@ -249,7 +276,8 @@ def _column_names(header: Row, body: list[Row], width: int, separator: str) -> l
             names.insert(0, "")
     if filled(rows[0][len(names) :]) or filled(names[width:]):
         raise ValueError(
-            f"the header on line {line} has {len(names)} columns, but the rows have {width}"
+            f"the header on line {line} has {len(names)} columns, but the rows have {width}; "
+            "see --header and --separator"
         )
     return (names + [""] * width)[:width]
 
@@ -274,18 +302,35 @@ def _decimal(body: list[Row], separator: str) -> str:
 def _without_markup(rows: Iterator[Row]) -> Iterator[Row]:
     """Drop Excel's hint of the separator, and the fences that are left from Markdown."""
     for line, cells in rows:
-        if not cells[0].lower().startswith(("sep=", "```")):
+        if len(filled(cells)) > 1 or not cells[0].lower().startswith(("sep=", "```")):
             yield line, cells
 
 
-def lay_out(data: bytes) -> TableLayout:
-    """Find the table in the bytes of a file. If there is none, a ValueError says why."""
+def _given_header(head: list[Row], header: bool | int) -> tuple[int | None, int]:
+    """What `_header` returns, where the user has said whether there is a header, or on which line."""
+    if isinstance(header, bool):
+        return (0, 1) if header else (None, 0)
+    lines = [line for line, _ in head]
+    if header not in lines:
+        raise ValueError(f"line {header} is blank or too far down, so it cannot be the header")
+    return lines.index(header), lines.index(header) + 1
+
+
+def lay_out(
+    data: bytes, separator: str | None = None, header_line: bool | int | None = None
+) -> TableLayout:
+    """Find the table in the bytes of a file. If there is none, a ValueError says why.
+
+    The separator and the header are found too, unless they are given.
+    """
     encoding = _encoding(data)
-    separator = _separator(data, encoding)
+    separator = separator or _separator(data, encoding)
     rows = _without_markup(_rows(data, encoding, separator))
     head = _head(rows)
-    _check_cells(len(head), max((len(cells) for _, cells in head), default=0), len(data))
-    header, start = _header(head)
+    if not head:
+        raise ValueError("it has no rows of data")
+    _check_cells(len(head), max(len(cells) for _, cells in head), len(data))
+    header, start = _header(head) if header_line is None else _given_header(head, header_line)
     body = head[start:]
     if not body or len(head) == 1:
         raise ValueError("it has no rows of data, or only one")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def _check_not_cifar100(path: Path) -> None:
             raise DataError(f"{place}: {cifar.CIFAR_100}") from None
 
 
-def load(name: str, path: Path) -> Dataset:
+def load(name: str, path: str | os.PathLike[str]) -> Dataset:
     """Load the data set "mnist", "cifar10" or "svhn", split and preprocessed as in the paper.
 
     `path` is a folder to search, an archive, or one of the files.
@@ -60,6 +61,7 @@ def load(name: str, path: Path) -> Dataset:
     """
     if name not in KINDS:
         raise ValueError(f"there is no data set {name!r}; choose from {', '.join(KINDS)}")
+    path = Path(path)
     forms, prepare, expected = KINDS[name]
     try:
         copies = find(path, forms, expected)

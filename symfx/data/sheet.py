@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,21 @@ class Sheet(NamedTuple):
     notes: list[str]
     """What to tell the user about the choices that were made."""
 
+    reread: Callable[[], Iterator[Row]]
+    """Gives the rows again, with their cells as they are written."""
+
+    def as_written(self, column: int) -> Array:
+        """The text of each cell of a column, without the spaces around it."""
+        lines = set(self.lines.tolist())
+        rows = (cells for line, cells in self.reread() if line in lines)
+        return np.array([sys.intern(cells[column].strip()) for cells in rows], object)
+
+    def only(self, rows: Array) -> Sheet:
+        """The sheet with just the rows that a mask selects."""
+        words = {column: texts[rows] for column, texts in self.words.items()}
+        words = {i: texts for i, texts in words.items() if any(x is not None for x in texts)}
+        return self._replace(values=self.values[rows], words=words, lines=self.lines[rows])
+
     def title(self, column: int) -> str:
         """What messages call a column."""
         name = self.names[column] if self.names else ""
@@ -74,6 +90,7 @@ def _examples(layout: TableLayout) -> Iterator[Row]:
     width = layout.width
     names = filled(layout.names or [])
     footer: list[Row] = []
+    summaries: Counter[str] = Counter()
     previous = 0
     for line, cells in layout.rows:
         first = next(filter(None, map(str.strip, cells)))
@@ -86,7 +103,9 @@ def _examples(layout: TableLayout) -> Iterator[Row]:
             # One word right below the table may be a row that was cut short.
             stands_apart = " " in first or ":" in first or line > previous + 1 or bool(footer)
             is_footnote = stands_apart and len(values) == 1 and not numeric(first)
-            if SUMMARY.fullmatch(first) or is_footnote:
+            if SUMMARY.fullmatch(first):
+                summaries[first] += 1
+            if first in summaries or is_footnote:
                 footer.append((line, cells))
                 continue
         if footer:  # The table goes on, so those rows were no footer after all.
@@ -95,7 +114,10 @@ def _examples(layout: TableLayout) -> Iterator[Row]:
         previous = line
         yield _fitted((line, cells), width)
     for line, cells in footer:
-        layout.notes.append(f"skipped line {line}, below the table: {excerpt(cells)}")
+        if summaries[filled(cells)[0]] > 1:  # A word that recurs, such as "average", is a class.
+            yield _fitted((line, cells), width)
+        else:
+            layout.notes.append(f"skipped line {line}, below the table: {excerpt(cells)}")
 
 
 def _fitted(row: Row, width: int) -> Row:
@@ -106,7 +128,7 @@ def _fitted(row: Row, width: int) -> Row:
     if filled(cells[width:]):
         raise ValueError(
             f"line {line} has {len(cells)} cells, but the table has {width} columns; "
-            "put quotes around a cell that holds the separator"
+            "put quotes around a cell that holds the separator, or see --separator"
         )
     return line, (cells + [""] * width)[:width]
 
@@ -149,12 +171,13 @@ def _convert(rows: Sequence[list[str]], decimal: str) -> tuple[Array, dict[int, 
     return values, words
 
 
-def read_sheet(file: File) -> Sheet:
-    """Read the table in a delimited text file."""
+def read_sheet(file: File, separator: str | None = None, header: bool | int | None = None) -> Sheet:
+    """Read the table in a delimited text file, with the options of `load_table`."""
     lines: list[int] = []
     blocks = []
     with file.open() as stream:
-        layout = lay_out(read_all(stream))
+        data = read_all(stream)
+        layout = lay_out(data, separator, header)
         rows = _examples(layout)
         block_rows = BLOCK_CELLS // layout.width + 1
         progress = tqdm(desc=file.path.name, unit=" rows", delay=1, leave=False, disable=None)
@@ -170,4 +193,8 @@ def read_sheet(file: File) -> Sheet:
         pieces = [texts.get(column, np.full(len(numbers), None)) for numbers, texts in blocks]
         words[column] = np.concatenate(pieces)
     values = np.concatenate([numbers for numbers, _ in blocks])
-    return Sheet(layout.names, values, words, np.array(lines), layout.notes)
+
+    def reread() -> Iterator[Row]:
+        return _examples(lay_out(data, separator, header))
+
+    return Sheet(layout.names, values, words, np.array(lines), layout.notes, reread)

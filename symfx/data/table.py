@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from symfx.data import columns
 from symfx.data.arrays import Arrays, read_npz, required
 from symfx.data.dataset import Dataset, Part, assemble, reading, shuffled
+from symfx.data.layout import excerpt
 from symfx.data.sheet import read_sheet
 from symfx.data.streams import File
+from symfx.util.checks import check_choice
 from symfx.util.dtypes import Array
 
 Parts = dict[str, Part]
@@ -32,13 +36,28 @@ HELD_OUT_ONE_IN = 6
 CHUNK_CELLS = 1 << 20
 """About this many cells are standardised at a time."""
 
+REMEDIES = ("drop", "mean")
+"""What can be done about missing values."""
 
-def _from_csv(file: File, label: str | None, notes: list[str]) -> Parts:
+
+class ReadOptions(NamedTuple):
+    """The options of `load_table`."""
+
+    label: str | None
+    separator: str | None
+    header: bool | int | None
+    missing: str | None
+    verbatim: bool
+
+
+def _from_csv(file: File, options: ReadOptions, notes: list[str]) -> Parts:
     """Read a delimited text file, which gives only the part "train"."""
-    sheet = read_sheet(file)
+    label = options.label
+    sheet = read_sheet(file, options.separator, options.header)
     notes += sheet.notes
-    if not sheet.names:
-        notes.append("there is no header: every row is an example")
+    if options.header is None:
+        found = f"the header is {excerpt(sheet.names)}" if sheet.names else "there is no header"
+        notes.append(f"{found}; --header says otherwise")
     used = sheet.used()
     identifiers = columns.identifiers(sheet)
     kept = [column for column in used if column not in identifiers]
@@ -46,10 +65,29 @@ def _from_csv(file: File, label: str | None, notes: list[str]) -> Parts:
     hint = "" if label else "; --label picks another"
     notes.append(f"the label is {sheet.title(target)}, {why}{hint}")
     notes += [f"left out {sheet.title(i)}: it identifies rows" for i in identifiers if i != target]
-    inputs = columns.features(sheet, [column for column in kept if column != target], notes)
-    labels = columns.labels(sheet, target)
-    _check_classes(labels, sheet.title(target))
+    others = [column for column in kept if column != target]
+    if options.missing == "drop":
+        has_hole = columns.holes(sheet, target, is_label=True)
+        for column in set(others).intersection(sheet.words):
+            has_hole |= columns.holes(sheet, column)
+        _note_dropped("line", sheet.lines[has_hole], len(has_hole), notes)
+        sheet = sheet.only(~has_hole)
+    inputs = columns.features(sheet, others, options.missing == "mean", options.verbatim, notes)
+    merges: list[str] = []
+    labels = columns.labels(sheet, target, options.verbatim, merges)
+    _check_classes(labels, sheet.title(target) + "".join(f" ({merge})" for merge in merges))
+    notes += merges
     return {"train": (inputs, labels)}
+
+
+def _note_dropped(unit: str, places: Array, total: int, notes: list[str]) -> None:
+    """Say which rows have been dropped for a missing value. If that is all of them, raise."""
+    if len(places) == total:
+        raise ValueError("every row has a missing value; try --missing mean")
+    if len(places):
+        notes.append(
+            f"dropped {len(places)} of {total} rows for a missing value: {unit} {_listed(places, 8)}"
+        )
 
 
 def _find_array(arrays: Arrays, stem: str, part: str) -> str | None:
@@ -82,7 +120,7 @@ def _array_names(arrays: Arrays, label: str | None) -> dict[str, tuple[str | Non
     return names
 
 
-def _read_part(arrays: Arrays, x: str, y: str) -> Part:
+def _read_part(arrays: Arrays, x: str, y: str, missing: str | None, notes: list[str]) -> Part:
     """Check the arrays that are called `x` and `y`, and return rows of inputs and their labels."""
     inputs = required(arrays, x)
     labels = _flat_labels(required(arrays, y), y)
@@ -92,23 +130,33 @@ def _read_part(arrays: Arrays, x: str, y: str) -> Part:
         )
     if len(inputs) != len(labels):
         raise ValueError(f"{x} has {len(inputs)} rows, but {y} has {len(labels)}")
-    for name, array in ((x, inputs), (y, labels)):
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            where = np.argwhere(~np.isfinite(array))[0].tolist()
-            raise ValueError(
-                f"{name}{where} is {array[tuple(where)]}; fill it in or remove the row"
-            )
+    has_hole = np.zeros(len(labels), bool)
+    for name, array, remedies in ((x, inputs, REMEDIES), (y, labels, ["drop"])):
+        if array.dtype.kind == "f" and (is_hole := ~np.isfinite(array)).any():
+            if missing not in remedies:
+                where = np.argwhere(is_hole)[0].tolist()
+                advice = " or ".join(f"--missing {remedy}" for remedy in remedies)
+                raise ValueError(
+                    f"{name}{where} is {array[tuple(where)]}; fill it in, or give {advice}"
+                )
+            has_hole |= is_hole.reshape(len(array), -1).any(axis=1)
+    if missing == "drop":
+        _note_dropped(f"in {x}, row", np.flatnonzero(has_hole), len(has_hole), notes)
+        inputs, labels = inputs[~has_hole], labels[~has_hole]
     return inputs.reshape(len(inputs), -1), labels
 
 
-def _from_npz(file: File, label: str | None, notes: list[str]) -> Parts:
+def _from_npz(file: File, options: ReadOptions, notes: list[str]) -> Parts:
     """Read the parts that an .npz file has."""
+    if options.separator is not None or options.header is not None:
+        raise ValueError("--separator and --header are for text, and this is an .npz file")
+    label = options.label
     arrays = read_npz(file)
     names = _array_names(arrays, label)
     parts = {}
     for part, (x, y) in names.items():
         if x is not None and y is not None:
-            parts[part] = _read_part(arrays, x, y)
+            parts[part] = _read_part(arrays, x, y, options.missing, notes)
             notes.append(f"read {x}, with the labels {y}")
         elif part == "train" or y is not None:
             raise ValueError(
@@ -169,6 +217,16 @@ def _check_classes(labels: Array, source: str) -> None:
         )
 
 
+def _fill_holes(inputs: Array, train: int, notes: list[str]) -> None:
+    """Replace what is not finite by its column's mean over the first `train` rows, or else by 0."""
+    is_hole = ~np.isfinite(inputs)
+    for column in np.flatnonzero(is_hole.any(axis=0)):
+        known = inputs[:train, column][~is_hole[:train, column]]
+        inputs[is_hole[:, column], column] = known.mean(dtype="float64") if known.size else 0
+    if is_hole.any():
+        notes.append(f"filled {is_hole.sum()} missing values with their columns' training means")
+
+
 def _standardise(inputs: Array, train: int) -> Array:
     """Shift and scale each column to mean 0 and variance 1 over the first `train` rows.
 
@@ -213,7 +271,7 @@ def _hold_out(parts: Parts, notes: list[str]) -> None:
         notes.append(f"set aside {share} rows {purpose}, at random with a fixed seed")
 
 
-def _to_dataset(parts: Parts, notes: list[str]) -> Dataset:
+def _to_dataset(parts: Parts, missing: str | None, notes: list[str]) -> Dataset:
     """Join the three parts, number the classes and standardise the inputs."""
     all_inputs, all_labels = zip(*(parts.pop(part) for part in PART_PATTERNS), strict=True)
     train, valid, test = map(len, all_labels)
@@ -228,18 +286,35 @@ def _to_dataset(parts: Parts, notes: list[str]) -> Dataset:
     unseen = np.setdiff1d(kinds[counts > 1], labels[:train])
     if len(unseen):
         notes.append(f"no training row has the label {_listed(unseen, 5)}")
+    if missing == "mean":
+        _fill_holes(inputs, train, notes)
     inputs = _standardise(inputs, train)
     return assemble(inputs, codes, valid, test, *notes, classes=len(kinds), divisor=1.0)
 
 
-def load_table(path: Path, label: str | None = None) -> Dataset:
+def load_table(
+    path: str | os.PathLike[str],
+    label: str | None = None,
+    *,
+    separator: str | None = None,
+    header: bool | int | None = None,
+    missing: str | None = None,
+    verbatim: bool = False,
+) -> Dataset:
     """Load standardised features and their classes from a delimited text file or an .npz.
 
-    `label` is the name of a column, its number from 1, or the name of an array.
+    `label` is the name of a column, its number from 1, or the name of an array. `header` says
+    whether the first row is one, or on which line it is. `missing` is "drop" for the rows with a
+    missing value, or "mean" to fill those in. `verbatim` keeps all spellings of a class apart.
     """
+    if missing is not None:
+        check_choice("missing", missing, REMEDIES)
+    if separator is not None and len(separator) != 1:
+        raise ValueError(f"the separator must be one character, not {separator!r}")
+    path = Path(path)
     notes: list[str] = []
     read = _from_npz if path.suffix.lower() == ".npz" else _from_csv
     with reading(path):
-        parts = read(File(path), label, notes)
+        parts = read(File(path), ReadOptions(label, separator, header, missing, verbatim), notes)
         _hold_out(parts, notes)
-        return _to_dataset(parts, notes)
+        return _to_dataset(parts, missing, notes)

@@ -26,7 +26,8 @@ class Builder:
     Constants become initializers. A function's body can have none, so `inside` one they are nodes.
     """
 
-    def __init__(self, inside: bool = False) -> None:
+    def __init__(self, inside: bool = False, prefix: str = "%") -> None:
+        self.prefix = prefix
         self.inside = inside
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
@@ -35,7 +36,7 @@ class Builder:
         self._numbers = itertools.count()
 
     def _new_name(self) -> str:
-        return f"%{next(self._numbers)}"
+        return f"{self.prefix}{next(self._numbers)}"
 
     def __call__(self, op: str, *inputs: str, **attributes: object) -> str:
         """Add a node, and return the name of its output."""

@@ -12,7 +12,8 @@ from typing import Any
 from onnx import helper
 
 from symfx.export.builder import OPSET, QONNX, Builder
-from symfx.formats import Binary, FixedPoint, Float, Format, SharedScale
+from symfx.export.elementwise import Formulas
+from symfx.formats import Binary, FixedPoint, Float, Format, Scaled, SharedScale
 
 MODES = {"even": "ROUND", "away": "HALF_UP", "zero": "DOWN", "up": "CEIL", "down": "FLOOR"}
 """QONNX's name for each rounding mode."""
@@ -39,14 +40,16 @@ def _round_to_integer(b: Builder, x: str, rounding: str) -> str:
     """Round a float64 to a whole number."""
     if rounding in ONNX_ROUNDINGS:
         return b(ONNX_ROUNDINGS[rounding], x)
-    offset = 0.5 if rounding == "away" else 0.0
-    size = b("Add", b("Abs", x), b.constant(offset, "float64"))
-    return b("Mul", b("Sign", x), b("Floor", size))
+    formulas = Formulas(b, "float64")
+    return formulas.round_half_away(x) if rounding == "away" else formulas.trunc(x)
 
 
-def _round_to_code(b: Builder, x: str, format: FixedPoint, bits: int) -> str:
-    """Round a float64 that is already scaled to a fixed-point code, which saturates or wraps."""
-    code = _round_to_integer(b, x, format.rounding)
+def _round_to_code(b: Builder, x: str, scaled: str, format: FixedPoint, bits: int) -> str:
+    """Round `scaled`, which is `x` in units, to a code that saturates or wraps. Both are float64."""
+    zero = b.constant(0, "float64")
+    if format.rounding in ("up", "down"):  # Underflow must not hide which side of 0 a value is on.
+        scaled = b("Where", b("Equal", scaled, zero), x, scaled)
+    code = _round_to_integer(b, scaled, format.rounding)
     count = 2.0 ** (bits - 1 if format.signed else bits)  # This many codes are not negative.
     if format.symmetric:
         lowest = 1 - count
@@ -57,20 +60,22 @@ def _round_to_code(b: Builder, x: str, format: FixedPoint, bits: int) -> str:
     bottom = b.constant(lowest, "float64")
     top = b.constant(count - 1, "float64")
     period = b.constant(2.0**bits, "float64")
+    saturated = b("Clip", code, bottom, top)
     if format.overflow == "saturate":
-        return b("Clip", code, bottom, top)
-    turns = b("Floor", b("Div", b("Sub", code, bottom), period))
-    return b("Sub", code, b("Mul", turns, period))
+        return saturated
+    rest = b("Sub", code, b("Mul", b("Floor", b("Div", code, period)), period))
+    wrapped = b("Where", b("Greater", rest, top), b("Sub", rest, period), rest)
+    # Infinity saturates, and a finite value whose code overflowed is a multiple of the period.
+    return b("Where", b("IsInf", x), saturated, b("Where", b("IsInf", code), zero, wrapped))
 
 
 def _round_to_float(b: Builder, x: str, format: Float) -> str:
     """Round a float64 to a value of a float format."""
-    lowest_exponent, _ = format.exponents
-    low = b.constant(lowest_exponent, "float64")
+    low, high = (b.constant(exponent, "float64") for exponent in format.exponents)
     frac_bits = b.constant(format.frac_bits, "float64")
     top = b.constant(format.largest, "float64")
     bottom = b.constant(-format.largest, "float64")
-    step = power_of_two(b, b("Sub", b("Max", binade(b, x), low), frac_bits))
+    step = power_of_two(b, b("Sub", b("Clip", binade(b, x), low, high), frac_bits))
     y = b("Mul", _round_to_integer(b, b("Div", x, step), format.rounding), step)
     if format.saturates:
         return b("Clip", y, bottom, top)
@@ -82,10 +87,11 @@ def _standard_nodes(b: Builder, x: str, scale: str, format: Format, bits: int, d
     """Round `x` to a format times `scale`, with standard ONNX operators only."""
     if isinstance(format, Binary):
         positive = b("GreaterOrEqual", x, b.constant(0, dtype))
-        return b("Mul", b("Where", positive, b.constant(1, dtype), b.constant(-1, dtype)), scale)
+        signs = b("Where", positive, b.constant(1, dtype), b.constant(-1, dtype))
+        return b("Mul", b("Where", b("IsNaN", x), x, signs), scale)
     wide = b.cast(b("Div", x, scale), "float64")
     if isinstance(format, FixedPoint):
-        rounded = _round_to_code(b, wide, format, bits)
+        rounded = _round_to_code(b, b.cast(x, "float64"), wide, format, bits)
     else:
         assert isinstance(format, Float)
         rounded = _round_to_float(b, wide, format)
@@ -134,11 +140,17 @@ def quantizer(b: Builder, x: str, dtype: str, format: Format, params: Sequence[A
 
     `params` has the name of a shared scale, or else the values of the format's `runtime_params`.
     """
-    shared_scale = None
-    if isinstance(format, SharedScale):
-        shared_scale = params[0]
-        format = format.saturating
-        params = format.runtime_params
+    if not isinstance(format, SharedScale):
+        return _rounded(b, x, dtype, format, params, None)
+    element = format.saturating
+    y = _rounded(b, x, dtype, element, element.runtime_params, params[0])
+    return b("Where", b("IsInf", x), x, y) if isinstance(format, Scaled) else y
+
+
+def _rounded(
+    b: Builder, x: str, dtype: str, format: Format, params: Sequence[Any], shared_scale: str | None
+) -> str:
+    """Round `x` to a format without scales of its own, perhaps times a shared scale."""
     _check_exportable(format)
     if isinstance(format, FixedPoint):
         bits = int(params[0])

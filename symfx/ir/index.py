@@ -383,8 +383,11 @@ def broadcast(position: Position, shape: Sequence[int]) -> list[Index]:
 
 
 def is_long(terms: int) -> bool:
-    """Whether a reduction of so many terms needs a kernel built around it."""
-    return terms > SHORT or isinstance(terms, DynamicDim)
+    """Whether a reduction of so many terms needs a kernel built around it.
+
+    That changes the order of its terms, so it must not matter whether `terms` is a `DynamicDim`.
+    """
+    return terms > SHORT
 
 
 def neutral(kind: str, dtype: str) -> Scalar:

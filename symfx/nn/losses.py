@@ -6,10 +6,12 @@ import string
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import rounds_once
 from symfx.tensor.expecting import Expect
 from symfx.util import dtypes
 
 
+@rounds_once
 def softmax_cross_entropy(logits: TensorLike, targets: TensorLike) -> Variable:
     """The cross-entropy `-sum(targets * logsoftmax(logits))` over the last axis.
 
@@ -22,12 +24,13 @@ def softmax_cross_entropy(logits: TensorLike, targets: TensorLike) -> Variable:
     leading = " ".join(string.ascii_lowercase[: max(0, logits.ndim - 1)])
     logs = ops.LogSoftmax(logits.ndim - 1)(expect("logits", logits, f"{leading} K"))
     if targets.dtype in dtypes.FLOATS:
-        return -(expect("targets", targets, f"{leading} K") * logs).sum(-1)
+        return -ops.weighted_log(expect("targets", targets, f"{leading} K"), logs).sum(-1)
     labels = expect("targets", targets, leading).flatten()
     rows = ops.reshape(logs, [labels.shape[0], logits.shape[-1]])
     return ops.reshape(-rows[ops.arange(labels.shape[0]), labels], targets.shape)
 
 
+@rounds_once
 def class_errors(p: TensorLike, targets: TensorLike, margin: TensorLike | None = None) -> Variable:
     """Mark the misclassified rows of `p (B, K)` with 1, and the others with 0.
 

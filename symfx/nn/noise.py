@@ -18,6 +18,8 @@ def gaussian_dropout(
     x = as_variable(x)
     if not isinstance(active, Variable) and not active:
         return x
+    if x.dtype == "float16":
+        return gaussian_dropout(ops.widened(x), rng, std, active).astype(x.dtype)
     factor = rng.normal(x.shape, 1, std, dtype=x.dtype)
     if isinstance(active, Variable):
         factor = ops.switch(active, factor, 1)

@@ -1,4 +1,4 @@
-"""The processes of an MPI job, and what passes between them. Only this module knows mpi4py."""
+"""The processes of an MPI job, and what passes between them. Only this package knows mpi4py."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symfx import ops
+from symfx.parallel.exits import end_job_on_failure
 from symfx.util import mpi_env
 from symfx.util.dtypes import Array
 
 SMALL = 1 << 14
 """Below this many bytes, sending a message costs more than its contents do."""
+
+
+if mpi_env.launched():  # A program may start MPI itself, and fail before symfx first needs it.
+    end_job_on_failure()
 
 
 class RankError(RuntimeError):
@@ -40,7 +45,7 @@ def travels_alone(kind: str, sent: Array) -> bool:
 
 @functools.cache
 def _mpi() -> Any:
-    """Start MPI, so that an uncaught exception ends the job. Other ranks would wait for ever."""
+    """Start MPI, and return its module."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -52,14 +57,8 @@ def _mpi() -> Any:
             f"mpiexec started {mpi_env.size()} ranks, but mpi4py sees one: "
             "it uses another MPI library than this mpiexec's"
         )
-    report = sys.excepthook
-
-    def hook(*details: Any) -> None:
-        report(*details)
-        Ranks(MPI.COMM_WORLD).abort(1)
-
     if MPI.COMM_WORLD.size > 1:
-        sys.excepthook = hook
+        end_job_on_failure()
     return MPI
 
 

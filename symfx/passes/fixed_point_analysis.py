@@ -6,9 +6,9 @@ them can be computed exactly, in integers.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from symfx.graph import Apply, Constant, Variable, operands, producer
 from symfx.util.dtypes import FLOATS
 
 LARGEST_BOUND = 2**32
+LARGEST_SHIFT = 126
+"""A constant whose step lies beyond the normal numbers of float32 does not count as fixed point."""
 LARGEST_CONSTANT = 4096
 """A constant with more elements than this is not looked into."""
 
@@ -178,7 +180,9 @@ def _type_of_constant(x: Constant) -> FixedPointType | None:
         return None
     sizes = [abs(value) for value in np.unique(x.data).tolist() if value]
     shift = max(map(_fraction_bits, sizes), default=0)
-    return FixedPointType(max((int(math.ldexp(size, shift)) for size in sizes), default=0), shift)
+    bound = int(Fraction(max(sizes, default=0)) * Fraction(2) ** shift)
+    is_usable = bound <= LARGEST_BOUND and abs(shift) <= LARGEST_SHIFT
+    return FixedPointType(bound, shift) if is_usable else None
 
 
 def _fraction_bits(size: float) -> int:

@@ -9,14 +9,13 @@ one, to ask for the stacks that they need. This pass first joins them.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 
 from symfx import ops
 from symfx.codegen import StaticGraph
 from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
 from symfx.graph.origin import inheriting
-from symfx.graph.rewrite import Substitution, rebuild
+from symfx.graph.rewrite import Substitution, rebuild, remake
 from symfx.ops import Loop, stacks_of
 from symfx.passes.cse import cse
 from symfx.passes.simplify import Simplifier
@@ -55,22 +54,50 @@ def _rearranged(roots: list[Variable]) -> list[Variable]:
     tidying = [_skip_empty, _join_siblings, _take_last, _drop_unread]
     moving = [_separate_siblings, _sum_after, _split, _hoist]
     for rewrites in (tidying, tidying + moving, [_store_transposes]):
-        while better := _first_change(roots, rewrites):
-            new = rebuild(roots, replaced=better)
-            roots = [new.get(x, x) for x in roots]
+        while better := _next_changes(roots, rewrites):
+            roots = _substituted(roots, better)
     return roots
 
 
-def _first_change(roots: list[Variable], rewrites: Sequence[LoopRewrite]) -> Substitution:
+def _next_changes(roots: list[Variable], rewrites: Sequence[LoopRewrite]) -> Substitution:
+    """What the first rewrite that finds anything does, to as many separate loops as it can.
+
+    So the number of rounds does not grow with the number of loops.
+    """
     readers: Readers = {x: [None] for x in roots}
     for node in toposort(roots):
         for x in node.inputs:
             readers.setdefault(x, []).append(node)
-    for rewrite, node in itertools.product(rewrites, ops.scans(roots)):
-        with inheriting(node.origin):
-            if better := rewrite(node, readers):
-                return better
+    scans = ops.scans(roots)
+    for rewrite in rewrites:
+        changes: Substitution = {}
+        touched: set[Variable] = set()  # Siblings, and nested loops, take their turns.
+        for node in scans:
+            steps = {node.inputs[0], *node.outputs[0].loops}
+            if not touched.isdisjoint(steps):
+                continue
+            with inheriting(node.origin):
+                if better := rewrite(node, readers):
+                    changes |= better
+                    touched |= steps
+        if changes:
+            return changes
     return {}
+
+
+def _substituted(roots: list[Variable], better: Substitution) -> list[Variable]:
+    """Make substitutions, also within what is put in, since one loop may read another."""
+
+    def follow(node: Apply) -> list[Variable]:
+        return [better.get(x, x) for x in node.inputs]
+
+    new: Substitution = {}
+    roots = [better.get(x, x) for x in roots]
+    for node in toposort(roots, follow=follow):
+        with inheriting(node.origin):
+            outputs = remake(node, [new.get(x, x) for x in follow(node)])
+        new.update(zip(node.outputs, outputs, strict=True))
+    return [new.get(x, x) for x in roots]
 
 
 def _replaced(node: Apply, outputs: Sequence[Variable]) -> Substitution:

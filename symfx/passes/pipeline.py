@@ -37,7 +37,7 @@ from symfx.passes.options import Options
 from symfx.passes.partition import partition
 from symfx.passes.quantize import insert_quantizers
 from symfx.passes.rounding import Rounding
-from symfx.passes.rounding_noise import seed_rounding
+from symfx.passes.rounding_noise import seed_rounding, tie_draws
 from symfx.passes.scales import attach_scales
 from symfx.passes.simplify import expand
 from symfx.passes.specialise import Specialised, specialise
@@ -59,6 +59,7 @@ def run_graph_passes(
     rounding = Rounding(graph, precision, draft)  # This analysis finds the sites.
     graph = log.add("quantize", insert_quantizers(graph, rounding.sites))
     rounding.note_loops(graph)
+    graph = log.add_if_changed("tie_draws", graph, tie_draws(graph))
     graph = log.add("grad", differentiate(graph, rounding.sites))
     graph = log.add("givens", apply_givens(graph))
     rounding.note_products(graph)

@@ -14,7 +14,7 @@ import numpy as np
 
 from symfx import ops
 from symfx.formats import Float
-from symfx.graph import Apply, TensorType, Variable, toposort
+from symfx.graph import Apply, TensorType, Variable, operands, producer, toposort
 from symfx.graph.rewrite import Graph, remake
 from symfx.graph.shared import SharedVariable, Transient
 
@@ -32,7 +32,8 @@ def seed_rounding(
     `seed` serves the nodes that have none of their own. `counters` holds the counter of each seed,
     and gains those that it lacks.
     """
-    draws = Counter(_seed_of(node, seed) for node in graph.toposort())
+    seeds = {_draw_of(node): _seed_of(node, seed) for node in graph.toposort()}
+    draws = Counter(seeds.values())
     updates: dict[SharedVariable, Variable] = {}
     keys: dict[int, Iterator[Variable]] = {}
     for own_seed, count in draws.items():
@@ -47,11 +48,16 @@ def seed_rounding(
         keys[own_seed] = iter(_draw_keys(counter, count))
     if not keys:
         return graph
+    taken: dict[object, Variable] = {}
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if (own_seed := _seed_of(node, seed)) is None:
             return remake(node, inputs)
-        key = _for_each_step(next(keys[own_seed]), inputs)
+        if (draw := _draw_of(node)) not in taken:
+            taken[draw] = next(keys[own_seed])
+        key = taken[draw]
+        for step in _steps_of(inputs):
+            key = key * 0x2C1B3C6D + step.astype("uint32") * ODD
         if isinstance(node.op, ops.Quantize):
             return [node.op(*inputs, ops.Dither()(key, inputs[0].shape))]
         return [node.op(*inputs, key)]
@@ -84,10 +90,33 @@ def _draw_keys(counter: SharedVariable, count: int) -> list[Variable]:
     return [pairs[i] for i in range(count)]
 
 
-def _for_each_step(keys: Variable, inputs: list[Variable]) -> Variable:
-    """Mix the steps of the loops around a node into its keys, so that each step draws anew."""
+def _draw_of(node: Apply) -> object:
+    """What tells a node's noise from that of the others."""
+    source = producer(node.inputs[0]) if isinstance(node.op, ops.Quantize) else None
+    return (source, node.op) if isinstance(source, ops.StepDraw) else node
+
+
+def _steps_of(inputs: list[Variable]) -> list[Variable]:
+    """The step numbers to mix into a node's keys, so that each step of a loop draws anew."""
+    if isinstance(producer(inputs[0]), ops.StepDraw):
+        return operands(inputs[0])[1:]
     steps = frozenset[Variable]().union(*(x.loops for x in inputs))
-    for node in toposort(inputs) if steps else ():
-        if (step := node.outputs[0]) in steps:
-            keys = keys * 0x2C1B3C6D + step.astype("uint32") * ODD
-    return keys
+    return (
+        [node.outputs[0] for node in toposort(inputs) if node.outputs[0] in steps] if steps else []
+    )
+
+
+def tie_draws(graph: Graph) -> Graph:
+    """Give a `StepDraw` to the stochastic quantizers of the loops that a gradient computes again."""
+    loops = [ops.Loop.of(node) for node in ops.scans(graph.roots)]
+    irregular = {loop.step for loop in loops if ops.is_irregular(loop)}
+    if not irregular:
+        return graph
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        is_untied = isinstance(node.op, ops.Quantize) and _draw_of(node) is node
+        if is_untied and _seed_of(node, 0) is not None and irregular & node.inputs[0].loops:
+            inputs[0] = ops.StepDraw()(inputs[0], *_steps_of(inputs))
+        return remake(node, inputs)
+
+    return graph.rewritten(visit)

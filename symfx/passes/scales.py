@@ -54,9 +54,10 @@ def attach_scales(graph: Graph, trains: bool, new_histories: NewHistories) -> Gr
             return remake(node, inputs)
         op = node.op
         assert isinstance(op, ops.Quantize)
-        scales = [scale_for(op, rule, inputs[0]) for rule in rules]
+        x = ops.widened(inputs[0])  # The scale of a float16 tensor may lie beyond float16.
+        scales = [scale_for(op, rule, x) for rule in rules]
         end = 1 + len(op.runtime_params(node))  # Any noise stays last.
-        return [op(*inputs[:end], *scales, *inputs[end:])]
+        return [op(x, *inputs[1:end], *scales, *inputs[end:]).astype(inputs[0].dtype)]
 
     graph = graph.rewritten(visit)
     return replace(graph, updates={**graph.updates, **_history_updates(graph, recorded)})

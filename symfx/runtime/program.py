@@ -17,7 +17,7 @@ from symfx.passes.interpreter import perform
 from symfx.passes.log import PassLog
 from symfx.passes.options import Options
 from symfx.passes.pipeline import run_shape_passes, split_into_stages
-from symfx.passes.staging import Stage
+from symfx.passes.staging import Stage, placeholder
 from symfx.runtime.data_parallel import DataParallelPlan
 from symfx.runtime.plan import Known, Plan, make_plan
 from symfx.util.dtypes import Array
@@ -73,10 +73,13 @@ class Program:
             plans.append(plan)
             if stage.is_last:
                 break
-            results = dict(zip(stage.graph.outputs, plan(known), strict=True))
+            results = dict(zip(stage.results, plan(known), strict=True))
             known.update((extent, results[extent]) for extent in stage.extents)
-            for node in stage.host_nodes:
-                outputs = perform(node, [results[x].copy() for x in node.inputs])
+            for node, outcomes in stage.host_nodes.items():
+                if all(bool(known[condition]) == is_true for condition, is_true in outcomes):
+                    outputs = perform(node, [results[x].copy() for x in node.inputs])
+                else:
+                    outputs = [placeholder(y) for y in node.outputs]
                 for y, output in zip(node.outputs, outputs, strict=True):
                     known[y] = np.array(output, order="C")
         self.latest = plans

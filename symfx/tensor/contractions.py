@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import rounds_once
 from symfx.tensor.arranging import diagonal
 
 __all__ = ["batched_dot", "batched_tensordot", "einsum", "tensordot"]
@@ -156,6 +157,7 @@ def _output_labels(term: str | None, operands: Sequence[Labelled]) -> list[Hasha
     return labels
 
 
+@rounds_once
 def einsum(subscripts: str, *operands: TensorLike) -> Variable:
     """A sum of products in Einstein's notation, as in NumPy's `einsum`.
 

@@ -52,7 +52,7 @@ def bincount(
         raise TypeError(f"bincount needs a vector, not {x.type}")
     least = ops.shape_padleft(ops.cast(0 if minlength is None else minlength, "int64"))
     length = ops.concatenate([x.astype("int64") + 1, least]).max()
-    counts = ops.zeros([length], increments.dtype)
+    counts = ops.zeros([length], ops.total_dtype(increments.dtype))
     bins = ops.switch(x < 0, length, x)  # A negative index would count from the end.
     return ops.inc_subtensor(counts[bins], increments)
 

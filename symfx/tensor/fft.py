@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import rounds_once
 from symfx.tensor.arranging import pad
 from symfx.tensor.expecting import Expect
 from symfx.util import dtypes
@@ -42,6 +43,7 @@ def _signal_size(x: Variable) -> Variable:
     return ops.product_of(ops.lengths(x)[1:]).astype(x.dtype)
 
 
+@rounds_once
 def rfft(x: TensorLike, norm: str | None = None) -> Variable:
     """The Fourier transform of real signals, over all axes but the first.
 
@@ -54,6 +56,7 @@ def rfft(x: TensorLike, norm: str | None = None) -> Variable:
     return z / ops.sqrt(_signal_size(x)) if norm == "ortho" else z
 
 
+@rounds_once
 def irfft(x: TensorLike, norm: str | None = None, is_odd: bool = False) -> Variable:
     """The inverse of `rfft`. `is_odd` says whether the result's last axis has an odd length."""
     z = _checked("irfft", x, norm, least_rank=3)
@@ -73,6 +76,7 @@ def irfft(x: TensorLike, norm: str | None = None, is_odd: bool = False) -> Varia
     return y / ops.sqrt(size) if norm == "ortho" else y / size
 
 
+@rounds_once
 def batched_complex_dot(a: TensorLike, b: TensorLike) -> Variable:
     """The complex matrix products of `(B, m, k, 2)` and `(B, k, n, 2)`."""
     expect = Expect("batched_complex_dot")
@@ -85,6 +89,7 @@ def batched_complex_dot(a: TensorLike, b: TensorLike) -> Variable:
     return ops.stack([real, imag], -1)
 
 
+@rounds_once
 def conv2d_fft(input: TensorLike, filters: TensorLike, border_mode: str = "valid") -> Variable:
     """The "valid" or "full" `conv2d`, computed as one complex product for each frequency."""
     check_choice("border_mode", border_mode, ("valid", "full"))

@@ -8,6 +8,8 @@ from typing import Any
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import as_float, rounds_once
+from symfx.util.dtypes import FLOATS
 
 __all__ = [
     "allclose", "deg2rad", "iround", "isclose", "logaddexp", "logsumexp", "max_and_argmax", "norm",
@@ -15,11 +17,13 @@ __all__ = [
 ]  # fmt: skip
 
 
+@rounds_once
 def deg2rad(a: TensorLike) -> Variable:
     """Convert angles from degrees to radians."""
     return as_variable(a) * (math.pi / 180)
 
 
+@rounds_once
 def rad2deg(a: TensorLike) -> Variable:
     """Convert angles from radians to degrees."""
     return as_variable(a) * (180 / math.pi)
@@ -30,6 +34,7 @@ def iround(a: TensorLike, mode: str = "half_to_even") -> Variable:
     return ops.round(a, mode).astype("int64")
 
 
+@rounds_once
 def isclose(
     a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Variable:
@@ -38,8 +43,10 @@ def isclose(
     An infinity is close only to itself. NaN is close to nothing, or with `equal_nan` to NaN.
     """
     a, b = ops.operands_of(a, b)
-    distance = ops.maximum(a, b) - ops.minimum(a, b)  # `a - b` would wrap for unsigned integers.
-    near = distance <= atol + rtol * abs(b)
+    if a.dtype not in FLOATS and b.dtype not in FLOATS:
+        a, b = a.astype("float64"), b.astype("float64")
+    common = (a - b).dtype
+    near = abs(a - b) <= atol + rtol * abs(b.astype(common))
     return (near & ~ops.isinf(b)) | ops.eq(a, b) | (ops.isnan(a) & ops.isnan(b) & equal_nan)
 
 
@@ -53,19 +60,24 @@ def _shift(largest: Variable) -> Variable:
     return ops.zero_grad(ops.switch(ops.isinf(largest), 0, largest))
 
 
+@rounds_once
 def logsumexp(
     x: TensorLike, axis: int | Sequence[int] | None = None, keepdims: bool = False
 ) -> Variable:
     """Compute `log(sum(exp(x)))` over some axes, or by default all, without overflow."""
-    x = as_variable(x)
-    shift = _shift(x.max(axis, keepdims=True))
+    x = as_float(x)
+    axes = tuple(sorted(ops.normal_axes(axis, x.ndim)))
+    if not axes:
+        return x
+    shift = _shift(ops.restore_axes(ops.MaxOrZero("max", axes, x.dtype)(x), axes))
     total = ops.exp(x - shift).sum(axis, keepdims=keepdims)
     return ops.log(total) + ops.reshape(shift, total.shape)
 
 
+@rounds_once
 def logaddexp(a: TensorLike, b: TensorLike) -> Variable:
     """Compute `log(exp(a) + exp(b))` for each element, without overflow."""
-    shift = _shift(ops.maximum(a, b))
+    shift = _shift(as_float(ops.maximum(a, b)))
     return ops.log(ops.exp(a - shift) + ops.exp(b - shift)) + shift
 
 
@@ -81,6 +93,7 @@ def ptp(a: TensorLike, axis: int | Sequence[int] | None = None) -> Variable:
     return ops.max(a, axis) - ops.min(a, axis)
 
 
+@rounds_once
 def norm(
     x: TensorLike, L: float = 2, axis: int | Sequence[int] | None = None, keepdims: bool = False
 ) -> Variable:
@@ -90,7 +103,11 @@ def norm(
     """
     if L == 0:
         raise ValueError("norm: the order must not be 0")
-    magnitudes = abs(as_variable(x))
+    x = as_variable(x)
+    if x.dtype not in FLOATS:  # Only the orders that take no root keep integers.
+        is_whole = math.isinf(L) or (L == 1 and isinstance(L, int))
+        x = x.astype(ops.total_dtype(x.dtype) if is_whole else "float64")
+    magnitudes = abs(x)
     if math.isinf(L):
         extreme = ops.max if L > 0 else ops.min
         return extreme(magnitudes, axis, keepdims)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -71,11 +72,12 @@ class RandomStreams:
         ndim: int | None = None,
         dtype: DTypeLike | None = None,
     ) -> Variable:
-        """Draw floats evenly between `low` and `high`."""
+        """Draw floats evenly from `low` up to `high`, which is excluded."""
         shape = _shape(size, ndim, low, high)
         dtype = _float_dtype(dtype)
         unit = self._unit(shape, dtype)
-        return ops.cast(low + unit * (high - low), dtype)
+        low, high = _as_bound(low, unit.dtype), _as_bound(high, unit.dtype)
+        return _below(ops.cast(low + unit * (high - low), dtype), low, high)
 
     def normal(
         self,
@@ -188,7 +190,7 @@ class RandomStreams:
         dtype: DTypeLike | None = "int64",
     ) -> Variable:
         """Count how often each outcome along the last axis of `pvals` comes up in `n` trials."""
-        p = as_variable(pvals)
+        p = _probabilities("multinomial", as_variable(pvals))
         draws, is_trial = self._trials(n, _shape(size, ndim, n, p.sum(-1)), "float64")
         outcomes = ops.switch(is_trial, _category(draws, p), -1)
         one_hot = ops.eq(ops.shape_padright(outcomes), ops.arange(p.shape[-1]))
@@ -231,6 +233,11 @@ class RandomStreams:
         *rows, _ = ops.lengths(weights)
         weights = ops.specify_shape(weights, [*rows, *items.shape])
         count = ops.product_of(shape)
+        if p is not None:
+            weights = _probabilities("choice", weights)
+            least = ops.minimum(count, 1) if replace else count
+            problem = "choice: too few items have a probability above 0 for this sample"
+            weights = ops.Require(problem)(weights, (weights > 0).sum(-1) >= least)
         if not replace:
             # Each item waits an exponential time, with its weight as the rate. The first ones win.
             waits = -ops.log1p(-self._unit(weights.shape)) / weights
@@ -249,11 +256,33 @@ def _shape(size: ops.ShapeLike | None, ndim: int | None, *parameters: TensorLike
     return list(ops.as_shape(size, ndim))
 
 
+def _as_bound(bound: Any, dtype: str) -> Any:
+    """Give a bound at least the width of `dtype`, so that the distance to the other cannot wrap."""
+    if dtypes.is_weak(bound):
+        return bound
+    bound = as_variable(bound)
+    return bound.astype(dtypes.promote([bound.dtype, dtype]))
+
+
+def _below(draws: Variable, low: TensorLike, high: TensorLike) -> Variable:
+    """Replace the draws that were rounded up to `high` by the float just below it."""
+    dtype = draws.dtype
+    top = ops.widened(ops.cast(high, dtype))
+    epsilon = float(np.finfo(dtype).eps)
+    previous = top - abs(top) * (epsilon / 2 * (1 + epsilon))  # It is rounded to that float.
+    is_too_high = ops.eq(draws, top) & (ops.cast(low, dtype) < top)
+    return ops.switch(is_too_high, previous.astype(dtype), draws)
+
+
 def _float_dtype(dtype: DTypeLike | None) -> str:
     name = dtypes.checked(dtype)
     if name not in dtypes.FLOATS:
         raise TypeError(f"this distribution gives floats, not {name}")
     return name
+
+
+def _probabilities(function: str, p: Variable) -> Variable:
+    return ops.Require(f"{function}: a probability is negative or NaN")(p, p >= 0)
 
 
 def _category(unit: Variable, weights: Variable) -> Variable:
@@ -279,6 +308,9 @@ def dropout(
     if not isinstance(p, Variable) and not 0 <= p < 1:
         raise ValueError(f"dropout: p must be at least 0 and below 1, not {p}")
     check_integer("dropout's block", block, 1, 2**31)
+    if x.dtype == "float16":
+        wide = dropout(ops.widened(x), ops.widened(p), rng, block, rescale, active)
+        return wide.astype(x.dtype)
     keep = ops.cast(1 - p, x.dtype) if x.dtype in dtypes.FLOATS else 1 - p
     if not isinstance(active, Variable):
         drops_nothing = not isinstance(p, Variable) and p == 0

@@ -169,7 +169,8 @@ def _loop(
         if state:
             arguments += [history[tap] for tap in state.taps]
     arguments += [as_variable(x) for x in listed(non_sequences)]
-    outputs, updates, condition = _parse(fn(*arguments))
+    with ops.building_step(step):
+        outputs, updates, condition = _parse(fn(*arguments))
     if states and len(states) != len(outputs):
         raise ValueError(
             f"the step gives {len(outputs)} outputs, but outputs_info has {len(states)} entries; "

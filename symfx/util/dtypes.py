@@ -54,6 +54,13 @@ def promote(dtypes: Iterable[str]) -> str:
     return np.result_type(*(distinct.intersection(FLOATS) or distinct)).name
 
 
+def float_for(dtype: str) -> str:
+    """The dtype in which a real function of `dtype` is computed. Integers get one by their width."""
+    if dtype in FLOATS:
+        return dtype
+    return "float32" if np.dtype(dtype).itemsize <= 2 else "float64"
+
+
 def is_weak(value: object) -> TypeGuard[float]:
     """Whether a value is a Python number, which takes its dtype from the tensors that it meets."""
     return type(value) in (bool, int, float)

@@ -28,10 +28,18 @@ def address_of(array: Array) -> int:
 def aligned_empty(shape: Sequence[int], dtype: Any) -> Array:
     """An array that starts on a cache line, so that vector accesses never straddle two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw: Array = np.empty(size + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
-    aligned: Array = raw[start : start + size].view(dtype)
+    aligned: Array = _from_cache_line(np.empty(size + CACHE_LINE, np.uint8)).view(dtype)
     return aligned.reshape(shape)
+
+
+def aligned_zeros(size: int) -> Array:
+    """Zero bytes that start on a cache line. The system supplies their pages as they are touched."""
+    return _from_cache_line(np.zeros(size + CACHE_LINE, np.uint8))
+
+
+def _from_cache_line(raw: Array) -> Array:
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + raw.size - CACHE_LINE]
 
 
 def aligned_copy(value: Array) -> Array:

@@ -235,3 +235,41 @@ def test_exact_runs_agree_on_any_threads_and_tile():
 
     plain = state(NUMBA_NUM_THREADS=1, NUMBA_CPU_NAME="generic")
     assert state(NUMBA_NUM_THREADS=2)["state_sha256"] == plain["state_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train t.npz --out ~no_such_user/x", "the home folder"),
+        ("train ~no_such_user/t.csv", "the home folder"),
+        (f"train {'x' * 300}", "File name too long"),
+        ("train t.npz --data-memory 1e308", "--data-memory: expected a number from 0 to"),
+        ("search t.npz --format fixed --epochs 0 --trials 1", "--epochs of at least 1"),
+        ("train t.npz --separator ab", "expected one character"),
+        ("train t.npz --header 0", "expected yes, no or"),
+        ("train t.npz --header no", "are for text"),
+        ("train mnist --missing drop", "--missing is for your own table"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_line_ends_in_its_cause(line, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_table("t.npz")
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main([*line.split(), "--device", "numpy"]))
+    assert caught.value.code and message in capsys.readouterr().err
+
+
+def test_an_unforeseen_error_gives_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr("symfx.cli.commands.download", lambda *_: 1 // 0)
+    assert main(["data", "mnist"]) == 1
+    assert "unexpected error: ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_the_options_for_a_table_reach_its_reader(tmp_path, capsys):
+    rows = "".join(f"{i % 5 or 'NA'}^{i}.5^{['Bb', 'bb'][i % 2]}\n" for i in range(60))
+    (tmp_path / "t.csv").write_text(rows)
+    options = "--separator ^ --header no --missing drop --verbatim --epochs 0 --format float32"
+    assert main(["train", str(tmp_path / "t.csv"), *options.split(), "--device", "numpy"]) == 0
+    printed = capsys.readouterr().out
+    assert "dropped 12 of 60 rows" in printed and "2 classes: Bb, bb" in printed

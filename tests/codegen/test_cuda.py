@@ -25,6 +25,7 @@ GROUPS = {
     ],
     "random graphs": ["system/test_fuzzer.py", "system/test_found_by_fuzzing.py"],
     "graphs": ["compile", "autodiff/test_gradient.py", "precision/test_precision.py"],
+    "branches": ["autodiff/test_branches.py", "tensor/test_dtypes.py", "system/test_growth.py"],
     "networks": ["nn", "graph"],
     "placement": ["precision/test_roles.py", "precision/test_hand_placed.py"],
 }

@@ -198,14 +198,13 @@ def test_a_reader_of_other_positions_stays_out_of_its_siblings_kernel(target):
 
 
 def test_a_function_follows_its_temporaries_when_the_arena_moves():
-    from symfx.codegen.cpu.arena import shared_arena
+    from symfx.codegen.cpu.arena import ARENA
 
     x, values = T.matrix(), whole_numbers(40, 40)
     f = sx.function([x], x - x.sum(1), device="cpu")
     f(values)
-    arena = shared_arena()
-    abandoned = arena.memory
-    arena.reserve(abandoned.size + 1)
+    abandoned = ARENA.take(0, f)
+    ARENA.take(abandoned.size + 1, f)
     abandoned[:] = 0
     assert_array_equal(f(values), values - values.sum(1))
     assert abandoned.size and not abandoned.any()

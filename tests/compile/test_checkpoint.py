@@ -171,3 +171,29 @@ def test_another_shape_is_refused_even_if_not_strict(tmp_path):
     sx.save(tmp_path / "a.npz", one_layer([[0.3]], None)[1])
     with pytest.raises(sx.CheckpointError, match=r"W is float32\(1, 1\) in the file"):
         sx.load(tmp_path / "a.npz", one_layer([[0], [0]], None)[1], strict=False)
+
+
+def test_float_checkpoint_starts_quantized_training(tmp_path, device):
+    """A checkpoint of a float model refused, for want of the quantizers' state."""
+
+    def model(start, precision):
+        x, W = T.matrix("x"), sx.shared(np.float32(start), name="W")
+        y = T.dot(x, W)
+        return W, sx.function(
+            [x], y, optim.momentum(y.sum(), [W]), precision=precision, device=device
+        )
+
+    sx.save(tmp_path / "float.npz", model([[0.3], [-0.7]], None)[1])
+    W, train = model([[0], [0]], sx.Precision(sx.Fixed(8, 3), None))
+    sx.load(tmp_path / "float.npz", [W])
+    assert_array_equal(train(np.eye(2)), [[0.25], [-0.75]])
+
+
+def test_float16_state_of_version_1_loads_into_float32():
+    """The sample holds one step of momentum, and of a delayed scale, on float16 tensors."""
+    w, g = sx.shared(np.float16([1, 1]), "w"), T.vector("g", dtype="float16")
+    rounded = sx.quantize(g, sx.Scaled(sx.Fixed(3, 0, symmetric=True), history=1))
+    step = sx.function([g], rounded, optim.momentum([g], [w], 0.25, 0.5), device="numpy")
+    sx.load(SAMPLES / "checkpoint-v1-float16.npz", step)
+    assert step([1.25, 0]).tolist() == [1, 0]
+    assert w.get_value().tolist() == [-0.4375, 1.375]

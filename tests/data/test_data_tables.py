@@ -31,13 +31,13 @@ def read(tmp_path, monkeypatch):
     monkeypatch.setattr(sheet, "BLOCK_CELLS", 200)
     monkeypatch.setattr(layout, "HEAD_ROWS", 120)
 
-    def read(content, label=None):
+    def read(content, label=None, **options):
         path = tmp_path / ("mine.npz" if isinstance(content, dict) else "mine.csv")
         if isinstance(content, dict):
             np.savez(path, **content)
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_table(path, label)
+        return load_table(str(path), label, **options)
 
     return read
 
@@ -86,6 +86,10 @@ SPELLINGS = {
     "years": table(header="2019,2020,2021,tree\n"),
     "savetxt": table("{0:e} {1:e} {2:e} {code:e}", "# a b c d\n"),
     "pandas": table("{i},{0},{1},{2},{kind}", "," + HEADER),
+    "pandas, sampled": table("{code}{odd},{0},{1},{2},{kind}", "," + HEADER),
+    "pandas, saved twice": table("{i},{code},{0},{1},{2},{kind}", ",Unnamed: 0," + HEADER),
+    "pandas, reset": table("{code}{odd},{0},{1},{2},{kind}", "index," + HEADER),
+    "decimal commas, no header": table(header="").translate(GERMAN),
     "r": table('"r{i}",{0},{1},{2},{kind}'),
     "identifiers": table("{i}7,tree {i},{code},{0},{1},{2}", "TreeId,name,Class,a,b,c\n"),
     "1 and 1.0": table("{0},{1},{2},{code}").replace(",1\n", ",1.0\n", 9),
@@ -205,6 +209,9 @@ REFUSALS = [
     ("1,?,3,ash\n" + table(header=""), "line 1, column 2 holds '?'"),
     (table("{0},{1},{2},{code}") + "1,2,3,x\n", "line 152, column 4 ('tree') holds 'x'"),
     (table("{odd};1.{i:03};{kind}", "a;b;c\n"), "line 2: '1.000' may have thousands or decimals"),
+    (table("{0},{1},{2},x{odd};y,{kind}", ""), "';' and ',' split its rows equally well; say with"),
+    (with_line(9, "1,2,,ash"), "give --missing drop or --missing mean"),
+    (table("{0},{1},{2},{kind}").replace("birch", "ASH").replace("épicéa", "Ash"), "--verbatim"),
     (table(header="a,b,c,d,e\n"), "the header on line 1 has 5 columns"),
     (table("{odd},{1},{2}", "a,b,price\n"), "looks continuous"),
     (table("{0},{1},{2},ash"), "every label"),
@@ -230,3 +237,74 @@ def test_a_bad_table_is_named_with_its_cause(content, message, read):
 def test_an_unknown_label_lists_the_columns(read):
     with pytest.raises(DataError, match="from 1 to 4, or one of 'length', 'width'"):
         read(TEXT, "height")
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [("BB", "Bb", "bb"), ("1.1", "1.10", "1.100"), ("007", "07", "7"), ("x2", "x²", "X2")],
+)
+def test_classes_are_never_merged_in_silence(spellings, read):
+    rows = [f"{i % 7}.5,{[*spellings, '9'][i % 4]}\n" for i in range(80)]
+    merged = read("a,label\n" + "".join(rows))
+    (note,) = (note for note in merged.notes if "--verbatim" in note)
+    assert merged.classes == 2 and all(repr(spelling) in note for spelling in spellings)
+    assert read("a,label\n" + "".join(rows), verbatim=True).classes == 4
+
+
+@pytest.mark.parametrize("word", ["average", "Total", "mean"])
+@pytest.mark.parametrize("last", [1, 50])
+def test_a_class_that_is_called_like_a_summary_is_no_footer(word, last, read):
+    kinds = [word] * (51 - last) + ["poor"] * 99 + [word] * last
+    assert (
+        len(read("rating,a\n" + "".join(f"{k},{i}.5\n" for i, k in enumerate(kinds))).labels) == 150
+    )
+
+
+@pytest.mark.parametrize("mark", ";|")
+@pytest.mark.parametrize(
+    ("header", "quote", "options"),
+    [("a,b,c,tags,label\n", "", {}), ("", '"', {}), ("", "", {"separator": ","})],
+)
+def test_a_list_in_a_cell_does_not_decide_the_separator(mark, header, quote, options, read):
+    data = read(
+        table(f"{{0}},{{1}},{{2}},{quote}x{{odd}}{mark}z{quote},{{kind}}", header), **options
+    )
+    check(data, np.c_[X, np.eye(2)[np.arange(150) % 2]])
+
+
+def test_the_separator_and_the_header_can_be_given(read):
+    check(read(TEXT.replace(",", "^"), separator="^"))
+    numbered = table("{0},{1},{2},{code}", "10,20,40,1\n")
+    assert len(read(numbered).labels) == 151
+    check(read(numbered, header=True))
+    check(read("1,2,3,0\n\n" + numbered, header=3))
+    words = "y,n,class\n" + "y,n,a\nn,y,b\n" * 20
+    assert "the header is 'y n class'; --header says otherwise" in read(words).notes
+    assert len(read(words, header=False).labels) == 41
+    with pytest.raises(DataError, match="line 900 is blank or too far down"):
+        read(TEXT, header=900)
+
+
+@pytest.mark.parametrize("kind", ["csv", "npz"])
+def test_rows_with_holes_can_be_dropped(kind, read):
+    content = with_line(9, "1,NA,3,ash\n,2,3,ash\n1,2,3,\n" + LINES[8].strip())
+    if kind == "npz":
+        inputs = np.insert(X, 7, [[1, np.nan, 3], [np.inf, 2, 3], [1, 2, 3]], axis=0)
+        content = {"x": inputs, "y": np.insert(np.float32(CODES), 7, [0, 0, np.nan])}
+    data = read(content, missing="drop")
+    check(data)
+    assert any(note.startswith("dropped 3 of 153 rows") for note in data.notes)
+    with pytest.raises(DataError, match="give --missing drop"):
+        read(content, missing="mean")
+
+
+@pytest.mark.parametrize("kind", ["csv", "npz"])
+def test_holes_can_be_filled_with_the_training_mean(kind, read):
+    inputs = X.copy()
+    inputs[::4, 1] = np.nan
+    text = "".join(f"{a},{b},{c},{k}\n" for (a, b, c), k in zip(inputs, KINDS, strict=True))
+    data = read(HEADER + text if kind == "csv" else {"x": inputs, "y": KINDS}, missing="mean")
+    training = check(read(TEXT))[data.train]
+    inputs[::4, 1] = np.nanmean(inputs[training, 1])
+    check(data, inputs)
+    assert "filled 38 missing values with their columns' training means" in data.notes

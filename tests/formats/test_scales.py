@@ -196,3 +196,21 @@ def test_a_users_block_format_follows_each_products_sum(device):
     f = sx.function([x], x @ W, precision=precision, device=device, lazy=True)
     assert precision.placement == "operands"
     np.testing.assert_allclose(f(a), rounded(a) @ rounded(b.T).T, rtol=1e-5, atol=1e-6)
+
+
+def test_scale_of_a_small_float16_tensor(device):
+    """A scale kept in float16, where it underflows although every value is a normal number."""
+    h = T.vector(dtype="float16")
+    values = np.float16([4e-4, -1.5e-4, 8e-5, 2.7e-4])
+    result = sx.function([h], sx.quantize(h, sx.number_format("int8")), device=device)(values)
+    assert_allclose(result, scaled(values, 127, np.rint), rtol=2e-3)
+
+
+def test_tiny_peak_gives_a_finite_scale(device):
+    """A largest value so small that the scale, or its inverse, leaves float32."""
+    x = T.vector("x")
+    delayed = sx.Scaled(sx.float_format("float8_e4m3fn"), history=2)
+    f = sx.function([x], sx.quantize(x, delayed), device=device)
+    values = np.float32([3e-37, -1e-37, 0])
+    for _ in range(3):
+        assert_allclose(f(values), values, rtol=2.0**-4)

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import signal
 
 import symfx as sx
 import symfx.tensor as T
@@ -131,3 +132,26 @@ def test_patches_are_never_stored():
 def test_a_bad_convolution_names_its_cause(shape, options, message):
     with pytest.raises(ValueError, match=message):
         run(lambda x, w: T.nnet.conv2d(x, w, **options), np.ones((1, 3, 8, 8)), np.ones(shape))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_padding_meets_a_value_that_is_not_finite(stride, device):
+    """SciPy convolves arrays in which the zeros are written out."""
+    x, w = np.ones((1, 1, 4, 4), "float32"), np.ones((1, 1, 3, 3), "float32")
+    g = np.ones((1, 1, 4 // stride, 4 // stride), "float32")
+    w[0, 0, 0, 0] = g[0, 0, 0, 0] = np.inf
+
+    def build(x, w, g):
+        y = T.nnet.conv2d(x, w, border_mode=1, subsample=(stride, stride), filter_flip=False)
+        return [y, *sx.grad(None, [x, w], known_grads={y: g})]
+
+    padded, spread = np.pad(x[0, 0], 1), np.zeros((4, 4))
+    spread[::stride, ::stride] = g[0, 0]
+    with np.errstate(invalid="ignore"):
+        expected = [
+            signal.correlate2d(padded, w[0, 0], "valid")[::stride, ::stride],
+            signal.convolve2d(np.pad(spread, 1), w[0, 0], "valid"),
+            signal.correlate2d(padded, spread, "valid"),
+        ]
+    for found, right in zip(run(build, x, w, g, device=device), expected, strict=True):
+        assert_array_equal(found[0, 0], right)

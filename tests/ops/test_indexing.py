@@ -83,3 +83,12 @@ def test_compiled_expressions(target):
 def test_a_mask_of_another_shape_is_refused():
     with pytest.raises(IndexError, match=r"expected the shape \(3,\), not \(2,\)"):
         run(lambda x, mask: x[mask], np.ones(3), np.ones(2, bool), device="numpy")
+
+
+def test_gradient_of_a_fill_at_repeated_indices(device):
+    """A place that is written twice, counted twice."""
+    v, at = T.scalar("v"), T.ivector("at")
+    cost = (T.set_subtensor(T.zeros([4])[at], v) * np.float32([1, 10, 100, 1000])).sum()
+    assert sx.function([v, at], [cost, sx.grad(cost, v)], device=device)(
+        1, np.int32([2, 0, 2])
+    ) == [101, 101]

@@ -62,6 +62,8 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
     elsewhere |= {ops.NamedProduct, ops.AsData}  # see test_layers.py and test_library.py
+    elsewhere |= {ops.Require, ops.StepDraw}  # see test_random.py and test_scan.py
+    elsewhere |= {ops.MaxOrZero}  # see test_stabilise.py
     elsewhere |= {ops.Divide, ops.Exchange}  # see test_parallel.py
     elsewhere |= {ops.Half, ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}

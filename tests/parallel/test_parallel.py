@@ -155,3 +155,36 @@ device.get_device()
 """
     own = environment(OMPI_COMM_WORLD_RANK=14, OMPI_COMM_WORLD_LOCAL_RANK=6)
     assert subprocess.run([*vgpu(), sys.executable, "-c", program], env=own).returncode == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", ["3", "'no data'"])
+def test_a_failing_exit_on_one_rank_ends_the_job(status):
+    program = f"""
+import sys, symfx as sx, symfx.tensor as T
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank:
+    sys.exit({status})
+x = T.vector()
+sx.function([x], x.sum(), parallel=[x], device="numpy")([1, 2])
+"""
+    with job(2, "-c", program) as process:
+        _, errors = process.communicate(timeout=120)
+    assert process.returncode == 3 if status == "3" else "no data" in errors and process.returncode
+
+
+@pytest.mark.slow
+def test_an_exit_that_succeeds_or_is_caught_ends_no_job():
+    program = """
+import sys, time, symfx
+from mpi4py import MPI
+try:
+    sys.exit(1)
+except SystemExit as exit:
+    assert exit.code == 1
+if MPI.COMM_WORLD.rank:
+    sys.exit(0)
+time.sleep(1)
+print("done")
+"""
+    assert finished(2, "-c", program) == "done\n"

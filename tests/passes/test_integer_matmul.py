@@ -11,7 +11,7 @@ import symfx.tensor as T
 from symfx import ops
 from symfx.tensor.signal.pool import pool_2d
 
-from tools.support import ROOT, output_of
+from tools.support import ROOT, output_of, run
 
 EXACT = sx.Accumulator(None)
 
@@ -191,3 +191,30 @@ print((compiled(10, "cpu", (True, True))[1](a, b) == exact_product(a, b)).all())
 @pytest.mark.parametrize("tile", ["6 2 8 2", "8 3 4 1", "8 3 16 2"], ids=["avx2", "neon", "avx512"])
 def test_other_processors_tiles_are_correct_here(tile):
     assert output_of("-c", OTHER_TILES, tile, cwd=ROOT / "tests" / "passes") == "True\n"
+
+
+def test_exact_products_ignore_the_batch_size(device):
+    """A row's result depending on how many other rows come with it."""
+    rng = np.random.default_rng(0)
+    data, weights = (rng.integers(-2000, 2000, s) / 1024 for s in [(9, 300), (300, 5)])
+    x, W, fixed = T.matrix("x"), sx.shared(np.float32(weights), name="W"), sx.Fixed(12, 10)
+    exact = sx.Precision(None, None, fixed, weights=fixed, accumulator=sx.Accumulator(None))
+    f = sx.function([x], T.dot(x, W), precision=exact, device=device)
+    for rows in (1, 9):
+        assert_array_equal(f(data[:rows]), np.float32(data @ weights)[:rows])
+
+
+def test_a_float64_constant_with_small_entries(device):
+    """A Gaussian kernel matrix. NumPy gives the value."""
+    grid, X = np.arange(40.0), np.ones((2, 40))
+    K = np.exp(-((grid[:, None] - grid) ** 2) / 2)
+    assert_allclose(run(lambda x: T.dot(x, K), X, device=device), X @ K)
+
+
+@pytest.mark.parametrize(
+    "entries", [[5e-324, 0], [2.0**-600, 2.0**-601], [1e300, 1], [2.0**1000, 0]]
+)
+def test_a_constant_at_the_ends_of_float64_beside_codes(entries, target):
+    x, constant = np.float64([[1, -2], [3, 0]]), np.diag(entries)
+    found = run(lambda x: T.dot(sx.quantize(x, sx.Fixed(4, 0)), constant), x, device=target)
+    assert_array_equal(found, x @ constant)

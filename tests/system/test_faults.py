@@ -266,3 +266,31 @@ print(calls.get_value())
 """
     printed = output_of("-c", IMPORTS + program, NUMBA_NUM_THREADS=2)
     assert printed == "[(200.0, 2.0, 1), (800.0, 3.0, 1), (1800.0, 4.0, 1)]\n2001\n"
+
+
+def during(call, handler):
+    """Run `call`, with `handler` answering a signal that comes after a third of its time."""
+    call()
+    start = time.perf_counter()
+    call()
+    before = signal.signal(signal.SIGALRM, lambda *_: handler())
+    try:
+        signal.setitimer(signal.ITIMER_REAL, (time.perf_counter() - start) / 3)
+        result = call()
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            time.sleep(0.01)
+        return result
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_a_save_from_a_signal_handler_holds_one_step(tmp_path):
+    """trust.md: calls, saves and loads take turns. Each call adds 1 to every weight."""
+    x, ones = T.matrix(), np.ones((1200, 1200), "float32")
+    Ws = [sx.shared(0 * ones, f"W{i}") for i in range(6)]
+    step = sx.function(
+        [x], [], [(W, W + T.dot(x + i, x) * 0 + 1) for i, W in enumerate(Ws)], device="cpu"
+    )
+    during(lambda: step(ones), lambda: sx.save(tmp_path / "c.npz", step))
+    saved = np.load(tmp_path / "c.npz")
+    assert len(np.unique([saved[W.name] for W in Ws])) == 1

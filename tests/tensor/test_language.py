@@ -10,7 +10,7 @@ import symfx as sx
 import symfx.tensor as T
 from symfx.tensor import extra_ops
 
-from tools.support import run
+from tools.support import run, slopes
 
 RNG = np.random.default_rng(0)
 V, M, C = (RNG.normal(size=shape) for shape in [(5,), (3, 4), (2, 3, 4)])
@@ -176,3 +176,11 @@ def test_ifelse_computes_one_branch(device):
 def test_bad_input(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(build, M, device="numpy")
+
+
+def test_running_product_with_zeros(device):
+    """A gradient that divides by the input."""
+    m = T.matrix("m")
+    values = np.float32([[0, 4, 5, 2], [3, 0, 0, 7], [2, 5, 3, 0]])
+    gradient = sx.function([m], sx.grad(T.cumprod(m, axis=1).sum(), m), device=device)(values)
+    assert_allclose(gradient, slopes(lambda v: v.cumprod(1).sum(), values), atol=1e-5)

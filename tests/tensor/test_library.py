@@ -227,3 +227,29 @@ def test_a_hand_written_kernel(device):
 def test_wrong_shapes_name_the_function(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(build, np.ones((3, 4)), device="numpy")
+
+
+def normalising(x, axes, channels, device):
+    """A training step that keeps running statistics, and those."""
+    one = np.ones(channels, "float32")
+    mean, variance = sx.shared(0 * one, name="mean"), sx.shared(one, name="variance")
+    out, _, _, *new = T.nnet.bn.batch_normalization_train(
+        x, one, 0 * one, axes, running_mean=mean, running_var=variance
+    )
+    return (
+        sx.function([x], out, list(zip([mean, variance], new, strict=True)), device=device),
+        mean,
+        variance,
+    )
+
+
+def test_batch_of_one_leaves_the_running_variance_finite(device):
+    """Dividing by n - 1 on an epoch's last, single example. A refusal would do as well."""
+    train, _, variance = normalising(T.matrix("x"), "per-activation", 2, device=device)
+    data = np.float32(np.arange(10).reshape(5, 2))
+    for start in (0, 2, 4, 0):
+        try:
+            train(data[start : start + 2])
+        except ValueError:
+            assert start == 4
+    assert np.isfinite(variance.get_value()).all()

@@ -99,3 +99,27 @@ def test_truncated_normal():
     draws = sx.RandomStreams(1).truncated_normal([20000], 1, 3).eval()
     law = stats.truncnorm(-2, 2, 1, 3 / stats.truncnorm.std(-2, 2))
     assert stats.kstest(draws, law.cdf).pvalue > 0.01
+
+
+def test_choice_never_gives_an_impossible_item(device):
+    """Without replacement, more items asked for than have any probability. NumPy refuses."""
+    p = T.vector("p")
+    f = sx.function([p], sx.RandomStreams(0).choice((3,), 5, replace=False, p=p), device=device)
+    assert sorted(f(np.float32([0, 0.5, 0.25, 0, 0.25]))) == [1, 2, 4]
+    with pytest.raises((ValueError, IndexError)):
+        f(np.float32([0, 0.5, 0, 0, 0.5]))
+
+
+@pytest.mark.parametrize(
+    ("draw", "p", "message"),
+    [
+        (lambda rng, p: rng.choice((2,), 2, p=p), [0, 0], "too few items"),
+        (lambda rng, p: rng.choice((2,), 2, p=p), [2, -1], "negative or NaN"),
+        (lambda rng, p: rng.choice((1,), 2, False, p), [np.nan, 1], "negative or NaN"),
+        (lambda rng, p: rng.multinomial(pvals=p), [np.nan, 1], "negative or NaN"),
+    ],
+)
+def test_impossible_probabilities_are_refused(draw, p, message, device):
+    x = T.vector()
+    with pytest.raises(ValueError, match=message):
+        sx.function([x], draw(sx.RandomStreams(0), x), device=device, lazy=True)(p)

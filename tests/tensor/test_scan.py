@@ -8,7 +8,7 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import ops
 
-from tools.support import fixed_point, run, symbolic
+from tools.support import fixed_point, run, slopes, symbolic
 
 F = np.float32
 
@@ -18,7 +18,7 @@ def draws(*shapes, dtype="float64"):
     return [rng.normal(0, 0.6, shape).astype(dtype) for shape in shapes]
 
 
-def slopes(cost, arrays):
+def slopes_of_each(cost, arrays):
     """By finite differences of a NumPy function."""
     results = []
     for x in arrays:
@@ -37,7 +37,9 @@ def check(build, oracle, shapes, device):
     inputs = [symbolic(array) for array in arrays]
     cost = build(*inputs)
     f = sx.function(inputs, [cost, *sx.grad(cost, inputs)], device=device)
-    for found, expected in zip(f(*arrays), [oracle(*arrays), *slopes(oracle, arrays)], strict=True):
+    for found, expected in zip(
+        f(*arrays), [oracle(*arrays), *slopes_of_each(oracle, arrays)], strict=True
+    ):
         assert_allclose(found, expected, rtol=1e-6, atol=1e-7)
     return f
 
@@ -352,3 +354,97 @@ def test_a_row_of_the_states_other_than_the_last(device):
     sums = sx.scan(lambda row, total: total + row, x, T.zeros(()))[0]
     f = sx.function([x], [sums[0], sums[-2], sums[-1]], device=device, lazy=True)
     assert [y.item() for y in f([1, 2, 4, 8])] == [1, 7, 15]
+
+
+def test_scan_gradient_after_an_early_stop(device):
+    """The initial rows of a state counted as steps, which shifts a sequence's gradient."""
+    xs, start = T.vector("xs"), np.float32([0.5, 1])
+
+    def step(x, older, old):
+        return older + x * old, sx.until(older + x * old > 6)
+
+    def reference(sequence):
+        states = list(np.float64(start))
+        for x in sequence:
+            states.append(states[-2] + x * states[-1])
+            if states[-1] > 6:
+                break
+        return sum(states[2:])
+
+    ys, _ = sx.scan(step, xs, dict(initial=T.constant(start), taps=[-2, -1]))
+    values = np.float32([1, 1.5, 2, 3, 4, 5])
+    gradient = sx.function([xs], sx.grad(ys.sum(), xs), device=device)(values)
+    assert_allclose(gradient, slopes(reference, values), atol=1e-5)
+
+
+def test_last_state_of_no_steps(device):
+    """A loop that keeps only its last state running once when asked for no steps."""
+    x, n = T.vector("x"), T.iscalar("n")
+    f = sx.function(
+        [x, n], sx.scan(lambda h: h * 3, outputs_info=x, n_steps=n)[0][-1], device=device
+    )
+    assert_array_equal(f([1, 2], 2), [9, 18])
+    with pytest.raises(IndexError):
+        f([1, 2], 0)
+
+
+def test_truncated_gradient_of_a_linear_recurrence(device):
+    """A weight's gradient moved out of the loop, over stacks of different lengths."""
+    rng = np.random.default_rng(1)
+    data, weights = np.float32(rng.normal(size=(6, 2, 3))), np.float32(rng.normal(0, 0.4, (3, 3)))
+    xs, U = T.tensor3("xs"), sx.shared(weights, name="U")
+    hs, _ = sx.scan(lambda x, h: x + T.dot(h, U), xs, T.zeros([2, 3]), truncate_gradient=2)
+
+    def reference(late):
+        h, total = np.zeros((2, 3)), 0
+        for i, x in enumerate(data):
+            h = x + h @ (late if i >= 4 else weights)
+            total += h.sum()
+        return total
+
+    gradient = sx.function([xs], sx.grad(hs.sum(), U), device=device)(data)
+    assert_allclose(gradient, slopes(reference, weights), atol=1e-5)
+
+
+def test_stochastic_rounding_in_a_step_draws_anew(device):
+    """loops.md says that it does. 400 roundings of 0.5 have a mean of 0.5 and a deviation of 0.025."""
+    x, fmt = T.vector(), sx.Fixed(4, 0, rounding="stochastic")
+    draws, updates = sx.scan(lambda: sx.quantize(x, fmt), n_steps=400)
+    assert_allclose(
+        sx.function([x], draws.mean(0), updates, device=device)([0.5] * 4), 0.5, atol=0.12
+    )
+
+
+COIN = sx.Fixed(4, 0, rounding="stochastic")
+
+
+def test_a_rounding_draws_in_each_loop_that_it_was_made_in(device):
+    def build(x):
+        outside = sx.quantize(x, COIN)
+
+        def outer():
+            between = sx.quantize(x, COIN)
+            return sx.scan(lambda: [outside, between, sx.quantize(x, COIN)], n_steps=5)[0]
+
+        return sx.scan(outer, n_steps=4)[0]
+
+    stacks = run(build, np.full(64, 0.5, "float32"), device=device, lazy=True)
+    assert [len(np.unique(stack.reshape(20, 64), axis=0)) for stack in stacks] == [1, 4, 20]
+
+
+@pytest.mark.parametrize("truncate", [-1, 2])
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_a_loops_gradient_sees_the_roundings_of_its_steps(has_branch, truncate, device):
+    """With a branch, the gradient computes each step again. The slope is the rounded value itself."""
+
+    def build(xs, w):
+        def step(x):
+            y = sx.quantize(x, COIN) * w
+            return sx.ifelse(x.sum() > 0, y, -y) if has_branch else y
+
+        ys = sx.scan(step, xs, truncate_gradient=truncate)[0]
+        return [ys, sx.grad(ys.sum(), w)]
+
+    ys, slope = run(build, np.full((4, 64), 0.5, "float32"), np.ones(64, "float32"), device=device)
+    assert len(np.unique(ys, axis=0)) == 4
+    assert_array_equal(slope, ys[-2:].sum(0) if truncate == 2 else ys.sum(0))

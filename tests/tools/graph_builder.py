@@ -15,9 +15,6 @@ DTYPES = ["float32"] * 5 + ["float64"] * 2 + ["int8", "int32", "int64", "uint8",
 MOST_ELEMENTS = 20_000
 MOST_AXES = 4
 
-KNOWN_DIFFERENCE = {"convolution", "gradient", "not finite"}
-"""No graph has all of these traits. random_graphs.py says why."""
-
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -76,8 +73,6 @@ class RandomGraph:
         """The initial data of each shared variable."""
         self.weights = []
         self.updates = {}
-        self.traits = set()
-        """Which parts of the known difference the graph has."""
         self.rng = None
 
     @property
@@ -100,10 +95,6 @@ class RandomGraph:
                 if value and math.prod(value.shape) < MOST_ELEMENTS and value.ndim <= MOST_AXES:
                     self.values.append(value)
                 return
-
-    def may_have(self, trait):
-        """Whether the graph can gain a trait without meeting the known difference."""
-        return self.traits | {trait} != KNOWN_DIFFERENCE
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -139,8 +130,7 @@ class RandomGraph:
             return integers.astype(dtype)
         data = np.asarray(integers / 2, dtype)
         is_spoilt = data.size and self.chance(0.1)
-        if is_spoilt and not self.finite and self.may_have("not finite"):
-            self.traits.add("not finite")
+        if is_spoilt and not self.finite:
             data.flat[self.rng.integers(data.size)] = self.one_of(np.nan, np.inf, -np.inf)
         return data
 

@@ -238,9 +238,7 @@ TABLE = {
         )
     ),
     "inc_repeated": updating(lambda m, x, i: np.s_[:, i], X, Arg(("n", 9)), PICKS)[0],
-    "set_repeated": updating(lambda m, x, i: i, Arg((6, "n")), Arg((9, "n")), PICKS)[1]._replace(
-        gradient=False
-    ),
+    "set_repeated": updating(lambda m, x, i: i, Arg((6, "n")), Arg((9, "n")), PICKS)[1],
     # Networks
     "softmax": Row(T.nnet.softmax, lambda a: special.softmax(a, -1), (X,)),
     "softmax_columns": Row(

@@ -6,11 +6,6 @@ an exception. Each move also says which shape its result must have, without aski
 
 Data are small multiples of a half, and a value is *exact* until a move may round it. Only exact
 values reach a discontinuous op, where a last bit would change everything.
-
-One known difference between the devices is avoided. Kernels may multiply a convolution's padding
-by its filter, whereas NumPy skips it, and that shows if the filter holds NaN or infinity. So
-filters are finite. A convolution's gradient has other tensors in the filter's place, so no graph
-has all three of a convolution, a gradient and a leaf that is not finite.
 """
 
 from collections.abc import Callable
@@ -167,7 +162,6 @@ def product(graph, a):
 
 def convolved(graph, images, filters, border, strides=(1, 1)):
     """A convolution of two values, with the shape that its windows give."""
-    graph.traits.add("convolution")
     shape = [images.shape[0], filters.shape[0]]
     for extent, size, stride in zip(images.shape[2:], WINDOW, strides, strict=True):
         padding = size - 1 if border == "full" else size // 2
@@ -176,12 +170,11 @@ def convolved(graph, images, filters, border, strides=(1, 1)):
     return result(y, shape, images, filters)
 
 
-@move(lambda graph, a: graph.may_have("convolution"))
+@move()
 def convolve(graph, a):
-    """A strided convolution with new filters, which are finite."""
+    """A strided convolution with new filters."""
     images = as_images(a)
-    integers = graph.leaf((2, images.shape[1], *WINDOW), ["int8"])
-    filters = result(integers.x / 2, integers.shape, integers)
+    filters = graph.leaf((2, images.shape[1], *WINDOW), ["float32"])
     return convolved(graph, images, filters, "full", strides=(1, 2))
 
 
@@ -272,7 +265,7 @@ def dense_layer(graph, a):
     return activated(graph, z)
 
 
-@move(lambda graph, a: a.ndim > 2 and graph.may_have("convolution"))
+@move(lambda graph, a: a.ndim > 2)
 def convolutional_layer(graph, a):
     """A convolution with a new weight."""
     images = as_images(a)
@@ -283,12 +276,11 @@ def convolutional_layer(graph, a):
 
 def cost_of(graph, a):
     """A scalar to differentiate, in which the elements of `a` count unequally."""
-    graph.traits.add("gradient")
     b = graph.partner(a.shape)
     return result((a.x * b.x).sum(), (), a, b)
 
 
-@move(lambda graph, a: a.is_float and graph.may_have("gradient"))
+@move(lambda graph, a: a.is_float)
 def gradient(graph, a):
     """A gradient, nearly always with respect to a value that the cost is computed from."""
     cost = cost_of(graph, a)
@@ -301,7 +293,7 @@ def gradient(graph, a):
 def can_descend(graph, a):
     """Whether `a` is a float that is computed from a weight, and may be differentiated."""
     reads_a_weight = any(value in graph.weights for value in a.ancestry())
-    return a.is_float and reads_a_weight and graph.may_have("gradient")
+    return a.is_float and reads_a_weight
 
 
 @move(can_descend)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import rounds_once
 from symfx.util.checks import check_choice
 
 __all__ = ["batch_normalization_test", "batch_normalization_train"]
@@ -71,6 +72,7 @@ class _Gradients:
         return [centred * (gamma * invstd), slope * invstd, total]
 
 
+@rounds_once
 def batch_normalization_train(
     inputs: TensorLike,
     gamma: TensorLike,
@@ -84,7 +86,8 @@ def batch_normalization_train(
     """Normalise by the batch's own statistics: `out = (inputs - mean) * invstd * gamma + beta`.
 
     It returns `(out, mean, invstd)`, and then the new running mean and variance if old ones are
-    given. `invstd` is of the biased variance; the running variance is unbiased.
+    given. `invstd` is of the biased variance; the running variance is unbiased. A single
+    element has no variance, so it leaves the running one as it is.
     """
     if (running_mean is None) != (running_var is None):
         raise ValueError("batch_normalization_train needs both running values, or neither")
@@ -97,7 +100,7 @@ def batch_normalization_train(
     shift = layout.expanded("beta", beta)
     out = ops.WithGradient(rule)((x - mean) * (invstd * scale) + shift, x, scale, shift)
     results = [out, layout.like(gamma, mean), layout.like(gamma, invstd)]
-    unbiased_var = var * count / (count - 1)
+    unbiased_var = var * count / ops.maximum(count - 1, 1)
 
     def running_average(name: str, old: TensorLike, new: Variable) -> Variable:
         kept = (1 - running_average_factor) * layout.expanded(name, old)
@@ -105,10 +108,12 @@ def batch_normalization_train(
 
     if running_mean is not None and running_var is not None:
         results.append(running_average("running_mean", running_mean, mean))
-        results.append(running_average("running_var", running_var, unbiased_var))
+        new_var = running_average("running_var", running_var, unbiased_var)
+        results.append(ops.switch(count > 1, new_var, running_var))
     return tuple(results)
 
 
+@rounds_once
 def batch_normalization_test(
     inputs: TensorLike,
     gamma: TensorLike,

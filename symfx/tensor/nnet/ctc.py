@@ -6,6 +6,7 @@ import math
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable
+from symfx.ops import rounds_once
 from symfx.tensor.arranging import pad
 from symfx.tensor.expecting import Expect
 
@@ -35,6 +36,7 @@ def _previous(rows: Variable, first: float = 0) -> Variable:
     return pad(rows, [(0, 0), (1, 0)], constant_values=first)[:, :-1]
 
 
+@rounds_once
 def ctc(activations: TensorLike, labels: TensorLike, input_lengths: TensorLike) -> Variable:
     """The loss `(B,)`: minus the labels' log probability, under the softmax of `(time, B, K)`.
 

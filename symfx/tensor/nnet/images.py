@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable
+from symfx.ops import rounds_once
 from symfx.tensor.arranging import pad, repeat
 from symfx.tensor.expecting import Expect
 from symfx.util.checks import check_integer
@@ -29,6 +30,7 @@ def mask_images(x: TensorLike, sizes: TensorLike, fill: TensorLike = 0.0) -> Var
     return ops.switch(inside(expect, sizes), x, ops.cast(fill, x.dtype))
 
 
+@rounds_once
 def prob_max_pool_2d(
     z: TensorLike, ws: int | Sequence[int], top_down: TensorLike | None = None
 ) -> tuple[Variable, Variable]:
@@ -38,7 +40,7 @@ def prob_max_pool_2d(
     `h`. A last, partial window uses the cells it has.
     """
     expect = Expect("prob_max_pool_2d")
-    z = expect("z", z, "B C H W")
+    z = ops.as_float(expect("z", z, "B C H W"))
     height, width = ops.per_axis("ws", ws, 2, 1)
 
     def unpooled(pooled: Variable) -> Variable:
@@ -48,7 +50,9 @@ def prob_max_pool_2d(
     largest = ops.pool_2d(z, ws)
     expect("the pooled z", largest, "B C Ho Wo")
     # Each window is a softmax over its cells, and one more outcome in which all of them are off.
-    off = ops.cast(0, z.dtype) if top_down is None else -expect("top_down", top_down, "B C Ho Wo")
+    off = ops.cast(0, z.dtype)
+    if top_down is not None:
+        off = -ops.as_float(expect("top_down", top_down, "B C Ho Wo"))
     shift = ops.zero_grad(ops.maximum(largest, off))
     weights = ops.exp(z - unpooled(shift))
     on = ops.pool_2d(weights, ws, mode="sum")
@@ -89,6 +93,7 @@ def fractional_max_pool_2d(
     return ops.switch(exists, maxima, ops.cast(fill, x.dtype))
 
 
+@rounds_once
 def cross_map_norm(
     x: TensorLike,
     size: int,
@@ -104,7 +109,7 @@ def cross_map_norm(
     """
     check_integer("cross_map_norm's size", size, 1, 2**31)
     expect = Expect("cross_map_norm")
-    x = expect("x", x, "B C H W")
+    x = ops.as_float(expect("x", x, "B C H W"))
     squares = ops.sqr(x)
     window = (size, 1, 1)
     if blocked:
@@ -116,6 +121,7 @@ def cross_map_norm(
     return x * ops.exp(ops.log(k + alpha * sums[:, : x.shape[1]]) * -beta)
 
 
+@rounds_once
 def sample_boxes(fmap: TensorLike, boxes: TensorLike, grid: int) -> Variable:
     """Sample `fmap` at `grid` by `grid` points in each of `boxes (B, S, T, 4)`, as DeNet does.
 

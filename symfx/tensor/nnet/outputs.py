@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import rounds_once
 from symfx.tensor.contractions import batched_dot
 from symfx.tensor.expecting import Expect
 
 
+@rounds_once
 def crossentropy_softmax_argmax_1hot_with_bias(
     x: TensorLike, b: TensorLike, y_idx: TensorLike
 ) -> list[Variable]:
@@ -20,6 +22,7 @@ def crossentropy_softmax_argmax_1hot_with_bias(
     return [-logs[examples, labels], ops.softmax(z), z.argmax(1)]
 
 
+@rounds_once
 def h_softmax(
     x: TensorLike,
     batch_size: Variable | int,

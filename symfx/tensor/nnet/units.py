@@ -6,6 +6,7 @@ import math
 
 from symfx import ops
 from symfx.graph import TensorLike, Variable, as_variable
+from symfx.ops import rounds_once
 from symfx.tensor.arranging import pad
 from symfx.tensor.contractions import einsum
 from symfx.tensor.expecting import Expect
@@ -35,6 +36,7 @@ def nan_to_zero(x: TensorLike) -> Variable:
     return ops.switch(ops.isnan(x), 0, x)
 
 
+@rounds_once
 def stdp(spikes: TensorLike, history: TensorLike, W: TensorLike) -> Variable:
     """Spike-timing-dependent plasticity (Kheradpisheh et al.), for a same-size convolution.
 
