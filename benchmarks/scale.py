@@ -1,8 +1,14 @@
-"""How time and peak memory grow with ten times the graph, or the data. Each run is a new process."""
+"""How time and memory grow with the graph, the data and the number of plans.
+
+python benchmarks/scale.py [tenfold] [plans]
+"""
 
 import multiprocessing
+import os
 import pickle
+import statistics
 import struct
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +19,7 @@ import numpy as np
 
 import symfx as sx
 import symfx.tensor as T
-from symfx import data
+from symfx import data, optim
 from symfx.cli import main as command
 
 
@@ -51,14 +57,23 @@ def table(folder, count):
     return folder / f"{count}.csv"
 
 
+def megabytes(field):
+    status = Path("/proc/self/status").read_text()  # getrusage would count the parent's peak
+    return int(status.split(f"{field}:")[1].split()[0]) / 1000
+
+
 def measured(work, argument):
     start = time.perf_counter()
     work(argument)
-    status = Path("/proc/self/status").read_text()  # getrusage would count the parent's peak
-    return time.perf_counter() - start, int(status.split("VmHWM:")[1].split()[0]) / 1000
+    return time.perf_counter() - start, megabytes("VmHWM")
 
 
-def main():
+def new_processes():
+    """An executor that gives each task a process of its own."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+
+
+def tenfold():
     print("| Work | Seconds | Peak MB |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         cases = {
@@ -68,8 +83,7 @@ def main():
         }
         for label, (work, n, make) in cases.items():
             usual, large = (make(Path(name), size) for size in (n, 10 * n))
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+            with new_processes() as pool:
                 _, *results = pool.map(
                     measured, [work] * 3, [usual, usual, large]
                 )  # once to compile
@@ -77,5 +91,54 @@ def main():
             print(f"| {label.format(n, 10 * n)} | {' | '.join(cells)} |", flush=True)
 
 
+def recurrent_step(layers):
+    """The training step of a stack of recurrent layers, each of which is a loop."""
+    xs = hs = T.tensor3("xs")
+    params = []
+    for _ in range(layers):
+        W, U = (sx.shared(np.eye(8, dtype="float32") / 2) for _ in range(2))
+        params += [W, U]
+        start = T.zeros([xs.shape[1], 8])
+        hs, _ = sx.scan(lambda x, h, W, U: T.tanh(x @ W + h @ U), hs, start, [W, U])
+    cost = T.sqr(hs).mean()
+    return sx.function([xs], cost, optim.sgd(cost, params), device="cpu")
+
+
+def planning_times(depths):
+    """For each depth, the median time of a call with a new length. The depths take turns."""
+    steps = [recurrent_step(depth) for depth in depths]
+    times = [[] for _ in depths]
+    for length in range(4, 18):
+        for step, own in zip(steps, times, strict=True):
+            start = time.perf_counter()
+            step(np.ones((length, 4, 8), "float32"))
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own[3:]) for own in times]  # The first lengths compile.
+
+
+def memory_of_new_batch_sizes(count):
+    os.environ["NUMBA_NUM_THREADS"] = "16"
+    x = T.matrix("x")
+    layer = sx.function([x], x @ sx.shared(np.ones((512, 512), "float32")), device="cpu")
+    resident = []
+    for rows in range(600, 603 + count):
+        layer(np.ones((rows, 512), "float32"))
+        resident.append(megabytes("VmRSS"))
+    return resident[-1] - resident[2]  # The first sizes compile.
+
+
+def plans():
+    with new_processes() as pool:
+        few, many = pool.submit(planning_times, [2, 16]).result()
+        added = pool.submit(memory_of_new_batch_sizes, 40).result()
+    print("| Work | Cost |\n|---|---|")
+    times = f"{few:.2f} s and {many:.2f} s ({many / few:.1f}×)"
+    print(f"| Planning a training step of 2 and of 16 stacked loops | {times} |")
+    print(f"| 40 new batch sizes of a 512 × 512 layer, on 16 threads | {added:.1f} MB |")
+
+
 if __name__ == "__main__":
-    main()
+    TABLES = {"tenfold": tenfold, "plans": plans}
+    for name in sys.argv[1:] or TABLES:
+        TABLES[name]()
+        print()

@@ -8,7 +8,8 @@ class DynamicDim(int):
     """An integer that kernels receive as an argument, so that a new value compiles nothing.
 
     Arithmetic passes the mark on. Every decision is made on the value itself, so losing the mark
-    costs a compilation and never changes a result.
+    costs a compilation and never changes a result. The exception is the order of a long float sum
+    on CUDA, which `codegen.cuda.emitter.typical` decides.
     """
 
     __slots__ = ()
