@@ -18,6 +18,7 @@ from symfx.ir.extent import DynamicDim
 from symfx.ir.index import (
     COMBINE,
     RECURRENCE,
+    SHORT,
     Affine,
     Bounded,
     Fold,
@@ -210,21 +211,32 @@ class Emitter:
     def fold(self, fold: Fold, any_order: bool = False) -> str:
         """Print a reduction as a plain loop, and return the name of its result.
 
-        With `any_order`, a float sum may be reassociated, which lets it be vectorised. Its extents are
-        then always arguments, since LLVM would choose another order for a literal.
+        With `any_order`, a float sum of more than `SHORT` terms may be reassociated, which lets it
+        be vectorised.
         """
-        reassociates = any_order and fold.kind == "sum" and fold.is_float
-        spans = {}
-        for loop in fold.loops if reassociates else ():
-            spans[loop] = self.argument(self.fresh("terms"), extent(loop))
         total = self.fresh("total")
         self.line(f"{total} = {self.value(neutral(fold.kind, fold.dtype))}")
-        with self.loops(fold.loops, spans, prefix="k"):
-            if reassociates:
-                self.line(f"{total} = add_in_any_order({total}, {self.value(fold.term)})")
-            else:
-                self.line(f"{total} = {self.next_total(fold, total)}")
+        terms = trip_count(fold.loops)
+        if not (any_order and fold.kind == "sum" and fold.is_float):
+            self._fold_in_order(fold, total)
+        elif isinstance(terms, DynamicDim):
+            with self.block(f"if {self.number(terms)} <= {SHORT}:"):
+                self._fold_in_order(fold, total)
+            with self.block("else:"):
+                self._sum_in_any_order(fold, total)
+        else:
+            self._sum_in_any_order(fold, total)
         return total
+
+    def _fold_in_order(self, fold: Fold, total: str) -> None:
+        with self.loops(fold.loops, prefix="k"):
+            self.line(f"{total} = {self.next_total(fold, total)}")
+
+    def _sum_in_any_order(self, fold: Fold, total: str) -> None:
+        """The extents are always arguments, since LLVM would choose another order for a literal."""
+        spans = {loop: self.argument(self.fresh("terms"), extent(loop)) for loop in fold.loops}
+        with self.loops(fold.loops, spans, prefix="k"):
+            self.line(f"{total} = add_in_any_order({total}, {self.value(fold.term)})")
 
     def next_total(self, fold: Fold, total: str) -> str:
         """Print one step of a fold whose total so far is `total`, and return the new total."""

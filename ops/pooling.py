@@ -13,7 +13,7 @@ import numpy as np
 
 from symfx.graph import Apply, Shape, TensorLike, Variable, as_variable
 from symfx.ir.extent import ceil_div
-from symfx.ir.index import COMBINE, Index, Position, Reader, confine, fold, is_long, neutral
+from symfx.ir.index import COMBINE, SHORT, Index, Position, Reader, confine, fold, neutral
 from symfx.ir.scalar import Scalar, const, select
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import FLOATS, Array
@@ -78,12 +78,12 @@ class Pooling(Primitive):
     @staticmethod
     def _accumulator(kind: str, dtype: str, terms: int) -> str:
         """The dtype in which a window's terms are combined."""
-        return "float64" if kind == "sum" and dtype in FLOATS and is_long(terms) else dtype
+        return "float64" if kind == "sum" and dtype in FLOATS and terms > SHORT else dtype
 
     def _reduce(self, kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
         """Reduce over a window. A small one is unrolled, so that the loop around it vectorises."""
         terms = math.prod(shape)
-        if is_long(terms):
+        if terms > SHORT:
             return fold(kind, self._accumulator(kind, dtype, terms), shape, term).to(dtype)
         cells = itertools.product(*map(range, shape))
         return functools.reduce(COMBINE[kind], (term([Index(k) for k in cell]) for cell in cells))

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from symfx.ir.extent import ceil_div
-from symfx.ir.index import RECURRENCE, Fold, RunningTotal, neutral, trip_count
+from symfx.ir.extent import DynamicDim, ceil_div
+from symfx.ir.index import RECURRENCE, SHORT, Fold, RunningTotal, neutral, trip_count
 from symfx.util.dtypes import in_memory
 
 from ..emitter import KernelSource, from_memory
@@ -142,14 +142,15 @@ def _reduction(code: CudaEmitter, fold: Fold, mapping: BlockMapping | None) -> K
         place = f"quotient(thread, {lanes})"
         distance = 1
     code.shared("partial", in_memory(fold.dtype), THREADS)
+    busy = _busy_lanes(code, fold, lanes)
 
     with _turns(code, mapping, at_once, place) as exists:
         code.line(f"total = {code.value(neutral(fold.kind, fold.dtype))}")
-        with code.block(f"if {exists}:"):
+        with code.block(f"if (lane < {busy}) & {exists}:"):
             code.bind_flat(kernel.axes, "flat")
             terms = code.number(trip_count(fold.loops))
-            with code.block(f"for part in range(quotient({terms} + {lanes - 1} - lane, {lanes})):"):
-                code.line(f"term = part * {lanes} + lane")
+            with code.block(f"for part in range(quotient({terms} + {busy} - 1 - lane, {busy})):"):
+                code.line(f"term = part * {busy} + lane")
                 code.bind_flat(fold.loops, "term")
                 code.line(f"total = {code.next_total(fold, 'total')}")
         if lanes > 1:
@@ -160,6 +161,14 @@ def _reduction(code: CudaEmitter, fold: Fold, mapping: BlockMapping | None) -> K
         if lanes == 2:  # The next turn would write what this one read last.
             code.line("cuda.syncthreads()")
     return code.finish(mapping.blocks)
+
+
+def _busy_lanes(code: CudaEmitter, fold: Fold, lanes: int) -> str:
+    """Spell how many lanes take terms. While a varying number is short, one takes them all in order."""
+    terms = trip_count(fold.loops)
+    if isinstance(terms, DynamicDim) and fold.is_float:
+        return code.argument("busy", 1 if terms <= SHORT else lanes)
+    return str(lanes)
 
 
 def _combine_lanes(code: CudaEmitter, fold: Fold, lanes: int, distance: int) -> None:

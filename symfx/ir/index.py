@@ -385,9 +385,10 @@ def broadcast(position: Position, shape: Sequence[int]) -> list[Index]:
 def is_long(terms: int) -> bool:
     """Whether a reduction of so many terms needs a kernel built around it.
 
-    That changes the order of its terms, so it must not matter whether `terms` is a `DynamicDim`.
+    A `DynamicDim` may become long. While it is at most `SHORT`, that kernel must take the terms in
+    order, as a short fold does.
     """
-    return terms > SHORT
+    return terms > SHORT or isinstance(terms, DynamicDim)
 
 
 def neutral(kind: str, dtype: str) -> Scalar:

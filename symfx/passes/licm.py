@@ -88,11 +88,16 @@ def _next_changes(roots: list[Variable], rewrites: Sequence[LoopRewrite]) -> Sub
 def _substituted(roots: list[Variable], better: Substitution) -> list[Variable]:
     """Make substitutions, also within what is put in, since one loop may read another."""
 
+    def best(x: Variable) -> Variable:
+        while better.get(x, x) is not x:
+            x = better[x]
+        return x
+
     def follow(node: Apply) -> list[Variable]:
-        return [better.get(x, x) for x in node.inputs]
+        return [best(x) for x in node.inputs]
 
     new: Substitution = {}
-    roots = [better.get(x, x) for x in roots]
+    roots = [best(x) for x in roots]
     for node in toposort(roots, follow=follow):
         with inheriting(node.origin):
             outputs = remake(node, [new.get(x, x) for x in follow(node)])

@@ -41,7 +41,7 @@ def stabilise(graph: Graph, named: Collection[Variable]) -> Graph:
     return graph.rewritten(visit)
 
 
-class Source(NamedTuple):
+class Derivation(NamedTuple):
     """The op and the inputs that compute a value, and the picks that come after that op."""
 
     op: Op | None
@@ -162,17 +162,17 @@ class StableForms:
         share = ops.sigmoid(self._argument(ops.neg, z) or -z).astype(dtype)
         return share if self._is_number(top, 1) else top * share
 
-    def _source(self, x: Variable) -> Source:
+    def _source(self, x: Variable) -> Derivation:
         """How `x` is computed, behind any marks and picks. An opaque variable has no op."""
         picks: list[tuple[Op, list[Variable]]] = []
         while x not in self.opaque:
             op, inputs = producer(x), operands(x)
             if op is None or not (isinstance(op, (ops.Mark, *PICKS)) or _widens(x)):
-                return Source(op, inputs, picks)
+                return Derivation(op, inputs, picks)
             if not isinstance(op, ops.Mark):
                 picks.insert(0, (op, inputs[1:]))
             x = inputs[0]
-        return Source(None, [], picks)
+        return Derivation(None, [], picks)
 
     def _argument(self, op: Op, x: Variable) -> Variable | None:
         """The `z` for which `x` is `op(z)`."""

@@ -10,7 +10,7 @@ import symfx.tensor as T
 from symfx.tensor.nnet.abstract_conv import conv2d_grad_wrt_inputs
 
 from fuzz import Fuzzer
-from tools.support import scaled, small_model, symbolic
+from tools.support import small_model, symbolic
 
 onnx = pytest.importorskip("onnx")
 runtime = pytest.importorskip("onnxruntime")
@@ -36,6 +36,14 @@ SIZES = [
 ]
 EDGES = np.float32([*SIZES, *np.negative(SIZES), np.nan])
 E4M3 = sx.float_format("float8_e4m3fn")
+
+
+def scaled(x, largest, rounding, axis=None):
+    """Rounding under a scale that takes the greatest finite magnitude to `largest`."""
+    x = np.float64(x)
+    finite = np.isfinite(x)
+    scale = np.abs(np.where(finite, x, 0)).max(axis, keepdims=True) / largest
+    return np.where(finite, rounding(np.where(finite, x, 0) / scale) * scale, x)
 
 
 def in_runtime(path, *arguments):

@@ -203,7 +203,8 @@ def test_scale_of_a_small_float16_tensor(device):
     h = T.vector(dtype="float16")
     values = np.float16([4e-4, -1.5e-4, 8e-5, 2.7e-4])
     result = sx.function([h], sx.quantize(h, sx.number_format("int8")), device=device)(values)
-    assert_allclose(result, scaled(values, 127, np.rint), rtol=2e-3)
+    scale = float(values[0]) / 127
+    assert_allclose(result, np.rint(np.float64(values) / scale) * scale, rtol=2e-3)
 
 
 def test_tiny_peak_gives_a_finite_scale(device):

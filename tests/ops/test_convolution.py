@@ -10,6 +10,7 @@ from scipy import signal
 
 import symfx as sx
 import symfx.tensor as T
+from symfx.codegen.cpu.arena import Arena
 from symfx.tensor.signal.pool import pool_2d
 
 from tools.support import run, symbolic
@@ -103,13 +104,14 @@ def test_padding_never_wins_and_nan_shows(device):
     assert_array_equal(y, [[-5, np.nan, -7]])
 
 
-def test_patches_are_never_stored():
+def test_patches_are_never_stored(monkeypatch):
     x, w = np.ones((8, 16, 24, 24), "float32"), np.ones((16, 16, 5, 5), "float32")
     images, filters = symbolic(x), symbolic(w)
     y = T.nnet.conv2d(images, filters, border_mode="half")
     grads = sx.grad((y * y).sum(), [images, filters])
     first, f = (sx.function([images, filters], grads, device="cpu") for _ in range(2))
     first(x, w)  # compiles, which is slow when traced
+    monkeypatch.setattr("symfx.codegen.cpu.executable.ARENA", Arena())
     tracemalloc.start()
     f(x, w)
     held = tracemalloc.take_snapshot().filter_traces(

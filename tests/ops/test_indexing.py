@@ -62,7 +62,10 @@ def check(rng, **options):
     spread, replaced, kept = np.zeros_like(x), x.copy(), x.copy()
     np.add.at(spread, key, y)
     replaced[key], kept[key] = y, 0
-    expected = [x[key], x + spread, replaced, spread, kept, x[key]]
+    writers = np.zeros(x.shape, int)
+    writers[key] = numbers = np.arange(np.size(y)).reshape(np.shape(y))
+    reaching = np.where(writers[key] == numbers, x[key], np.float32(0))  # The last write counts.
+    expected = [x[key], x + spread, replaced, spread, kept, reaching]
     for found, value in zip(f(*arguments.values()), expected, strict=True):
         assert_array_equal(found, value, f"{x.shape} {key}", strict=True)
 

@@ -92,6 +92,16 @@ def test_earlier_shapes_change_no_sum_on_the_cpu(shape):
         assert_array_equal(found, expected, name)
 
 
+def test_earlier_shapes_change_no_short_sum(target):
+    """A sum in another order would lose other ones beside 2**53."""
+    values = np.random.default_rng(0).choice(np.float64([1, 2**53, -(2**53)]), (9, 32))
+    x = T.dmatrix()
+    f = sx.function([x], [x.sum(1), x.sum(0)], device=target)
+    f(np.ones((50, 70)))
+    for found, axis in zip(f(values), (1, 0), strict=True):
+        assert_array_equal(found, np.cumsum(values, axis).take(-1, axis))
+
+
 def test_only_borrowed_values_that_overlap_are_copied():
     memory = np.zeros(100, "float32")
     spans = [(0, 10), (10, 20), (15, 30), (40, 90), (50, 55), (60, 65), (90, 100)]

@@ -129,11 +129,3 @@ def slopes(f, x):
     x = np.float64(x)
     nudges = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
     return np.reshape([(f(x + d) - f(x - d)) / 2e-6 for d in nudges], x.shape)
-
-
-def scaled(x, largest, rounding, axis=None):
-    """Rounding under a scale that takes the greatest finite magnitude to `largest`."""
-    x = np.float64(x)
-    finite = np.isfinite(x)
-    scale = np.abs(np.where(finite, x, 0)).max(axis, keepdims=True) / largest
-    return np.where(finite, rounding(np.where(finite, x, 0) / scale) * scale, x)

@@ -126,7 +126,7 @@ def attributes():
     }
 
 
-class Parsed(Exception):
+class Parsed(BaseException):
     """Stops a command at the moment when it would read its arguments."""
 
 
