@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -88,14 +89,14 @@ class Run:
         settings: Settings,
         data: Dataset,
         device: str,
-        path: Path | None = None,
+        path: str | os.PathLike[str] | None = None,
         memory: int | None = None,
         precision: sx.Precision | None = None,
         ranks: Ranks | None = None,
     ) -> None:
         self.settings = settings
         self.data = data
-        self.path = path
+        self.path = path = None if path is None else Path(path)
         self.ranks = ranks
         self.task = TASKS[settings.task]
         self.device = codegen.choose_device(device)
