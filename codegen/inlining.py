@@ -117,7 +117,8 @@ def _inline_operands(
 def _must_be_stored(node: Apply) -> bool:
     """Whether a node asks for memory, or is no plain expression that a reader could compute."""
     op = primitive(node)
-    is_main_reduction = isinstance(op, ops.Contraction) or is_long(op.terms(node))
+    is_product = isinstance(op, (ops.Contraction, ops.OrderedProduct))
+    is_main_reduction = is_product or is_long(op.terms(node))
     if is_main_reduction or op.is_side_reduction or op.scatters(node):
         return True
     return isinstance(op, ops.Contiguous)

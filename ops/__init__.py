@@ -18,6 +18,7 @@ from .creation import *
 from .cumulative import *
 from .dynamic import *
 from .elemwise import *
+from .estimators import *
 from .external import *
 from .float16 import *
 from .fourier import *
@@ -28,11 +29,13 @@ from .loops import *
 from .markers import *
 from .named_products import *
 from .nnet import *
+from .ordered_products import *
 from .pooling import *
 from .products import *
 from .random import *
 from .reductions import *
 from .requirements import *
+from .rotation import *
 from .rounding import *
 from .scaling import *
 from .shapes import *

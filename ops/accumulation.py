@@ -1,124 +1,137 @@
-"""Products whose partial sums are rounded or wrapped, one term at a time."""
+"""Products that are summed as some hardware sums them, before their shapes are known."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.formats import Accumulator, Float
-from symfx.graph import Apply, Variable
-from symfx.ir.index import Index, Position, Reader, ravel, recurrence
-from symfx.ir.scalar import Scalar, const, select
+from symfx.formats import AnyAccumulator, Float, Format, SharedScale
+from symfx.formats.accumulator import registers
+from symfx.graph import Apply, TensorType, Variable
+from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
 
-from .axes import AxisRule
-from .base import Primitive
-from .products import Contraction, Dot, Terms
-from .random import dither
+from .base import Pointwise, Primitive
+from .products import Contraction
 
-__all__ = ["Accumulated", "OrderedDot"]
+__all__ = ["Accumulated", "Elements", "Multiplier", "SplitOperand", "element_format"]
+
+
+class Multiplier:
+    """What replaces the exact product of two integer codes: a function of them, or else a table."""
+
+    def __init__(self, given: Any) -> None:
+        self.function: Callable[..., Any] | None = given if callable(given) else None
+        self.table: Array | None = None
+        if self.function is None:
+            table = np.array(given)
+            if table.dtype.kind not in "iuf" or not (np.isfinite(table) & (table % 1 == 0)).all():
+                raise TypeError(
+                    f"a multiplier must be a function or a table of whole numbers, not {given!r}"
+                )
+            self.table = table.astype("float64")
+
+    def __repr__(self) -> str:
+        if self.table is not None:
+            return f"a table of {' by '.join(map(str, self.table.shape))}"
+        return getattr(self.function, "__name__", "a function")
+
+
+def element_format(format: Format | None) -> Format | None:
+    """The format of what a multiplier reads, which is without any shared scale."""
+    return format.element if isinstance(format, SharedScale) else format
+
+
+@dataclass(frozen=True)
+class Elements(Pointwise):
+    """Gives the elements of a format with shared scales. Its inputs are those of the quantizer."""
+
+    format: SharedScale
+
+    @property
+    def cost(self) -> int:
+        return self.format.rounding_cost
+
+    def formula(self, x: Scalar, *scales: Scalar) -> Scalar:
+        if not self.format.stochastic:
+            return self.format.element_of(x, *scales)
+        return self.format.element_of(x, *scales[:-1], noise=scales[-1].to(x.dtype))
+
+    def __str__(self) -> str:
+        return f"Elements{{{self.format}}}"
+
+
+class SplitOperand(NamedTuple):
+    """An operand as its elements, and the factors by which they are multiplied in turn."""
+
+    elements: Variable
+    factors: Sequence[Variable] = ()
 
 
 @dataclass(frozen=True)
 class Accumulated(Primitive):
-    """A product with a narrow accumulator. If that is stochastic, a last input has its two keys.
+    """A product with an accumulator or a multiplier.
 
-    `symfx.passes.accumulators` replaces it, once the operands' fixed-point types are known.
+    A second output holds two numbers: how many of the sums overflow, and how many there are.
+
+    After the product's own inputs come the initial sums if it `starts` from some, and the two keys
+    of a stochastic accumulator. The pass `split_operands` then adds the elements and the factors of
+    each operand that has shared scales, and `lower_accumulators` replaces the node.
     """
 
     product: Contraction
-    accumulator: Accumulator | Float
+    accumulator: AnyAccumulator | None
+    multiplier: Multiplier | None = None
+
+    formats: tuple[Format | None, Format | None] = (None, None)
+    """The formats of the first two inputs. With None, it is the values that are summed."""
+
+    name: str = ""
+    """The key of the product in `Precision.products`, if it has one."""
+
+    swapped: bool = False
+    """Whether the second input is the operand that papers, and a multiplier, take first."""
+
+    starts: bool = False
 
     @property
     def shape_inputs(self) -> tuple[int, ...]:
         return self.product.shape_inputs
 
+    @property
+    def stochastic(self) -> bool:
+        """Whether any of its registers rounds stochastically."""
+        return any(isinstance(x, Float) and x.stochastic for x in registers(self.accumulator))
+
     def plain(self, *inputs: Variable) -> Apply:
-        """Make the node of the same product without the accumulator, and so without the keys."""
+        """Make the node of the same product without the accumulator, and so without further inputs."""
         return self.product.make_node(*inputs[: 2 + len(self.shape_inputs)])
+
+    def initial(self, inputs: Sequence[Variable]) -> Variable | None:
+        """The input from which the sums start."""
+        return inputs[2 + len(self.shape_inputs)] if self.starts else None
+
+    def keys(self, inputs: Sequence[Variable]) -> Variable | None:
+        """The input from which a stochastic accumulator draws."""
+        return inputs[2 + len(self.shape_inputs) + self.starts] if self.stochastic else None
+
+    def operands(self, inputs: Sequence[Variable]) -> list[SplitOperand]:
+        """The two operands, as `split_operands` has given them."""
+        rest = iter(inputs[2 + len(self.shape_inputs) + self.starts + self.stochastic :])
+        return [
+            SplitOperand(next(rest), [next(rest) for _ in format.scales])
+            if isinstance(format, SharedScale)
+            else SplitOperand(x)
+            for x, format in zip(inputs, self.formats, strict=False)
+        ]
 
     def make_node(self, *inputs: Variable) -> Apply:
         (y,) = self.plain(*inputs).outputs
-        return self.node(inputs, y.dtype, y.type.shape)
+        return Apply(self, inputs, [y.type(), TensorType("int64", [2])()])
 
     def __str__(self) -> str:
-        return f"{self.product}{{{self.accumulator}}}"
-
-
-def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
-    """Add two float64 numbers, and set the sum's last bit if it is inexact.
-
-    Rounding that to a narrower format then gives what rounding the exact sum would.
-    """
-    total = a + b
-    # Knuth's TwoSum gives the rounding error exactly.
-    b_part = total - a
-    error = (a - (total - b_part)) + (b - b_part)
-    word = total.view("int64")
-    towards_exact = select((error > 0).eq(total > 0), word + 1, word - 1)
-    is_even = (word & 1).eq(0)
-    return select((abs(error) > 0) & is_even, towards_exact, word).view(total.dtype)
-
-
-@dataclass(frozen=True)
-class OrderedDot(Primitive):
-    """A `Dot` whose sums start from zero and take their terms in `order`, through `accumulator`.
-
-    The operands' dtype holds each term exactly. A third input has the keys of stochastic rounding.
-    """
-
-    accumulator: Accumulator | Float
-    order: Terms
-
-    @property
-    def cost(self) -> int:
-        return 40
-
-    def make_node(self, a: Variable, b: Variable, *keys: Variable) -> Apply:
-        return self.node([a, b, *keys], a.dtype, Dot().make_node(a, b).outputs[0].type.shape)
-
-    def terms(self, node: Apply) -> int:
-        return math.prod(self.order.shape)
-
-    def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
-        """The order of terms forbids dividing a sum, and noise depends on an element's position."""
-        if len(node.inputs) > 2:
-            return ()
-        return [rule for rule in Dot().axis_rules(node) if rule.output is not None]
-
-    def _add(self, total: Scalar, term: Scalar, number: Scalar, *keys: Scalar) -> Scalar:
-        """Add one term to a sum. `number` identifies this addition, to draw its noise."""
-        if isinstance(self.accumulator, Accumulator):
-            return self.accumulator.confine(total + term)
-        noise = dither(number, *keys).to(total.dtype) if keys else None
-        return self.accumulator.formula(_sum_to_odd(total, term), noise=noise)
-
-    def compute(self, node: Apply, a: Array, b: Array, *keys: Array) -> Array:
-        (y,) = node.outputs
-        words = [const(word, "uint32") for key in keys for word in key]
-        total = const(np.zeros(y.static_shape), y.dtype)
-        first = np.arange(math.prod(y.static_shape)).reshape(y.static_shape) * self.terms(node)
-        for position in np.ndindex(*self.order.loops):
-            k = self.order.term_at([Index(i) for i in position]).offset
-            term = const(a[..., :, k, None] * b[..., None, k, :], y.dtype)
-            number = const(first + k if keys else 0, "int64")
-            total = self._add(total, term, number, *words)
-        return total.evaluated()
-
-    def element(self, node: Apply, at: Position, a: Reader, b: Reader, *keys: Reader) -> Scalar:
-        *stack, row, column = at
-        (y,) = node.outputs
-        words = [key([Index(i)]) for key in keys for i in range(2)]
-
-        def step(total: Scalar, position: Position) -> Scalar:
-            k = self.order.term_at(position)
-            number = ravel([*at, k], [*y.static_shape, self.terms(node)]).scalar()
-            return self._add(total, a([*stack, row, k]) * b([*stack, k, column]), number, *words)
-
-        return recurrence(y.dtype, self.order.loops, step)
-
-    def __str__(self) -> str:
-        return f"OrderedDot{{{self.accumulator}}}"
+        parts = filter(None, [self.accumulator, self.multiplier])
+        return f"{self.product}{{{', '.join(map(str, parts))}}}"

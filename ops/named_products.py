@@ -40,9 +40,20 @@ class NamedProduct(Contraction):
     def shape_inputs(self) -> tuple[int, ...]:
         return self.product.shape_inputs
 
+    @property
+    def is_of_higher_order(self) -> bool:
+        """Whether this product belongs to the gradient of a gradient."""
+        return "." in self.kind
+
+    @property
+    def positions(self) -> tuple[int, int]:
+        """Where the `operands` lie among the inputs."""
+        return 1 - self.weight, self.weight
+
     def operands(self, node: Apply) -> tuple[Variable, Variable]:
         """A node's operands in the order of papers: X and W, or dY and W, or X and dY."""
-        return node.inputs[1 - self.weight], node.inputs[self.weight]
+        a, b = self.positions
+        return node.inputs[a], node.inputs[b]
 
     def make_node(self, *inputs: Variable) -> Apply:
         plain = self.product.make_node(*inputs)

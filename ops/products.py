@@ -149,7 +149,7 @@ class UnroundedDot(Primitive):
         return self.node([a, b], product.dtype, product.type.shape)
 
     def pullback(self, g: Variable, y: Variable, a: Variable, b: Variable) -> Gradients:
-        return [self(g, b.T), self(a.T, g)]
+        return [self(g, swapaxes(b, -1, -2)), self(swapaxes(a, -1, -2), g)]
 
     def simplify(self, node: Apply) -> Variable:
         return Dot()(*node.inputs)

@@ -11,22 +11,21 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from symfx.formats import RANGE_LIMIT, Format
-from symfx.graph import Apply, Constant, TensorLike, TensorType, Variable, as_variable
+from symfx.graph import Apply, Constant, TensorType, Variable
 from symfx.graph.shared import SharedVariable
 from symfx.ir import scalar
 from symfx.ir.elementary import add_as_bits
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, clamp, select
 from symfx.util import dtypes
-from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
 from symfx.util.renamed import current_fields
 
 from .axes import AxisRule, reduced_axes
-from .base import Gradients, Pointwise, Primitive, normal_axes
+from .base import Gradients, Pointwise, Primitive
 from .step_draws import in_open_steps
 
-__all__ = ["Edge", "HistoryOwner", "Overflow", "Quantize", "RangeUpdate", "Record", "quantize"]
+__all__ = ["Edge", "HistoryOwner", "Overflow", "Quantize", "RangeUpdate", "Record", "quantizer"]
 
 
 class HistoryOwner(Protocol):
@@ -91,7 +90,7 @@ class Quantize(Pointwise):
 
     @property
     def cost(self) -> int:
-        return 10
+        return 10 if self.format is None else self.format.rounding_cost
 
     def dtypes(self, *inputs: str) -> Sequence[str]:
         if inputs[0] not in dtypes.FLOATS:
@@ -251,21 +250,12 @@ class RangeUpdate(Pointwise):
         return bisect.bisect_right(range(infinity), self.max_overflow, key=mean) - 1
 
 
-def quantize(x: TensorLike, fmt: Format, seed: int | None = None) -> Variable:
-    """Round `x` to a format, with a straight-through gradient.
-
-    A DynamicFixed keeps its initial range here; `mark` makes a site whose range moves.
-    Stochastic rounding follows `seed`; by default, that of the function's precision, or 0.
-    """
-    if not isinstance(fmt, Format):
-        raise TypeError(f"quantize needs a format such as sx.Fixed(8, 4), not {fmt!r}")
-    if seed is not None:
-        check_integer("the seed", seed, 0, 2**64 - 1)
-    x = as_variable(x)
-    for scale in fmt.scales:
-        normal_axes(scale.axis, max(x.ndim, 1))
+def quantizer(
+    x: Variable, fmt: Format, seed: int | None = None, edge: Edge | None = None
+) -> Variable:
+    """Round `x` with a quantizer that belongs to no site."""
     if fmt.stochastic:
         x = in_open_steps(x)
     has_state = fmt.stochastic or any(scale.history for scale in fmt.scales)
     params = [Constant(np.int32(n)) for n in fmt.runtime_params]
-    return Quantize(fmt, own=QuantizerState(seed) if has_state else None)(x, *params)
+    return Quantize(fmt, edge=edge, own=QuantizerState(seed) if has_state else None)(x, *params)

@@ -18,7 +18,7 @@ from symfx.util.dtypes import Array
 from .axes import AxisRule, reduced_axes
 from .base import Pointwise, Primitive
 from .creation import zeros
-from .views import broadcast_to, reshape, shape_padaxis
+from .views import broadcast_to, reshape, restore_axes
 from .windows import Pad
 
 __all__ = ["BlockScales", "Peak", "Recall", "ScaleOfPeak", "scale_of"]
@@ -117,8 +117,8 @@ class ScaleOfPeak(Pointwise):
     def cost(self) -> int:
         return self.scale.cost
 
-    def formula(self, peak: Scalar) -> Scalar:
-        return self.scale.of_peak(peak, self.dtype)
+    def formula(self, peak: Scalar, *earlier: Scalar) -> Scalar:
+        return self.scale.of_peak(peak, self.dtype, *earlier)
 
     def __str__(self) -> str:
         return type(self.scale).__name__
@@ -128,38 +128,52 @@ class ScaleOfPeak(Pointwise):
 class BlockScales(Primitive):
     """Gives each element the scale of its block along `axis`.
 
-    That axis is divided into `groups`, and the blocks start again in each of them.
+    That axis is divided into `groups`, and the blocks start again in each of them. A tile's rows
+    lie along the axis `across`. A relative rule has the tensor's scale as a second input.
     """
 
     scale: ScaleRule
     axis: int
     groups: int = 1
+    across: int | None = None
 
-    def make_node(self, x: Variable) -> Apply:
-        return self.node([x], x.dtype, x.type.shape)
+    def make_node(self, x: Variable, *earlier: Variable) -> Apply:
+        return self.node([x, *earlier], x.dtype, x.type.shape)
 
     def simplify(self, node: Apply) -> Variable:
-        (x,) = node.inputs
+        x, *earlier = node.inputs
         if 0 in x.static_shape:
             return x
-        shape = x.static_shape or (1,)
-        before = [*shape[: self.axis], self.groups]
-        after = shape[self.axis + 1 :]
-        n = shape[self.axis] // self.groups
-        # A block that is far longer than the axis is cut down, since it would be mostly padding.
-        block = min(self.scale.block, max(n, USUAL_BLOCK))
-        count = ceil_div(n, block)
+        # Each axis is split into groups, and each of those into blocks, after it has been padded.
+        grouped: list[int] = []
+        padded: list[int] = []
+        split: list[int] = []
+        within = []
+        for axis, n in enumerate(x.static_shape or (1,)):
+            if axis not in (self.axis, self.across):
+                grouped, padded, split = [*grouped, n], [*padded, n], [*split, n]
+                continue
+            groups, block = (
+                (self.groups, self.scale.block) if axis == self.axis else (1, self.scale.rows)
+            )
+            n //= groups
+            # A block that is far longer than the axis is cut down, since it would be mostly padding.
+            block = min(block, max(n, USUAL_BLOCK))
+            count = ceil_div(n, block)
+            grouped += [groups, n]
+            padded += [groups, count * block]
+            split += [groups, count, block]
+            within.append(len(split) - 1)
 
-        def resized(y: Variable, old: int, new: int) -> Variable:
-            """Pad or cut each group from `old` elements to `new`."""
-            y = reshape(y, [*before, old, *after])
-            return y if old == new else Pad(tuple((0, 1, k) for k in (*before, new, *after)))(y)
+        def resized(y: Variable, old: list[int], new: list[int]) -> Variable:
+            y = reshape(y, old)
+            return y if old == new else Pad(tuple((0, 1, k) for k in new))(y)
 
-        blocks = reshape(resized(x, n, count * block), [*before, count, block, *after])
-        block_axis = len(before) + 1
-        scales = scale_of(self.scale, Peak((block_axis,), self.scale.finite)(blocks))
-        spread = broadcast_to(shape_padaxis(scales, block_axis), blocks.static_shape)
-        return reshape(resized(spread, count * block, n), x.static_shape)
+        blocks = reshape(resized(x, grouped, padded), split)
+        peaks = Peak(tuple(within), self.scale.finite)(blocks)
+        scales = scale_of(self.scale, peaks, *(reshape(scale, []) for scale in earlier))
+        spread = broadcast_to(restore_axes(scales, within), split)
+        return reshape(resized(spread, padded, grouped), x.static_shape)
 
 
 @dataclass(frozen=True)
@@ -175,6 +189,6 @@ class Recall(Primitive):
         return history if history.static_shape == y.static_shape else zeros(y.static_shape, y.dtype)
 
 
-def scale_of(scale: ScaleRule, peak: Variable) -> Variable:
-    """The scale of elements whose largest magnitude is `peak`."""
-    return ScaleOfPeak(scale, peak.dtype)(peak)
+def scale_of(scale: ScaleRule, peak: Variable, *earlier: Variable) -> Variable:
+    """The scale of elements whose largest magnitude is `peak`. A relative rule needs the tensor's."""
+    return ScaleOfPeak(scale, peak.dtype)(peak, *earlier)

@@ -14,11 +14,16 @@ from symfx.formats import (
     MX,
     Accumulator,
     Binary,
+    Block,
+    Chunked,
     DynamicFixed,
     Fixed,
     Float,
     Format,
+    Posit,
     Scaled,
+    Table,
+    TensorCore,
     Ternary,
     float_format,
     number_format,
@@ -30,17 +35,27 @@ from symfx.graph.replacements import MissingInputError
 from symfx.graph.shared import SharedVariable, shared
 from symfx.inspection.check import MismatchError
 from symfx.ops import (
+    Hadamard,
     NumbaKernel,
     Overflow,
     Quantize,
     RangeUpdate,
+    custom_gradient,
     ifelse,
     mark,
     quantize,
     straight_through,
 )
 from symfx.parallel import RankError
-from symfx.precision import Precision, PrecisionWarning, ProductRecord, Site
+from symfx.precision import (
+    Precision,
+    PrecisionWarning,
+    Product,
+    ProductRecord,
+    Recipe,
+    Site,
+    recipe,
+)
 from symfx.printing import dprint, show, to_dot, to_networkx
 from symfx.search import search_widths, sweep
 from symfx.tensor.clone import clone
@@ -55,14 +70,15 @@ renamed.install()
 
 __version__ = "0.1.0"
 __all__ = [
-    "MX", "Accumulator", "Apply", "Binary", "CheckpointError", "CheckpointWarning", "Constant",
-    "DeviceError", "DisconnectedInputError", "DynamicFixed", "Fixed", "Float", "Format", "Function",
-    "GradientError", "Lop", "MismatchError", "MissingInputError", "NumbaKernel", "Op", "Overflow",
-    "Precision", "PrecisionWarning", "ProductRecord", "Quantize", "RandomStreams", "RangeUpdate",
-    "RankError", "Rop", "Scaled", "SharedVariable", "Site", "Ternary", "UnusedInputError",
-    "Variable", "clone", "config", "dprint", "elementwise", "export_codes", "export_onnx",
-    "float_format", "foldl", "foldr", "function", "grad", "gradient", "ifelse", "load", "map",
-    "mark", "nn", "number_format", "optim", "quantize", "reduce", "save", "scan", "scope",
-    "search_widths", "shared", "show", "straight_through", "sweep", "tensor", "to_dot",
-    "to_networkx", "until", "verify_grad",
+    "MX", "Accumulator", "Apply", "Binary", "Block", "CheckpointError", "CheckpointWarning",
+    "Chunked", "Constant", "DeviceError", "DisconnectedInputError", "DynamicFixed", "Fixed",
+    "Float", "Format", "Function", "GradientError", "Hadamard", "Lop", "MismatchError",
+    "MissingInputError", "NumbaKernel", "Op", "Overflow", "Posit", "Precision", "PrecisionWarning",
+    "Product", "ProductRecord", "Quantize", "RandomStreams", "RangeUpdate", "RankError", "Recipe",
+    "Rop", "Scaled", "SharedVariable", "Site", "Table", "TensorCore", "Ternary", "UnusedInputError",
+    "Variable", "clone", "config", "custom_gradient", "dprint", "elementwise", "export_codes",
+    "export_onnx", "float_format", "foldl", "foldr", "function", "grad", "gradient", "ifelse",
+    "load", "map", "mark", "nn", "number_format", "optim", "quantize", "recipe", "reduce", "save",
+    "scan", "scope", "search_widths", "shared", "show", "straight_through", "sweep", "tensor",
+    "to_dot", "to_networkx", "until", "verify_grad",
 ]  # fmt: skip

@@ -7,21 +7,25 @@ A float16 parameter has its state in float32, and its step is computed in float3
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from symfx import ops
+from symfx.formats import Format
 from symfx.gradient import grad
 from symfx.graph import TensorLike, Variable, as_variable
 from symfx.graph.shared import SharedVariable, shared
 from symfx.ops import rounds_once
+from symfx.tensor.formulas import isfinite
 from symfx.tensor.random import RandomStreams
+from symfx.util.checks import check_integer
 
 __all__ = [
-    "adam", "exponential_schedule", "linear_schedule", "max_norm", "momentum", "nesterov",
-    "rmsprop", "sarprop", "sgd",
+    "LossScaler", "adam", "adamw", "clip_by_global_norm", "exponential_schedule", "linear_schedule",
+    "max_norm", "momentum", "nesterov", "rmsprop", "sarprop", "sgd", "warmup_cosine_schedule",
 ]  # fmt: skip
 
 Updates = dict[SharedVariable, Variable]
@@ -177,22 +181,111 @@ def adam(
     `m` and `v` are the running means of the gradient and of its square, corrected for starting at
     zero.
     """
+    return adamw(loss_or_grads, params, learning_rate, beta1, beta2, epsilon, weight_decay=0)
+
+
+def adamw(
+    loss_or_grads: LossOrGradients,
+    params: Sequence[SharedVariable],
+    learning_rate: LearningRate = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float | Sequence[float] = 0.01,
+    state: Format | tuple[Format | None, Format | None] | None = None,
+) -> Updates:
+    """Adam with decoupled weight decay (Loshchilov and Hutter), which may be one for each parameter.
+
+    Each step also takes `learning_rate * weight_decay * p` off `p`. `state` is the format in which
+    `m` and `v` are stored, or one for each. A step uses them before they are rounded.
+    """
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise ValueError(f"adam: the betas must be at least 0 and below 1, not {beta1}, {beta2}")
     terms = _terms(loss_or_grads, params, learning_rate)
+    decays = weight_decay if isinstance(weight_decay, Sequence) else [weight_decay] * len(terms)
+    if len(decays) != len(terms):
+        raise ValueError(f"there are {len(decays)} weight decays for {len(terms)} parameters")
+    formats = state if isinstance(state, tuple) else (state, state)
 
     # The bias correction `1 - beta**steps` of each mean is itself the running mean of the number 1.
     corrections = shared(np.zeros(2, "float32"), "adam.weights")
     new_corrections = corrections + (1 - corrections) * np.array([1 - beta1, 1 - beta2], "float32")
     updates: Updates = {corrections: new_corrections}
-    for p, g, rate in terms:
+    for (p, g, rate), decay in zip(terms, decays, strict=True):
         m = _state(p, "mean")
         v = _state(p, "square")
-        updates[m] = ops.cast(beta1 * m + (1 - beta1) * g, m.dtype)
-        updates[v] = ops.cast(beta2 * v + (1 - beta2) * g * g, v.dtype)
-        denominator = ops.sqrt(updates[v] / new_corrections[1]) + epsilon
-        updates[p] = p - updates[m] * (rate / new_corrections[0]) / denominator
+        new_m = ops.cast(beta1 * m + (1 - beta1) * g, m.dtype)
+        new_v = ops.cast(beta2 * v + (1 - beta2) * g * g, v.dtype)
+        for x, new, format in zip((m, v), (new_m, new_v), formats, strict=True):
+            updates[x] = new if format is None else ops.quantize(new, format)
+        denominator = ops.sqrt(new_v / new_corrections[1]) + epsilon
+        decayed = ops.widened(p) * (1 - rate * decay) if decay else p
+        updates[p] = decayed - new_m * (rate / new_corrections[0]) / denominator
     return _rounded(updates)
+
+
+def clip_by_global_norm(
+    grads: Sequence[Variable], limit: Variable | float
+) -> tuple[list[Variable], Variable]:
+    """Scale all gradients by one factor, so that their joint L2 norm is at most `limit`.
+
+    It returns them, and the norm that they had. That is summed in float64, so as not to overflow.
+    """
+    if not isinstance(limit, Variable) and not limit > 0:
+        raise ValueError(f"clip_by_global_norm: the limit must be positive, not {limit}")
+    squares = [ops.sum(ops.sqr(ops.cast(g, "float64"))) for g in grads]
+    norm = ops.sqrt(ops.add_all(ops.cast(0, "float64"), *squares))
+    factor = ops.switch(norm > limit, limit / norm, 1)
+    wide = [ops.widened(as_variable(g)) for g in grads]
+    clipped = [x * factor.astype(x.dtype) for x in wide]
+    return clipped, norm.astype(wide[0].dtype if wide else "floatX")
+
+
+class LossScaler:
+    """Dynamic loss scaling, which keeps small gradients from underflowing a narrow format.
+
+    `gradients` differentiates the loss times `scale`, and divides again. `guarded` then skips each
+    step in which one is not finite, and multiplies `scale` by `backoff`. After `interval` steps
+    without that, it multiplies it by `growth`.
+    """
+
+    def __init__(
+        self,
+        scale: float = 2.0**16,
+        interval: int = 2000,
+        growth: float = 2.0,
+        backoff: float = 0.5,
+    ) -> None:
+        check_integer("interval", interval, 1, 2**62)
+        if not (0 < scale < math.inf and 0 < backoff <= 1 <= growth < math.inf):
+            raise ValueError(
+                "loss scaling needs a positive scale, and 0 < backoff <= 1 <= growth; "
+                f"not {scale}, {backoff} and {growth}"
+            )
+        self.scale = shared(np.float32(scale), "loss_scale")
+        self.good_steps = shared(np.int64(0), "loss_scale.good_steps")
+        self.interval, self.growth, self.backoff = interval, growth, backoff
+        self.is_finite: Variable | None = None
+        """Whether the latest `gradients` are all finite, and so whether the step is taken."""
+
+    def gradients(self, loss: Variable, params: Sequence[SharedVariable]) -> list[Variable]:
+        """The gradients of the loss, computed at the current scale."""
+        grads = [g / self.scale for g in grad(loss * self.scale, list(params))]
+        self.is_finite = ops.stack([isfinite(g).all() for g in grads]).all()
+        return grads
+
+    def guarded(self, updates: Mapping[SharedVariable, Variable]) -> Updates:
+        """Make some updates only if the latest `gradients` are finite, and add those of the scale."""
+        if (is_finite := self.is_finite) is None:
+            raise ValueError("guarded needs the gradients: call this scaler's gradients first")
+        count = ops.switch(is_finite, self.good_steps + 1, 0)
+        grown = self.scale * self.growth
+        kept = ops.switch((count >= self.interval) & isfinite(grown), grown, self.scale)
+        return {
+            **{x: ops.switch(is_finite, new, x) for x, new in updates.items()},
+            self.scale: ops.switch(is_finite, kept, self.scale * self.backoff),
+            self.good_steps: count % self.interval,
+        }
 
 
 @rounds_once
@@ -237,3 +330,19 @@ def exponential_schedule(t: Time, start: float, end: float, length: float) -> Ti
         raise ValueError(f"an exponential schedule needs positive ends, not {start} and {end}")
     factor: Time = (end / start) ** _progress(t, length)
     return start * factor
+
+
+def warmup_cosine_schedule(
+    t: Time, peak: float, warmup: float, length: float, end: float = 0.0
+) -> Time:
+    """A value that rises from 0 to `peak` at `warmup`, then falls as half a cosine to `end` at `length`.
+
+    >>> [round(warmup_cosine_schedule(t, 1.0, 2, 4), 3) for t in range(6)]
+    [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]
+    """
+    if not 0 <= warmup < length:
+        raise ValueError(f"the warm-up must be from 0 to below the length {length}, not {warmup}")
+    rise = _progress(t, warmup) if warmup else 1
+    angle = math.pi * _progress(t - warmup * rise, length - warmup)
+    cosine = ops.cos(angle) if isinstance(angle, Variable) else math.cos(angle)
+    return rise * (end + (peak - end) * (1 + cosine) / 2)

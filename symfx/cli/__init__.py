@@ -20,6 +20,7 @@ __all__ = ["main"]
 COMMANDS = {
     "train": commands.train,
     "reproduce": commands.reproduce,
+    "compare": commands.compare,
     "sweep": commands.sweep,
     "search": commands.search,
     "data": commands.data,

@@ -12,7 +12,8 @@ import symfx as sx
 from symfx.data import SOURCES
 from symfx.data.table import REMEDIES
 from symfx.formats import ROUNDINGS
-from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS, accumulator_named
+from symfx.paper.tasks import FORMATS, ODDITIES, OPTIONS, TASKS, options_of
+from symfx.precision.spellings import accumulator_named, recipe_named
 
 ALIASES = {"flp": "float32", "hflp": "float16", "fxp": "fixed"}
 """The original program's names for formats."""
@@ -22,6 +23,11 @@ BUILT_IN = [name for name, task in TASKS.items() if task.data]
 
 TABLE_OPTIONS = ("label", "separator", "header", "missing", "verbatim")
 """The options that say how to read a user's table."""
+
+RECIPE_HELP = (
+    "nvfp4, deepseek_fp8, mxfp8_rceil, fp8, fp8_delayed or a format's name; "
+    "then perhaps +nearest, +unrotated or an accumulator, as in fp8+H100/128"
+)
 
 SWEEPS: dict[str, tuple[str, dict[str, Sequence[float]]]] = {
     "bits": ("bits", {"fixed": range(10, 23, 2), "dfxp": range(6, 14)}),
@@ -75,8 +81,20 @@ def _accumulator(text: str) -> str:
     try:
         accumulator_named(text)
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"expected bits or a float's name: {error}") from None
+        raise argparse.ArgumentTypeError(
+            f"expected bits, a card or a float's name: {error}"
+        ) from None
     return text
+
+
+def _recipe(text: str) -> str:
+    """Check the spelling of a recipe, which stays text too."""
+    try:
+        recipe_named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    name, plus, changes = text.partition("+")
+    return name.lower() + plus + changes
 
 
 def _path(text: str) -> Path:
@@ -133,7 +151,7 @@ SETTINGS = {
     "calibration_epochs": Setting(_number(int, 0, 10**6), "to find the first ranges (default: 2)"),
     "rounding": Setting(_choice(*ROUNDINGS), ", ".join(ROUNDINGS), "HOW"),
     "placement": Setting(_choice("values", "operands"), "round values, or only operands", "WHAT"),
-    "accumulator": Setting(_accumulator, "bits, as in 20 or 20,wrap; or a float's name", "KIND"),
+    "accumulator": Setting(_accumulator, "20 or 20,wrap; a float's name; H100 or H100/128", "KIND"),
 }
 """The options that take a value, by the field of `Settings` that each one sets."""
 
@@ -160,9 +178,11 @@ def _flag(setting: str) -> str:
 
 def _add_run_options(parser: argparse.ArgumentParser, out: str) -> None:
     """Add the options of every command that trains. `out` is the help for --out."""
-    parser.add_argument("task", help=f"{', '.join(BUILT_IN)}, or your own FILE.csv or FILE.npz")
+    parser.add_argument(
+        "task", help=f"{', '.join(BUILT_IN)}, gpt, or your own FILE.csv or FILE.npz"
+    )
     add = parser.add_argument_group("data and results").add_argument
-    add("--data", type=_path, metavar="PATH", help="a folder, an archive or one of the files")
+    add("--data", type=_path, metavar="PATH", help="a folder, an archive or a file; gpt's text")
     add("--label", metavar="NAME", help="the column or array of a table that holds the classes")
     add(
         "--separator", type=_separator, metavar="MARK", help="of a table: a character, tab or space"
@@ -224,7 +244,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         description = f"{about[0].upper()}{about[1:]}."
         return commands.add_parser(name, help=about, description=description, allow_abbrev=False)
 
-    train = command("train", "train a maxout network of Courbariaux, Bengio and David")
+    train = command("train", "train a maxout network of Courbariaux, Bengio and David, or a GPT")
     _add_run_options(train, "write the metrics, the plots and graph.html here")
     train.add_argument(
         "original",
@@ -235,6 +255,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "FLP, HFLP, FXP 5 19 19 or DFXP 5 9 11 100 0.0001 2",
     )
     train.add_argument("--format", type=_format, help=f"{', '.join(OPTIONS)} (default: dfxp)")
+    train.add_argument("--recipe", type=_recipe, metavar="NAME", help=RECIPE_HELP)
     train.add_argument(
         "--checkpoint",
         type=_path,
@@ -243,6 +264,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
 
     _add_trial_options(command("reproduce", "train in the four formats, and print the table"))
+
+    compare = command("compare", "train under several recipes beside float32, and tabulate them")
+    _add_trial_options(compare)
+    compare.add_argument(
+        "--recipes", type=_recipe, nargs="+", required=True, metavar="NAME", help=RECIPE_HELP
+    )
+    compare.add_argument(
+        "--seeds",
+        type=_number(int, 1, 1000),
+        default=1,
+        metavar="N",
+        help="runs of each, from --seed on (default: 1)",
+    )
 
     sweep = command("sweep", "plot the error against a width or the range")
     _add_trial_options(sweep)
@@ -317,6 +351,16 @@ def _read_sweep(args: argparse.Namespace) -> None:
         args.lines[format] = values or list(usual[format])
 
 
+def _check_for_text(args: argparse.Namespace) -> None:
+    """Refuse what only the tasks that classify have."""
+    if args.command not in ("train", "compare"):
+        raise argparse.ArgumentTypeError(f"gpt has train and compare, but no {args.command}")
+    if args.without or args.data_memory is not None:
+        raise argparse.ArgumentTypeError("--without and --data-memory are not for gpt")
+    if args.command == "train" and (args.original or args.format not in (None, "float32")):
+        raise argparse.ArgumentTypeError("gpt takes --recipe, which may be a format's name")
+
+
 def _read_task(args: argparse.Namespace) -> None:
     """Set `task` to a key of `TASKS`, and `table` to the path of the user's table or to None.
 
@@ -325,13 +369,15 @@ def _read_task(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in TABLE_OPTIONS}
     args.reading = {name: value for name, value in given.items() if value is not None}
     args.table = None
-    if args.task.lower() in BUILT_IN:
+    if args.task.lower() in (*BUILT_IN, "gpt"):
         args.task = args.task.lower()
+        if args.task == "gpt":
+            _check_for_text(args)
         for name in args.reading:
             raise argparse.ArgumentTypeError(f"--{name} is for your own table, not for {args.task}")
     elif not (_path(args.task).suffix or _path(args.task).is_file()):
         raise argparse.ArgumentTypeError(
-            f"{args.task!r} is no task; choose from {', '.join(BUILT_IN)}, or give a .csv or .npz file"
+            f"{args.task!r} is no task; choose from {', '.join(BUILT_IN)}, gpt, or give a .csv or .npz file"
         )
     elif args.data or args.without:
         raise argparse.ArgumentTypeError("--data and --without are for the paper's tasks")
@@ -342,6 +388,10 @@ def _read_task(args: argparse.Namespace) -> None:
 
 def _read_formats(args: argparse.Namespace) -> Sequence[str]:
     """Complete the options that only one command has, and return the formats that it trains in."""
+    if args.command == "train" and args.recipe and (args.format or args.original):
+        raise argparse.ArgumentTypeError("--recipe and a format contradict each other")
+    if args.command == "compare" or args.task == "gpt" or getattr(args, "recipe", None):
+        return ["recipe"]
     if args.command == "train":
         if args.original:
             _read_original(args)
@@ -368,8 +418,9 @@ def _read_settings(args: argparse.Namespace, formats: Sequence[str]) -> None:
     given = {name: getattr(args, name) for name in (*SETTINGS, *SWITCHES)}
     args.chosen = {name: value for name, value in given.items() if value is not None}
     for name in OPTIONS["dfxp"]:
-        if name in args.chosen and not any(name in OPTIONS[format] for format in formats):
-            raise argparse.ArgumentTypeError(f"{_flag(name)} has no meaning in {formats[0]}")
+        if name in args.chosen and not any(name in options_of(format) for format in formats):
+            where = "a recipe, whose changes follow a +" if "recipe" in formats else formats[0]
+            raise argparse.ArgumentTypeError(f"{_flag(name)} has no meaning in {where}")
     if args.without:
         args.chosen["without"] = list(ODDITIES) if "all" in args.without else args.without
 

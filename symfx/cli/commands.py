@@ -9,7 +9,7 @@ from typing import Any
 
 import symfx as sx
 from symfx.cli.session import Session
-from symfx.cli.trials import executor_for, run_all, validation_error, with_session
+from symfx.cli.trials import executor_for, run_all, session_for, validation_error, with_session
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
@@ -21,16 +21,29 @@ RESULTS = Path("symfx-results")
 
 def train(args: argparse.Namespace) -> None:
     """Train one network, and report its errors and what was rounded."""
-    session = Session(args)
-    settings = session.settings(args.format)
+    session = session_for(args)
+    if isinstance(session, Session) and not args.recipe:
+        settings = session.settings(args.format)
+    else:
+        settings = session.with_recipe(args.recipe or "float32")
     run, result = session.train(settings, args.checkpoint, args.out, with_viewer=True)
-    if run.network.precision is not None and not args.json:
-        session.say(f"\n{run.network.precision.report()}\n")
-    session.conclude(
-        result,
-        "Test error {test_error:.2%} at epoch {best_epoch}, the best by validation; "
-        "{seconds:.0f} s.".format(**result),
-    )
+    if run.precision is not None and not args.json:
+        session.say(f"\n{run.precision.report()}\n")
+    when = "at epoch {best_epoch}, the best by validation; {seconds:.0f} s.".format(**result)
+    session.conclude(result, f"{session.outcome(result).capitalize()} {when}")
+
+
+def compare(args: argparse.Namespace) -> None:
+    """Train in float32 and under each recipe, with each seed, and write a table and a plot."""
+    session = session_for(args)
+    out = args.out or RESULTS / session.name
+    names = list(dict.fromkeys(["float32", *args.recipes]))
+    first = session.with_recipe("float32").seed
+    seeds = [(first + i) % 2**32 for i in range(args.seeds)]
+    trials = run_all(session, [session.with_recipe(n, seed=s) for s in seeds for n in names], out)
+    by_recipe = {name: trials[i :: len(names)] for i, name in enumerate(names)}
+    table = results.write_recipes(out / "recipes", session.name, session.measure, by_recipe)
+    session.conclude({"trials": trials}, f"\n{table}\n\nThe table and the plots are in {out}.")
 
 
 def reproduce(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The runs of `reproduce`, `sweep` and `search`, in this process or on workers."""
+"""The runs of `reproduce`, `compare`, `sweep` and `search`, in this process or on workers."""
 
 from __future__ import annotations
 
@@ -10,18 +10,25 @@ from typing import TypeVar
 
 import symfx as sx
 from symfx import codegen
+from symfx.cli.base_session import BaseSession
 from symfx.cli.session import Session
+from symfx.cli.text_session import TextSession
 from symfx.data import DataError
 from symfx.paper import results
-from symfx.paper.results import Result
+from symfx.paper.progress import Diverged, Epoch
+from symfx.paper.results import Result, RunSettings
 from symfx.paper.tasks import Settings
-from symfx.paper.training import Diverged, Epoch
 from symfx.search.workers import Where, Workers
 
-Job = tuple[Settings, Path]
+Job = tuple[RunSettings, Path]
 """The settings of a run, and the folder for its results."""
 
 T = TypeVar("T")
+
+
+def session_for(args: argparse.Namespace, on_worker: bool = False) -> BaseSession:
+    """The session that suits the task of a command."""
+    return (TextSession if args.task == "gpt" else Session)(args, on_worker)
 
 
 def executor_for(args: argparse.Namespace, most: int) -> Where:
@@ -34,7 +41,7 @@ def executor_for(args: argparse.Namespace, most: int) -> Where:
 
 
 def with_session(
-    task: Callable[..., T], session: Session, executor: Where, *given: object
+    task: Callable[..., T], session: BaseSession, executor: Where, *given: object
 ) -> Callable[..., T]:
     """Bind a session and `given` as the first arguments of `task`.
 
@@ -50,7 +57,7 @@ def with_session(
 
 def _on_worker(task: Callable[..., T], args: argparse.Namespace, digest: str, *given: object) -> T:
     """Call `task` with a new session, whose data must have this digest."""
-    session = Session(args, on_worker=True)
+    session = session_for(args, on_worker=True)
     if session.data.digest != digest:
         raise DataError(f"a worker found other data in {session.source}")
     return task(session, *given)
@@ -61,7 +68,7 @@ def validation_error(session: Session, settings: Settings, precision: sx.Precisi
     return float(session.best_epoch(settings, precision)["valid_error"])
 
 
-def _train(session: Session, job: Job) -> tuple[Result, list[Epoch]]:
+def _train(session: BaseSession, job: Job) -> tuple[Result, list[Epoch]]:
     """Train in a job's folder, and return the result and the metrics. Divergence is a result."""
     settings, folder = job
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,7 +80,9 @@ def _train(session: Session, job: Job) -> tuple[Result, list[Epoch]]:
     return result, results.read_metrics(folder)
 
 
-def run_all(session: Session, all_settings: Sequence[Settings], parent: Path) -> list[Result]:
+def run_all(
+    session: BaseSession, all_settings: Sequence[RunSettings], parent: Path
+) -> list[Result]:
     """Train with each of the settings, unless that was done earlier, and return the results.
 
     Each run has a folder in `parent`, named after all that decides it, from which it resumes.
@@ -107,6 +116,6 @@ def run_all(session: Session, all_settings: Sequence[Settings], parent: Path) ->
                 folder.mkdir(parents=True, exist_ok=True)
                 results.write_metrics(folder, history)
                 results.write_result(folder, result)
-            outcome = result.get("diverged") or f"test error {result['test_error']:.2%}"
+            outcome = result.get("diverged") or session.outcome(result)
             session.say(f"{session.name} in {settings_in[folder].describe()}: {outcome}")
     return [finished[folder] | {"folder": str(folder)} for folder in folders]

@@ -14,6 +14,7 @@ from symfx.compat import install
 from symfx.formats import DynamicFixed, Fixed, number_format
 from symfx.formats.names import NAMES
 from symfx.precision import Precision
+from symfx.precision.spellings import recipe_named
 
 # Each entry has the format of computing, and that of storing. Ranges move after every step here.
 # The paper moves them every 100 steps, which works only after whole epochs of calibration.
@@ -37,7 +38,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m symfx.compat", description="Run a Theano program on symfx.", allow_abbrev=False
     )
-    parser.add_argument("--format", choices=[*PAPER, *NAMES], metavar="NAME", help="dfxp, fp8, ...")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--format", choices=[*PAPER, *NAMES], metavar="NAME", help="dfxp, fp8, ...")
+    add("--recipe", metavar="NAME", help="nvfp4, deepseek_fp8, fp8+H100/128, ...")
     parser.add_argument("--round-away", action="store_true", help="round ties as Theano 0.8 did")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
@@ -49,8 +52,8 @@ def main() -> None:
     if not args.module and not os.path.exists(program):
         parser.error(f"there is no file {program}")
 
-    precision = _precision(args.format)
     try:
+        precision = Precision(recipe_named(args.recipe)) if args.recipe else _precision(args.format)
         install(precision, args.round_away)
     except ValueError as error:
         parser.error(str(error))
@@ -64,7 +67,8 @@ def main() -> None:
             runpy.run_path(program, run_name="__main__")
     finally:
         if precision is not None:
-            report = precision.report() if precision.sites else "--format matched no function."
+            flag = "--recipe" if args.recipe else "--format"
+            report = precision.report() if precision.sites else f"{flag} matched no function."
             print(report, file=sys.stderr)
 
 

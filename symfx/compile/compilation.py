@@ -71,7 +71,7 @@ class Compilation:
         assert precision.state.calibration is not None
         sites = self.rounding.used_sites.values()
         rule = precision.state.calibration.enter(sites, self.graph.updates, self.trains)
-        if rule is None and precision.narrow_accumulator is None:
+        if rule is None and not any(each.counter for each in self.rounding.products.values()):
             return self.program
         if rule not in self._calibrations:
             graph = add_rounding_state(

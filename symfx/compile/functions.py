@@ -57,7 +57,7 @@ class Function:
         options = Options(
             device,
             finite=set(graph.updates) if check_finite else None,
-            exact=precision is not None and precision.accumulator is not None,
+            exact=precision is not None and precision.is_exact,
             integer_matmul=bool(config.format_analysis),
             fusion=bool(config.fusion),
             lazy=codegen.Stopwatch() if lazy else None,

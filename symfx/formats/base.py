@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,24 @@ def to_integer(x: Scalar, rounding: str, noise: Scalar | None) -> Scalar:
     return apply("copysign", select(noise < abs(x) - whole, whole + 1, whole), x)
 
 
+def translated(result: Variable, arguments: Mapping[Variable, Scalar], what: str) -> Scalar:
+    """An elementwise graph in the scalar IR. `what` names the user's function that has built it."""
+    values = dict(arguments)
+
+    def value(v: Variable) -> Scalar:
+        if isinstance(v, Constant) and not v.ndim:
+            return const(v.data, v.dtype)
+        if v not in values:
+            raise TypeError(f"{what} may use only its arguments and numbers, not {v}")
+        return values[v]
+
+    for node in toposort([result]):
+        if not hasattr(node.op, "formula"):
+            raise TypeError(f"{what} must be elementwise, and {node.op} is not")
+        values[node.outputs[0]] = node.op.formula(*map(value, node.inputs))
+    return value(result)
+
+
 class Format:
     """A set of numbers and a way to round to it.
 
@@ -64,6 +82,16 @@ class Format:
         return self.rounding == "stochastic"
 
     @property
+    def value_bounds(self) -> tuple[float, float]:
+        """The least finite number and the greatest."""
+        return -self.largest, self.largest
+
+    @property
+    def rounding_cost(self) -> int:
+        """Roughly how many scalar operations rounding takes."""
+        return 10
+
+    @property
     def runtime_params(self) -> tuple[int, ...]:
         """The initial values of the integers that may change while a model trains, such as a range.
 
@@ -85,19 +113,7 @@ class Format:
         result = self.round(*values)
         if not isinstance(result, Variable):
             raise TypeError(f"{self}.round must return a symbolic tensor, not {result!r}")
-
-        def value(v: Variable) -> Scalar:
-            if isinstance(v, Constant) and not v.ndim:
-                return const(v.data, v.dtype)
-            if v not in values:
-                raise TypeError(f"{self}.round may use only its arguments and numbers, not {v}")
-            return values[v]
-
-        for node in toposort([result]):
-            if not hasattr(node.op, "formula"):
-                raise TypeError(f"{self}.round must be elementwise, and {node.op} is not")
-            values[node.outputs[0]] = node.op.formula(*map(value, node.inputs))
-        return value(result).to(x.dtype)
+        return translated(result, values, f"{self}.round").to(x.dtype)
 
     def limit(self, dtype: str, *params: Scalar) -> Scalar:
         """The magnitude from which a value of `dtype` counts as an overflow, in the scalar IR."""
@@ -136,5 +152,5 @@ def described(format: Any, *shown: str) -> str:
     for field in dataclasses.fields(format):
         value = getattr(format, field.name)
         if field.name not in shown and value != field.default:
-            parts.append(f"{field.name}={value!r}")
+            parts.append(f"{field.name}={value if isinstance(value, Format) else repr(value)}")
     return f"{type(format).__name__}({', '.join(parts)})"

@@ -87,6 +87,14 @@ class FixedPoint(Format):
         """The largest value, at the initial width and range."""
         return self._largest_at(*self.runtime_params)
 
+    @property
+    def value_bounds(self) -> tuple[float, float]:
+        """The least value and the greatest, at the initial width and range."""
+        if not self.signed:
+            return 0.0, self.largest
+        _, range = self.runtime_params
+        return -self.largest if self.symmetric else -math.ldexp(1, range), self.largest
+
     def _largest_at(self, bits: int, range: int) -> float:
         highest_code = 2 ** (bits - self._sign_bits) - 1
         return math.ldexp(highest_code, -self.frac_bits_at(bits, range))

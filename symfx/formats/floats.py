@@ -108,6 +108,10 @@ class Float(Format):
         size = self._rounded_magnitude(x, noise)
         return self._signed(size, x.to(size.dtype)).to(x.dtype)
 
+    def exceeded_by(self, x: Scalar, noise: Scalar | None = None) -> Scalar:
+        """Whether `x` rounds to more than the largest number, in the scalar IR."""
+        return self._rounded_magnitude(x, noise) > self.largest
+
     def _rounded_magnitude(self, x: Scalar, noise: Scalar | None) -> Scalar:
         """Round `abs(x)` by the quickest method that suits. The result may be above `largest`."""
         low, high = self.exponents

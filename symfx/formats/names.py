@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from symfx.formats.base import Format, with_fields
+from symfx.formats.blocks import MX, NAMED_BLOCKS
 from symfx.formats.fixed import Binary, Fixed, Ternary
 from symfx.formats.floats import NAMED
-from symfx.formats.scaled import MX, Scaled, SharedScale
+from symfx.formats.scaled import Scaled, SharedScale
 from symfx.util.checks import check_choice
 
 NAMES: dict[str, Format] = {
@@ -19,6 +20,8 @@ NAMES: dict[str, Format] = {
     "mxfp6_e3m2": MX(NAMED["float6_e3m2fn"]),
     "mxfp4": MX(NAMED["float4_e2m1fn"]),
     "mxint8": MX(Fixed(8, 6)),
+    "mxfp8_rceil": MX(NAMED["float8_e4m3fn"], scale="rceil"),
+    **NAMED_BLOCKS,
     "binary": Binary(),
     "ternary": Ternary(),
 }

@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from symfx.ir.elementary import exponent_of, times_power_of_two
-from symfx.ir.scalar import Scalar, clamp, const, select
+from symfx.ir.scalar import Scalar, clamp, const, minimum, select
 from symfx.util.checks import check_choice
 
 E8M0_MAX_EXPONENT = 127
@@ -29,9 +29,11 @@ class ScaleRule:
 
     `per` is "tensor", "row" or "block". A block is `block` adjacent elements along `axis`, and a
     row is the whole last axis. For a product's operand, both follow the axis that is summed over.
+    A block is a tile if it has several `rows`, which lie along the matrix's other axis.
     With `history`, the peak is the highest of so many earlier steps, and at first the current one.
 
-    A subclass defines `of_peak`.
+    A subclass defines `of_peak`. If the rule `is_relative`, that also gets the format's scale before
+    this one, which must be for the whole tensor.
     """
 
     _: KW_ONLY
@@ -39,6 +41,11 @@ class ScaleRule:
     block: int = 32
     axis: int = -1
     history: int = 0
+    rows: int = 1
+    is_relative: bool = False
+
+    is_inverse: ClassVar[bool] = False
+    """Whether an element is multiplied by the reciprocal of this number, to give its value."""
 
     finite: ClassVar[bool] = True
     """Whether the peak is that of the finite elements alone."""
@@ -51,7 +58,7 @@ class ScaleRule:
         if self.history and self.per == "block":
             raise ValueError("a scale for each block cannot have a history")
 
-    def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
+    def of_peak(self, peak: Scalar, dtype: str, *earlier: Scalar) -> Scalar:
         """The scale, in the scalar IR. It is stored as `dtype`, which may be narrower than `peak`."""
         raise NotImplementedError(f"{type(self).__name__} must define of_peak(self, peak, dtype)")
 
@@ -65,10 +72,32 @@ class FloatScale(ScaleRule):
 
     cost: ClassVar[int] = 6
 
-    def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
+    def of_peak(self, peak: Scalar, dtype: str, *earlier: Scalar) -> Scalar:
         limits = np.finfo(dtype)
         scale = peak / self.largest * 2.0**self.margin
         return clamp(scale, float(limits.tiny), float(limits.max))
+
+
+@dataclass(frozen=True)
+class InverseScale(ScaleRule):
+    """The finite factor `largest / peak`, or 1 if that is zero. A NaN makes it NaN."""
+
+    largest: float
+
+    finite: ClassVar[bool] = False
+    is_inverse: ClassVar[bool] = True
+
+    def of_peak(self, peak: Scalar, dtype: str, *earlier: Scalar) -> Scalar:
+        factor = minimum(self.largest / peak, float(np.finfo(dtype).max))
+        return select(factor.eq(0), 1, factor)
+
+
+def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Write a positive number, which may be subnormal, as `m * 2**e` with `1 <= m < 2`."""
+    is_tiny = x < 2.0**-BOOST
+    normal = select(is_tiny, x * 2.0**BOOST, x)
+    exponent = exponent_of(normal)
+    return times_power_of_two(normal, -exponent), select(is_tiny, exponent - BOOST, exponent)
 
 
 @dataclass(frozen=True)
@@ -82,11 +111,33 @@ class PowerOfTwoScale(ScaleRule):
 
     finite: ClassVar[bool] = False
 
-    def of_peak(self, peak: Scalar, dtype: str) -> Scalar:
-        is_tiny = peak < 2.0**-BOOST
-        exponent = exponent_of(select(is_tiny, peak * 2.0**BOOST, peak))
-        exponent = select(is_tiny, exponent - BOOST, exponent) - self.emax
-        exponent = clamp(exponent, -E8M0_MAX_EXPONENT, E8M0_MAX_EXPONENT)
+    def _exponent(self, peak: Scalar) -> Scalar:
+        _, exponent = _split(peak)
+        return exponent - self.emax
+
+    def of_peak(self, peak: Scalar, dtype: str, *earlier: Scalar) -> Scalar:
+        exponent = clamp(self._exponent(peak), -E8M0_MAX_EXPONENT, E8M0_MAX_EXPONENT)
         exponent = select(peak.eq(math.inf), E8M0_MAX_EXPONENT, exponent)
         scale = times_power_of_two(const(1, peak.dtype), exponent)
         return select(peak.eq(0), 1, select(peak.eq(peak), scale, peak))
+
+
+@dataclass(frozen=True)
+class RaisedScale(PowerOfTwoScale):
+    """That power of two or the next, as the `mode` of `MX` says, for elements of `frac_bits`."""
+
+    mode: str
+    largest: float
+    frac_bits: int
+
+    cost: ClassVar[int] = 20
+
+    def _exponent(self, peak: Scalar) -> Scalar:
+        if self.mode == "rceil":
+            significand, exponent = _split(peak / self.largest)
+        else:
+            significand, exponent = _split(peak)
+            exponent -= self.emax
+        if self.mode == "even":
+            return select(significand >= 2 - 2.0 ** -(self.frac_bits + 1), exponent + 1, exponent)
+        return select(significand > 1, exponent + 1, exponent)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from symfx.formats.base import Format, described, with_fields
 from symfx.formats.fixed import DynamicFixed, Fixed
 from symfx.formats.floats import Float
-from symfx.formats.scale_rules import FloatScale, PowerOfTwoScale, ScaleRule
+from symfx.formats.scale_rules import FloatScale, ScaleRule
 from symfx.ir.scalar import Scalar, clamp, const, evaluate, select
 from symfx.util.checks import check_choice, check_integer
 from symfx.util.dtypes import Array
@@ -64,56 +65,50 @@ class SharedScale(Format):
         params = [const(n, "int32") for n in element.runtime_params]
         return element.formula(x, *params, noise=noise)
 
+    @property
+    def rounding_cost(self) -> int:
+        """That of an element."""
+        return self.element.rounding_cost
+
+    def element_of(self, x: Scalar, *scales: Scalar, noise: Scalar | None = None) -> Scalar:
+        """The element that stands for `x` under these scales, in the scalar IR."""
+        return self.unscaled(x / scales[0], noise)
+
+    def factors(self, *scales: Any) -> list[Any]:
+        """What an element is multiplied by, in order. The scales may be any kind of value."""
+        pairs = zip(self.scales, scales, strict=True)
+        return [1 / scale if rule.is_inverse else scale for rule, scale in pairs][::-1]
+
     def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
-        scale = params[0]
-        return self.unscaled(x / scale, noise) * scale
+        return math.prod(self.factors(*params), start=self.element_of(x, *params, noise=noise))
+
+    def _whole_scale(self, *scales: Array) -> Array:
+        """The product of the factors, in float64."""
+        return np.asarray(math.prod(np.float64(factor) for factor in self.factors(*scales)))
 
     def limit(self, dtype: str, *params: Scalar) -> Scalar:
         """The limit is infinite: a scale puts the peak at the element's, which is no overflow."""
         return const(math.inf, dtype)
 
     def largest_for(self, *params: Array) -> Array:
-        scale = params[0].astype("float64")
         slack = 1 + 2.0**-22  # The scale is rounded, too.
-        largest: Array = scale * self.element.largest * slack
+        largest: Array = self._whole_scale(*params) * self.element.largest * slack
         return largest
 
     def encode(self, rounded: Array, *params: Array) -> tuple[Array, Array]:
         """The codes of the elements, and a scale that broadcasts against them."""
-        scale = params[0]
+        scale = self._whole_scale(*params)
+        quotient = (rounded / np.where(scale == 0, 1, scale)).astype(rounded.dtype)
         # Dividing by the scale may not give an element exactly, so the nearest one is taken.
         nearest = self.element
         if dataclasses.is_dataclass(nearest) and "rounding" in vars(nearest):
             nearest = with_fields(nearest, rounding="even")
-        (elements,) = evaluate(Scaled(nearest).unscaled, np.asarray(rounded / scale))
+        (elements,) = evaluate(Scaled(nearest).unscaled, np.asarray(quotient))
         codes, unit = self.element.encode(elements, *map(np.array, self.element.runtime_params))
-        return codes, scale.astype("float64") * unit
+        return codes, scale * unit
 
     def __str__(self) -> str:
         return described(self, "element")
-
-
-@dataclass(frozen=True)
-class MX(SharedScale):
-    """OCP microscaling: each `block` along `axis` has the scale `2**(floor(log2(max)) - emax)`.
-
-    A short last block has a scale of its own. A block with a NaN becomes all NaN.
-    """
-
-    element: Format
-    block: int = 32
-    axis: int = -1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_integer("block", self.block, 1, 2**31)
-        check_integer("axis", self.axis, -32, 31)
-
-    @property
-    def scales(self) -> tuple[ScaleRule, ...]:
-        """One power-of-two scale for each block."""
-        emax = math.frexp(self.element.largest)[1] - 1
-        return (PowerOfTwoScale(emax, per="block", block=self.block, axis=self.axis),)
 
 
 @dataclass(frozen=True)
@@ -140,5 +135,5 @@ class Scaled(SharedScale):
         """One float scale for the tensor, or for each row."""
         return (FloatScale(self.element.largest, self.margin, per=self.per, history=self.history),)
 
-    def formula(self, x: Scalar, *params: Scalar, noise: Scalar | None = None) -> Scalar:
-        return select(abs(x) < math.inf, super().formula(x, *params, noise=noise), x)
+    def element_of(self, x: Scalar, *scales: Scalar, noise: Scalar | None = None) -> Scalar:
+        return select(abs(x) < math.inf, super().element_of(x, *scales, noise=noise), x)

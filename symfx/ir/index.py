@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from symfx.ir.extent import DynamicDim, derived, which_dynamic
-from symfx.ir.scalar import Argument, Const, Scalar, const, find, interned, maximum, minimum
+from symfx.ir.scalar import Argument, Const, Scalar, const, find, interned, maximum, minimum, select
 
 if TYPE_CHECKING:
     from symfx.graph import Variable
@@ -422,15 +422,25 @@ def fold(kind: str, dtype: str, shape: Sequence[int], term: Reader) -> Scalar:
 
 
 def recurrence(
-    dtype: str, shape: Sequence[int], step: Callable[[Scalar, Position], Scalar]
+    dtype: str,
+    shape: Sequence[int],
+    step: Callable[[Scalar, Position], Scalar],
+    initial: Scalar | None = None,
 ) -> Scalar:
-    """Build a fold that starts from zero, and in which `step` gives each next total, in C order."""
+    """Build a main reduction in which `step` gives each next total, in C order.
+
+    It starts from `initial`, or else from zero.
+    """
+    start = const(0, dtype) if initial is None else initial
     if 0 in shape:
-        return const(0, dtype)
+        return start
     nest, position = loops(shape)
     if not nest:
-        return step(const(0, dtype), position)
-    return _fold_over(nest, RECURRENCE, step(RunningTotal(dtype), position))
+        return step(start, position)
+    total: Scalar = RunningTotal(dtype)
+    if initial is not None:
+        total = select(ravel(position, shape).scalar().eq(0), initial, total)
+    return Fold(RECURRENCE, step(total, position), nest, is_main=True)
 
 
 def _fold_over(nest: list[Scalar], kind: str, term: Scalar) -> Fold:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from symfx.paper.training import Epoch
+from symfx.paper.progress import Epoch
 from symfx.util.files import atomic
 
 Line = tuple[Sequence[float], Sequence[float | None]]
@@ -118,4 +118,21 @@ def sweep(
     if any(isinstance(x, float) for x in values):
         axes.set_xscale("symlog", linthresh=min((x for x in values if x), default=1))
     axes.set_ylabel("test error")
+    _save(axes, path)
+
+
+def by_epoch(
+    path: Path, title: str, label: str, lines: Mapping[str, Sequence[float | None]]
+) -> None:
+    """Plot a value for each epoch. Epoch 0 is left out if there are others, since it would dwarf them."""
+    axes = _axes(title, "epoch")
+    first = 1 if any(len(line) > 1 for line in lines.values()) else 0
+    for number, (name, line) in enumerate(lines.items()):
+        y = [math.nan if value is None else value for value in line[first:]]
+        marker = "o" if len(y) <= MOST_MARKERS else None
+        style = "-" if number < 10 else "--"  # The colours start again after ten lines.
+        axes.plot(range(first, first + len(y)), y, style, label=name, marker=marker, markersize=4)
+    axes.set_ylabel(label)
+    axes.grid(alpha=0.3)
+    axes.legend()
     _save(axes, path)

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from symfx.data import Dataset
-from symfx.paper.tasks import Settings
-from symfx.paper.training import Epoch, Run
+from symfx.paper.progress import Epoch
+from symfx.paper.training import Run
 from symfx.util.files import write_text
 from symfx.util.tables import markdown
 from symfx.util.untrusted import read_json
@@ -58,17 +57,41 @@ def summary(run: Run) -> Result:
     }
 
 
-def divergence(settings: Settings, where: str) -> Result:
+class RunSettings(Protocol):
+    """The settings of a run of any task."""
+
+    @property
+    def label(self) -> str:
+        """The start of the name of the run's folder."""
+
+    def used(self) -> dict[str, Any]:
+        """What a result lists."""
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the result, but the data."""
+
+    def describe(self) -> str:
+        """The format or the recipe, in words."""
+
+
+class Measure(NamedTuple):
+    """A figure by which runs are compared: its `key` in a result, its name, and how it is written."""
+
+    key: str
+    name: str
+    style: str
+
+
+def divergence(settings: RunSettings, where: str) -> Result:
     """The result of a run that diverged. It has no errors, and says where that happened."""
     errors = dict.fromkeys(("best_epoch", "valid_error", "test_error"))
     return {"version": VERSION, **settings.used(), **errors, "diverged": where}
 
 
-def trial_name(settings: Settings, data: Dataset) -> str:
-    """A name for a run's folder, with a hash of all that decides its result."""
-    digest = hashlib.sha256(json.dumps([asdict(settings), data.digest]).encode()).hexdigest()
-    widths = f"-{settings.bits}-{settings.storage_bits}" if settings.bits else ""
-    return f"{settings.format}{widths}-{digest[:8]}"
+def trial_name(settings: RunSettings, data: Any) -> str:
+    """A name for a run's folder, with a hash of all that decides its result. `data` has a `digest`."""
+    digest = hashlib.sha256(json.dumps([settings.identity(), data.digest]).encode()).hexdigest()
+    return f"{settings.label}-{digest[:8]}"
 
 
 def read_result(folder: Path) -> Result | None:
@@ -172,4 +195,43 @@ def write_sweep(
         errors.append(trial["test_error"])
     level = {} if "diverged" in baseline else {"float32": baseline["test_error"]}
     plots.sweep(stem.with_suffix(".png"), title, LABELS[setting], lines, level)
+    return table
+
+
+def write_losses(path: Path, title: str, history: Sequence[Epoch]) -> None:
+    """Plot a run's training and validation losses."""
+    from symfx.paper import plots
+
+    keys = {"training": "train_loss", "validation": "valid_loss"}
+    lines = {name: [epoch.get(key) for epoch in history] for name, key in keys.items()}
+    plots.by_epoch(path, title, "loss", lines)
+
+
+def write_recipes(
+    stem: Path, title: str, measure: Measure, trials: Mapping[str, Sequence[Result]]
+) -> str:
+    """Write a table and a plot of some recipes to `stem` with .md and .png, and return the table.
+
+    Each recipe has a run for each seed, and the first is float32.
+    """
+    from symfx.paper import plots
+
+    def shown(value: float | None, sign: str = "") -> str:
+        return "diverged" if value is None else format(value, sign + measure.style)
+
+    means: dict[str, float | None] = {}
+    rows, lines = [], {}
+    for name, runs in trials.items():
+        values = [run.get(measure.key) for run in runs]
+        finite = [value for value in values if value is not None]
+        means[name] = mean = statistics.fmean(finite) if finite == values else None
+        baseline = next(iter(means.values()))
+        excess = "" if mean is None or baseline is None else shown(mean - baseline, "+")
+        rows.append([name, shown(mean), excess, ", ".join(map(shown, values))])
+        histories = [read_metrics(Path(run["folder"])) for run in runs]
+        epochs = zip(*histories, strict=False)  # A line ends where the first of its runs diverged.
+        lines[name] = [statistics.fmean(own[measure.key] for own in epoch) for epoch in epochs]
+    table = markdown(["Recipe", measure.name.capitalize(), "Above float32", "By seed"], rows)
+    write_text(stem.with_suffix(".md"), table + "\n")
+    plots.by_epoch(stem.with_suffix(".png"), title, measure.name, lines)
     return table

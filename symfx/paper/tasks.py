@@ -9,6 +9,7 @@ import symfx as sx
 from symfx.data import DataError, Dataset
 from symfx.formats import NAMES
 from symfx.nn import ConvMaxout, Layer, Maxout
+from symfx.precision.spellings import accumulator_named, recipe_named
 
 FORMATS = ("float32", "float16", "fixed", "dfxp")
 """The formats that the paper compares."""
@@ -87,12 +88,9 @@ OPTIONS = {
 """The settings that each format uses."""
 
 
-def accumulator_named(text: str) -> sx.Accumulator | sx.Float:
-    """The accumulator that a text names: bits, as in "20" or "20,wrap", or a float format."""
-    bits, _, overflow = text.partition(",")
-    if not bits.isdecimal():
-        return sx.float_format(text)
-    return sx.Accumulator(int(bits), overflow or "saturate")
+def options_of(format: str) -> tuple[str, ...]:
+    """The settings that a format uses. The format "recipe" stands for a recipe, and uses no other."""
+    return ("recipe",) if format == "recipe" else OPTIONS[format]
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class Settings:
     """A key of `TASKS`."""
 
     format: str
-    """A key of `OPTIONS`, which says which of the later fields apply."""
+    """A key of `OPTIONS` or "recipe", which says which of the later fields apply."""
 
     epochs: int
     """The number of epochs, without those of calibration."""
@@ -153,15 +151,28 @@ class Settings:
     accumulator: str | None = None
     """The accumulator, as `accumulator_named` reads it, or None for the default."""
 
+    recipe: str | None = None
+    """The recipe, as `recipe_named` reads it."""
+
+    def identity(self) -> dict[str, Any]:
+        """All the settings by name. Without a recipe they are those of release 0.1.0, whose runs resume."""
+        return {name: value for name, value in asdict(self).items() if name != "recipe" or value}
+
+    @property
+    def label(self) -> str:
+        """The start of the name of a run's folder."""
+        widths = f"-{self.bits}-{self.storage_bits}" if self.bits else ""
+        return (self.recipe or self.format).replace("/", "-") + widths
+
     def used(self) -> dict[str, Any]:
         """The settings by name, without those that mean nothing in this format."""
-        unused = set(OPTIONS["dfxp"]).difference(OPTIONS[self.format])
-        return {name: value for name, value in asdict(self).items() if name not in unused}
+        unused = set(OPTIONS["dfxp"]).difference(options_of(self.format))
+        return {name: value for name, value in self.identity().items() if name not in unused}
 
     def describe(self) -> str:
         """The format and its widths, in words."""
         if not self.bits:
-            return self.format
+            return self.recipe or self.format
         widths = f"{self.bits} bits, {self.storage_bits} to store"
         return f"{self.format} ({widths}, range {self.initial_range})"
 
@@ -179,6 +190,8 @@ class Settings:
         """A new `Precision` for these settings, or None in float32."""
         if self.format == "float32":
             return None
+        if self.recipe:
+            return sx.Precision(recipe_named(self.recipe), seed=self.seed)
         compute = self.number_format(self.bits)
         inputs = compute if self.quantize_inputs else None
         if isinstance(compute, (sx.Binary, sx.Ternary)):
@@ -214,7 +227,9 @@ def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) 
     if batch > examples:
         raise DataError(f"there are {examples} training examples, less than a batch of {batch}")
     bits = chosen.get("bits", 10 if format == "dfxp" else 20)
-    has_integer_accumulator = chosen.get("accumulator", "")[:1].isdigit()
+    # Integer accumulators and tensor cores cannot take raw data.
+    first_register = chosen.get("accumulator", "float").partition("/")[0]
+    needs_rounded_inputs = "float" not in first_register
     defaults = {
         "epochs": base.epochs,
         "seed": 1234,
@@ -226,12 +241,12 @@ def settings_for(task: str, format: str, data: Dataset, chosen: dict[str, Any]) 
         "interval": max(1, min(100, examples // batch // 3)),
         "max_overflow": 1e-4,
         "calibration_epochs": 2,
-        "quantize_inputs": chosen.get("exact") or has_integer_accumulator,
+        "quantize_inputs": chosen.get("exact") or needs_rounded_inputs,
         "exact": False,
         "rounding": None,
         "placement": None,
         "accumulator": None,
     }
     values = defaults | chosen
-    used = {name: values[name] for name in ("epochs", "seed", "rate", *OPTIONS[format])}
+    used = {name: values[name] for name in ("epochs", "seed", "rate", *options_of(format))}
     return Settings(task, format, batch=batch, oddities=oddities, **used)

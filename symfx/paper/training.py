@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +16,11 @@ from tqdm import tqdm
 
 import symfx as sx
 from symfx import codegen
-from symfx.compile import checkpoint
 from symfx.data import Dataset
 from symfx.paper import protocol
 from symfx.paper.feed import Feed
 from symfx.paper.model import Network
+from symfx.paper.progress import Diverged, Epoch, Progress, is_first_rank, read_progress
 from symfx.paper.tasks import TASKS, Settings
 from symfx.parallel import Ranks
 from symfx.util import files
@@ -33,46 +32,11 @@ CHECK_STEPS = 100
 SAVE_SECONDS = 600
 """The time between checkpoints within a long epoch."""
 
-Epoch = dict[str, Any]
-"""The metrics of an epoch, which make a line of metrics.jsonl."""
-
 T = TypeVar("T")
-
-
-class Diverged(FloatingPointError):
-    """Training produced NaN or infinity."""
-
-
-@dataclass
-class Progress:
-    """What a checkpoint holds beside the network's state."""
-
-    schedule_epochs: int
-    """The number of epochs with which the run first began. The schedules keep to it."""
-
-    steps: int = 0
-    """The steps taken so far, with those of calibration."""
-
-    history: list[Epoch] = field(default_factory=list)
-    """The metrics of each finished epoch. Epoch 0 is the state before training."""
-
-
-def is_first_rank(ranks: Ranks | None) -> bool:
-    """Whether this process is the one that prints and writes files: it is alone, or rank 0."""
-    return ranks is None or ranks.rank == 0
 
 
 def _divide_up(count: int, size: int) -> int:
     return (count + size - 1) // size
-
-
-def _is_a_run(extra: object) -> bool:
-    """Whether the extra data of a checkpoint has the form that a `Run` writes."""
-    match extra:
-        case {"run": dict(), "progress": dict(progress)}:
-            kinds = {name: type(value) for name, value in progress.items()}
-            return kinds == dict(schedule_epochs=int, steps=int, history=list)
-    return False
 
 
 class Run:
@@ -104,7 +68,9 @@ class Run:
         """The number of steps in an epoch."""
         self.resumed = self._from_first_rank(path is not None and path.exists())
         if path and self.resumed:
-            self.progress = self._read_progress(path)
+            self.progress = read_progress(
+                path, self._identity, self.batches, settings.epochs, settings.calibration_epochs
+            )
         else:
             self.progress = Progress(settings.epochs)
         if memory is None and (free := codegen.free_memory(self.device)) is not None:
@@ -116,6 +82,11 @@ class Run:
         )
         self._saved_at = time.monotonic()
 
+    @property
+    def precision(self) -> sx.Precision | None:
+        """That of the network."""
+        return self.network.precision
+
     def _from_first_rank(self, value: T) -> T:
         """The value that the first rank has, so that all ranks decide alike."""
         if self.ranks:
@@ -125,29 +96,9 @@ class Run:
     @property
     def _identity(self) -> dict[str, Any]:
         """What must not change when a run resumes, as it reads back from JSON."""
-        identity = asdict(self.settings) | {"data": self.data.digest[:16]}
+        identity = self.settings.identity() | {"data": self.data.digest[:16]}
         del identity["epochs"]
         return dict(json.loads(json.dumps(identity)))
-
-    def _read_progress(self, path: Path) -> Progress:
-        """Read how far a checkpoint has come, and check that this run can go on from it."""
-        extra = checkpoint.read_extra(path)
-        if not _is_a_run(extra):
-            raise sx.CheckpointError(f"{path} was not written by the symfx command")
-        for name, value in extra["run"].items():
-            own = self._identity.get(name)
-            if own != value:
-                raise sx.CheckpointError(
-                    f"{path} belongs to another run: it has {name.replace('_', ' ')} {value}, "
-                    f"and this one has {own}"
-                )
-        progress = Progress(**extra["progress"])
-        begun = _divide_up(progress.steps, self.batches) - self.settings.calibration_epochs
-        if begun > self.settings.epochs:
-            raise sx.CheckpointError(
-                f"{path} is at epoch {begun}, past the {self.settings.epochs} that were asked for"
-            )
-        return progress
 
     def epochs(self, stopping: Callable[[], bool] = lambda: False) -> Iterator[Epoch]:
         """Train to the end, and yield each new epoch's metrics once it is saved.

@@ -1,112 +1,90 @@
 """Narrow accumulators, which overflow or round after every addition.
 
-`set_accumulators` marks the products. Once shapes and widths are known, `lower_accumulators` gives
-each its loop, which is the same on every device.
+`set_accumulators` marks the products, and `split_operands` parts their elements from their scales.
+Once shapes and widths are known, `lower_accumulators` gives each its loops, which are the same on
+every device.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from symfx import ops
 from symfx.codegen import StaticGraph
-from symfx.formats import Accumulator, Float
-from symfx.graph import Apply, Variable
+from symfx.formats import SharedScale
+from symfx.graph import Apply, Variable, operands, producer
 from symfx.graph.rewrite import Graph, remake
-from symfx.passes.fixed_point_analysis import FixedPointAnalysis, FixedPointType
+from symfx.passes.datapaths import Datapath
+from symfx.passes.fixed_point_analysis import FixedPointAnalysis
+from symfx.passes.simplify import Simplifier
+from symfx.precision.datapath_checks import AccumulatorError, refusal
 from symfx.util.dtypes import FLOATS
 
-
-class AccumulatorError(ValueError):
-    """A product cannot have the integer accumulator that was asked for."""
+__all__ = ["AccumulatorError", "lower_accumulators", "set_accumulators", "split_operands"]
 
 
-def set_accumulators(
-    graph: Graph, accumulator_of: Callable[[ops.Contraction], Accumulator | Float | None]
-) -> Graph:
-    """Take the products' names off, and wrap each that has a narrow accumulator in `Accumulated`."""
+def set_accumulators(graph: Graph, op_for: Callable[[Apply], ops.Accumulated | None]) -> Graph:
+    """Take the products' names off, and make an `Accumulated` of each for which `op_for` has one."""
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if not isinstance(op := node.op, ops.Contraction) or node.outputs[0].dtype not in FLOATS:
             return remake(node, inputs)
-        plain = op.product if isinstance(op, ops.NamedProduct) else op
-        accumulator = accumulator_of(op)
-        if plain is op and accumulator is None:
+        new = op_for(node) or (op.product if isinstance(op, ops.NamedProduct) else op)
+        if new is op:
             return remake(node, inputs)
-        y = plain(*inputs) if accumulator is None else ops.Accumulated(plain, accumulator)(*inputs)
+        y = new.make_node(*inputs).outputs[0]
         y.name = node.outputs[0].name
         return [y]
 
     return graph.rewritten(visit)
 
 
-def lower_accumulators(
-    graph: StaticGraph, types: FixedPointAnalysis
-) -> tuple[StaticGraph, set[Variable]]:
-    """Replace each `Accumulated` node by a product that adds its terms in order.
+def split_operands(graph: Graph) -> Graph:
+    """Give each `Accumulated` the elements and the factors of its operands with shared scales."""
+    if not any(map(_scaled_operands, graph.toposort())):
+        return graph
 
-    Beside the graph, it returns the arguments that it has taken for masks of zeros and ones.
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if not (scaled := _scaled_operands(node)):
+            return remake(node, inputs)
+        assert isinstance(node.op, ops.Accumulated)
+        for position, format in scaled.items():
+            x = inputs[position]
+            if isinstance(producer(x), ops.Cast):  # Float16 is rounded in float32.
+                (x,) = operands(x)
+            if x.owner is None or not isinstance(rounding := x.owner.op, ops.Quantize):
+                cause = f'the elements of {format} can be summed only under placement="operands"'
+                raise refusal(node.op.name, node.origin, cause)
+            inputs.append(ops.Elements(format)(*x.owner.inputs))
+            inputs += format.factors(*rounding.runtime_params(x.owner))
+        return node.op.make_node(*inputs).outputs
+
+    return graph.rewritten(visit)
+
+
+def _scaled_operands(node: Apply) -> dict[int, SharedScale]:
+    formats = node.op.formats if isinstance(node.op, ops.Accumulated) else ()
+    return {i: format for i, format in enumerate(formats) if isinstance(format, SharedScale)}
+
+
+def lower_accumulators(
+    graph: StaticGraph, types: FixedPointAnalysis, exact: bool
+) -> tuple[StaticGraph, set[Variable]]:
+    """Replace each `Accumulated` node by products that add their terms in order.
+
+    `exact` says that the later passes keep a plain product of fixed-point operands exact. Beside
+    the graph, it returns the arguments that it has taken for masks of zeros and ones.
     """
     masks: set[Variable] = set()
 
-    def type_of(x: Variable, side: str) -> FixedPointType:
-        if (type := types[x]) is None:
-            raise AccumulatorError(
-                f"an integer accumulator adds codes, and the {side} operand is not fixed point of "
-                "at most 32 bits. Raw data needs Precision(inputs=...), dropout may rescale only "
-                "by a power of two, and other formats need a Float accumulator"
-            )
-        masks.update(type.masks)
-        return type
-
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        if not isinstance(op := node.op, ops.Accumulated):
+        if not isinstance(node.op, ops.Accumulated):
             outputs = remake(node, inputs)
             assert outputs[0].owner is not None
             types.visit(outputs[0].owner)
             return outputs
-        a, b, *rest = inputs
-        if isinstance(op.accumulator, Accumulator):
-            return [_sum_of_codes(op, inputs, type_of(a, "left"), type_of(b, "right"))]
-        total = _in_order(op, a.astype("float64"), b.astype("float64"), *rest)
-        return [total.astype(node.outputs[0].dtype)]
+        datapath = Datapath(node, inputs, types)
+        masks.update(datapath.masks)
+        return datapath.outputs(exact)
 
-    return graph.rewritten(visit), masks
-
-
-def _in_order(op: ops.Accumulated, *inputs: Variable) -> Variable:
-    """The product or convolution, by way of an `OrderedDot`."""
-    plain = op.plain(*inputs)
-    keys = inputs[len(plain.inputs) :]
-
-    def multiply(a: Variable, b: Variable, order: ops.Terms) -> Variable:
-        return ops.OrderedDot(op.accumulator, order)(a, ops.Contiguous()(b), *keys)
-
-    return op.product.as_matrices(plain, multiply)
-
-
-def _sum_of_codes(
-    op: ops.Accumulated, inputs: list[Variable], left: FixedPointType, right: FixedPointType
-) -> Variable:
-    """The product in an integer accumulator. The codes are whole numbers in a float."""
-    a, b, *rest = inputs
-    (plain,) = op.plain(*inputs).outputs
-    bits = op.accumulator.bits
-    assert bits is not None
-    largest_term = left.bound * right.bound
-    terms = math.prod(b.static_shape[axis] for axis in op.product.summed(1, b.ndim))
-    if largest_term * terms < 2 ** (bits - 1):
-        return plain  # No sum can overflow, so the exact product is the same, and much faster.
-    if 2**bits + largest_term > 2**53:
-        raise AccumulatorError(
-            f"an accumulator of {bits} bits that may overflow is too wide to simulate: it and each "
-            "product of two codes must fit in 52 bits"
-        )
-    dtype = "float32" if 2**bits + largest_term <= 2**24 else "float64"
-
-    def codes(x: Variable, type: FixedPointType) -> Variable:
-        return ops.Encode("float64")(x.astype("float64"), type.frac_bits).astype(dtype)
-
-    sums = _in_order(op, codes(a, left), codes(b, right), *rest)
-    return ops.Decode(plain.dtype)(sums, (left * right).frac_bits)
+    return graph.rewritten(visit).rewritten(Simplifier()), masks

@@ -13,7 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 from symfx import ops
-from symfx.formats import Binary, FixedPoint, Format
+from symfx.formats import Binary, FixedPoint, Format, SharedScale
 from symfx.graph import Apply, Constant, Variable, operands, producer
 from symfx.util.dtypes import FLOATS
 
@@ -94,6 +94,8 @@ class FixedPointAnalysis:
         assert isinstance(op, ops.Primitive)
         if isinstance(op, ops.Quantize):
             return self._of_quantizer(op.format, op.runtime_params(node))
+        if isinstance(op, ops.Elements):
+            return self.of_elements(op.format)
         if op == ops.mul:
             return self._of_product(*inputs)
         if op == ops.sqr:
@@ -104,6 +106,11 @@ class FixedPointAnalysis:
         if op in (ops.add, ops.sub):
             return _common([self[x] for x in inputs], sum)
         return _common([self[inputs[i]] for i in op.picks_from(node)], max)
+
+    def of_elements(self, format: SharedScale) -> FixedPointType | None:
+        """The type of a format's elements, which nothing changes at run time."""
+        params = [Constant(np.int32(n)) for n in format.element.runtime_params]
+        return self._of_quantizer(format.element, params)
 
     def _of_quantizer(
         self, format: Format | None, params: Sequence[Variable]

@@ -3,27 +3,68 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from symfx import ops
 from symfx.graph import Apply, Variable
 from symfx.graph.rewrite import Graph, remake
 from symfx.graph.shared import SharedVariable
+from symfx.precision.branches import Branches
+from symfx.precision.products import ProductRecord
 from symfx.precision.site import RangeStats, Site, site_of
 from symfx.precision.table import SiteTable
 
+Updates = dict[SharedVariable, Variable]
 
-def instrument(graph: Graph, sites: SiteTable, calibration: str | None = None) -> Graph:
-    """Count the overflows of each site, and move its range when its interval is over.
 
-    A site that lies in a branch of `ifelse` is left as it is in the steps that take the other.
+def instrument(
+    graph: Graph,
+    sites: SiteTable,
+    products: Mapping[str, ProductRecord],
+    calibration: str | None = None,
+) -> Graph:
+    """Count the overflows of each accumulator and each site, and move each range in its time.
+
+    What lies in a branch of `ifelse` is left as it is in the steps that take the other. A function
+    that only infers counts at no site.
 
     `calibration` is the rule of the calibration that the graph is for. Under "peak", the sites stop
     rounding, every tensor of a site is counted, and no range moves.
     """
-    if not sites.trains and calibration is None:
-        return graph
+    if sites.trains or calibration is not None:
+        graph = _count_at_sites(graph, sites, calibration)
+    return replace(_count_sums(graph, sites, products), conditions=())
+
+
+def _in_branches(updates: Updates, branches: Branches, graph: Graph, sites: SiteTable) -> Updates:
+    """Make some updates only in the steps that take these branches."""
+    for original, condition in zip(sites.conditions, graph.conditions, strict=True):
+        if (original, True) in branches:
+            updates = {x: ops.IfElse()(condition, value, x) for x, value in updates.items()}
+        elif (original, False) in branches:
+            updates = {x: ops.IfElse()(condition, x, value) for x, value in updates.items()}
+    return updates
+
+
+def _count_sums(graph: Graph, sites: SiteTable, products: Mapping[str, ProductRecord]) -> Graph:
+    """Add to each product's counter how many sums overflowed, and how many there were."""
+    counts: dict[str, list[Variable]] = defaultdict(list)
+    for node in graph.toposort():
+        if isinstance(node.op, ops.Accumulated) and node.op.name:
+            counts[node.op.name].append(node.outputs[1])
+    stacks = ops.over_time(graph.roots, [x for own in counts.values() for x in own])
+    updates = dict(graph.updates)
+    for name, own in counts.items():
+        if (counter := products[name].counter) is not None:
+            totals = [stacks[x].sum(tuple(range(stacks[x].ndim - 1))) for x in own]
+            branches = sites.layer_branches.get(products[name].layer, frozenset())
+            new = {counter: ops.add_all(counter, *totals)}
+            updates |= _in_branches(new, branches, graph, sites)
+    return replace(graph, updates=updates)
+
+
+def _count_at_sites(graph: Graph, sites: SiteTable, calibration: str | None) -> Graph:
     only_peaks = calibration == "peak"
     tensors: dict[Site, dict[Variable, None]] = defaultdict(dict)
 
@@ -46,16 +87,10 @@ def instrument(graph: Graph, sites: SiteTable, calibration: str | None = None) -
 
     stacks = ops.over_time(graph.roots, [x for own in tensors.values() for x in own])
     updates = dict(graph.updates)
-    conditions = dict(zip(sites.conditions, graph.conditions, strict=True))
     for site in counting.values():
         new = _counter_updates(site, [stacks[x] for x in tensors[site]], not only_peaks)
-        for original, condition in conditions.items():
-            if (original, True) in sites.branches.get(site, ()):
-                new = {x: ops.IfElse()(condition, value, x) for x, value in new.items()}
-            elif (original, False) in sites.branches.get(site, ()):
-                new = {x: ops.IfElse()(condition, x, value) for x, value in new.items()}
-        updates |= new
-    return replace(graph, updates=updates, conditions=())
+        updates |= _in_branches(new, sites.branches.get(site, frozenset()), graph, sites)
+    return replace(graph, updates=updates)
 
 
 def _counter_updates(

@@ -18,9 +18,12 @@ from symfx.precision.site import site_of
 from symfx.precision.table import SiteTable
 
 
-def round_per_product(graph: Graph, sites: SiteTable) -> Graph:
-    """Round each operand of each product on its own, from the unrounded value."""
-    moving = {site for site in sites.operands if _depends_on_product(site.format)}
+def round_per_product(graph: Graph, sites: SiteTable, sums_elements: bool) -> Graph:
+    """Round each operand of each product on its own, from the unrounded value.
+
+    If an accumulator `sums_elements`, each product needs the quantizers of all its shared scales.
+    """
+    moving = {site for site in sites.operands if _depends_on_product(site.format, sums_elements)}
     if not moving:
         return graph
     # A tensor that is rounded several times is counted once, in its first rounding.
@@ -46,11 +49,13 @@ def round_per_product(graph: Graph, sites: SiteTable) -> Graph:
     return cse(graph.rewritten(visit))
 
 
-def _depends_on_product(format: Format | None) -> bool:
+def _depends_on_product(format: Format | None, sums_elements: bool) -> bool:
     """Whether two products that read one tensor would round it differently."""
     if format is None:
         return False
-    return format.stochastic or any(scale.per != "tensor" for scale in format.scales)
+    return format.stochastic or any(
+        sums_elements or scale.per != "tensor" for scale in format.scales
+    )
 
 
 def _behind_views(x: Variable) -> tuple[Variable, bool]:

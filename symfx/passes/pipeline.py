@@ -21,7 +21,7 @@ from symfx import codegen, ops
 from symfx.codegen import Guard, StaticGraph
 from symfx.graph import Constant, Variable, toposort
 from symfx.graph.rewrite import Graph
-from symfx.passes.accumulators import lower_accumulators, set_accumulators
+from symfx.passes.accumulators import lower_accumulators, set_accumulators, split_operands
 from symfx.passes.cse import cse, drop_identities
 from symfx.passes.float16 import widen_float16
 from symfx.passes.givens import apply_givens
@@ -36,6 +36,7 @@ from symfx.passes.operands import round_per_product
 from symfx.passes.options import Options
 from symfx.passes.partition import partition
 from symfx.passes.quantize import insert_quantizers
+from symfx.passes.recipes import apply_recipes
 from symfx.passes.rounding import Rounding
 from symfx.passes.rounding_noise import seed_rounding, tie_draws
 from symfx.passes.scales import attach_scales
@@ -62,9 +63,10 @@ def run_graph_passes(
     graph = log.add_if_changed("tie_draws", graph, tie_draws(graph))
     graph = log.add("grad", differentiate(graph, rounding.sites))
     graph = log.add("givens", apply_givens(graph))
+    graph = log.add_if_changed("recipes", graph, apply_recipes(graph, rounding.sites))
     rounding.note_products(graph)
     graph = log.add("cse", cse(drop_identities(graph)))
-    graph = log.add("operands", round_per_product(graph, rounding.sites))
+    graph = log.add("operands", round_per_product(graph, rounding.sites, rounding.sums_elements))
     rounding.note_result(graph)
     return graph, rounding
 
@@ -81,11 +83,12 @@ def add_rounding_state(
     A calibration does not `accumulate` narrowly, and counts by its own `rule`.
     """
     trains = rounding.sites.trains
-    accumulator_of = rounding.accumulator_of if accumulates else lambda product: None
-    graph = log.add("set_accumulators", set_accumulators(graph, accumulator_of))
+    op_for = rounding.accumulated if accumulates else lambda product: None
+    graph = log.add("set_accumulators", set_accumulators(graph, op_for))
     graph = log.add("seed_rounding", seed_rounding(graph, rounding.seed, trains, rounding.counters))
     graph = log.add("attach_scales", attach_scales(graph, trains, rounding.draft.new_histories))
-    return log.add("instrument", instrument(graph, rounding.sites, rule))
+    graph = log.add_if_changed("split_operands", graph, split_operands(graph))
+    return log.add("instrument", instrument(graph, rounding.sites, rounding.products, rule))
 
 
 def split_into_stages(graph: Graph, compile_body: Compiler, log: PassLog) -> list[Stage]:
@@ -111,7 +114,7 @@ def run_shape_passes(
     static = log.add("specialise", licm(static))
     result = Specialised(static, options, resized)
     if any(isinstance(node.op, ops.Accumulated) for node in toposort(static.roots)):
-        lowered, masks = lower_accumulators(static, result.types(arguments))
+        lowered, masks = lower_accumulators(static, result.types(arguments), options.exact)
         result = replace(
             result, graph=log.add("accumulate", lowered), masks=masks, unlowered=static
         )

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from symfx import ops
-from symfx.formats import Accumulator, Float
+from symfx.formats import Float, TensorCore
+from symfx.formats.accumulator import can_overflow, registers
 from symfx.graph import Apply, Op
 from symfx.graph.rewrite import Graph
 from symfx.graph.shared import SharedVariable
 from symfx.precision import Precision, report
+from symfx.precision.datapath_checks import misfit, refusal
 from symfx.precision.notices import warn_once
 from symfx.precision.placement import infer_sites
 from symfx.precision.products import ProductOperands, ProductRecord, products_of
+from symfx.precision.recipes import Product
 from symfx.precision.site import Site, site_of
 from symfx.precision.state import PrecisionState
 from symfx.precision.table import SiteTable
@@ -52,9 +55,7 @@ class Rounding:
         for product in products_of(graph):
             op = product.node.op
             if isinstance(op, ops.NamedProduct) and op.layer not in self.sites.inner_layers:
-                a, b = product.formats
-                accumulator = None if self._is_left_out(op, product) else precision.accumulator
-                self.products[op.name] = ProductRecord(op.name, a, b, accumulator, product.sites)
+                self._record(op, product, precision)
             elif None in product.formats:
                 self.left_in_float[str(product)] = None
             missed = product.dtypes_without_site
@@ -63,14 +64,31 @@ class Rounding:
             if missed and self._should_be_rounded(op, precision):
                 self._unasked.append(op.name if isinstance(op, ops.NamedProduct) else str(product))
 
+    def _record(self, op: ops.NamedProduct, product: ProductOperands, precision: Precision) -> None:
+        """Say what is applied to a product, and refuse it if that does not fit together."""
+        placed = self.sites.recipe_for(op)
+        own = placed.product if placed else Product(None, None)
+        accumulator = own.accumulator
+        if accumulator is None and not self._is_left_out(op, product):
+            accumulator = precision.accumulator
+        a, b = product.formats
+        name = op.name
+        counter = self.draft.sum_counter(name) if can_overflow(accumulator) else None
+        self.products[name] = ProductRecord(
+            name, a, b, accumulator, product.sites, own.rotation, own.multiplier, op.layer, counter
+        )
+        datapath = self._datapath(op)
+        of_elements = datapath.accumulator if datapath and self._sums_elements(op) else None
+        if cause := misfit((a, b), of_elements, own.rotation, own.multiplier):
+            raise refusal(name, product.node.origin, cause)
+
     def _is_left_out(self, op: ops.NamedProduct, product: ProductOperands) -> bool:
         """Whether an override has left a product in float, which its sums then are too."""
         assert self.precision is not None
         if op.layer in self.sites.float_layers:
             return True
-        return not any(product.formats) and any(
-            site.is_overridden for site in product.sites if site
-        )
+        is_overridden = any(site.is_overridden for site in product.sites if site)
+        return not any(product.formats) and (is_overridden or op.layer in self.sites.recipes)
 
     def _should_be_rounded(self, op: Op, precision: Precision) -> bool:
         if not isinstance(op, ops.NamedProduct):  # It is the optimiser's, or a custom gradient's.
@@ -80,12 +98,42 @@ class Rounding:
             return False
         return precision.formats["activation" if op.kind == "forward" else "gradient"] is not None
 
-    def accumulator_of(self, op: ops.Contraction) -> Accumulator | Float | None:
-        """The narrow accumulator of a product, if it has one."""
-        if isinstance(op, ops.NamedProduct):
-            if op.name not in self.products or self.products[op.name].accumulator is None:
-                return None
-        return self.precision.narrow_accumulator if self.precision else None
+    @property
+    def sums_elements(self) -> bool:
+        """Whether the precision's own accumulator sums elements. A `Float` there sums values."""
+        accumulator = self.precision and self.precision.narrow_accumulator
+        return accumulator is not None and not isinstance(accumulator, Float)
+
+    def _sums_elements(self, op: ops.NamedProduct) -> bool:
+        placed = self.sites.recipe_for(op)
+        has_own = placed and (placed.product.accumulator or placed.product.multiplier)
+        return bool(has_own) or self.sums_elements
+
+    def _datapath(self, op: ops.NamedProduct) -> ops.Accumulated | None:
+        if (record := self.products.get(op.name)) is None:
+            return None
+        placed = self.sites.recipe_for(op)
+        if not (record.counter or record.multiplier or (placed and placed.product.accumulator)):
+            return None
+        swapped = op.positions != (0, 1)
+        a, b = (record.a, record.b) if self._sums_elements(op) else (None, None)
+        formats = (b, a) if swapped else (a, b)
+        return ops.Accumulated(
+            op.product, record.accumulator, record.multiplier, formats, op.name, swapped
+        )
+
+    def accumulated(self, node: Apply) -> ops.Accumulated | None:
+        """The op for a product that has an accumulator or a multiplier to simulate."""
+        if isinstance(node.op, ops.NamedProduct):
+            return self._datapath(node.op)
+        # It is the optimiser's, or a custom gradient's. Under a recipe, that is no layer.
+        precision = self.precision
+        if precision is None or precision.recipe or precision.narrow_accumulator is None:
+            return None
+        if isinstance(registers(precision.accumulator)[0], TensorCore):
+            return None  # Its operands have no formats.
+        assert isinstance(node.op, ops.Contraction)
+        return ops.Accumulated(node.op, precision.accumulator)
 
     def note_result(self, differentiated: Graph) -> None:
         """Record the sites that are left in the finished graph, and what is not rounded in it."""

@@ -13,7 +13,6 @@ from dataclasses import replace
 import numpy as np
 
 from symfx import ops
-from symfx.formats import Float
 from symfx.graph import Apply, TensorType, Variable, operands, producer, toposort
 from symfx.graph.rewrite import Graph, remake
 from symfx.graph.shared import SharedVariable, Transient
@@ -60,7 +59,7 @@ def seed_rounding(
             key = key * 0x2C1B3C6D + step.astype("uint32") * ODD
         if isinstance(node.op, ops.Quantize):
             return [node.op(*inputs, ops.Dither()(key, inputs[0].shape))]
-        return [node.op(*inputs, key)]
+        return node.op.make_node(*inputs, key).outputs
 
     graph = graph.rewritten(visit)
     return replace(graph, updates={**graph.updates, **updates})
@@ -71,9 +70,7 @@ def _seed_of(node: Apply, default: int) -> int | None:
     op = node.op
     if isinstance(op, ops.Quantize) and op.format is not None and op.format.stochastic:
         return default if op.own is None or op.own.seed is None else op.own.seed
-    if isinstance(op, ops.Accumulated) and isinstance(op.accumulator, Float):
-        return default if op.accumulator.stochastic else None
-    return None
+    return default if isinstance(op, ops.Accumulated) and op.stochastic else None
 
 
 def _new_counter(seed: int, trains: bool, is_saved: bool) -> SharedVariable:

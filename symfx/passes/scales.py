@@ -36,9 +36,9 @@ def attach_scales(graph: Graph, trains: bool, new_histories: NewHistories) -> Gr
         return graph
     recorded: dict[SharedVariable, Variable] = {}  # This call's peak, for each history.
 
-    def scale_for(op: ops.Quantize, rule: ScaleRule, x: Variable) -> Variable:
+    def scale_for(op: ops.Quantize, rule: ScaleRule, x: Variable, *earlier: Variable) -> Variable:
         if rule.per == "block":
-            return _block_scales(op.edge, rule, x)
+            return block_scales(op.edge, rule, x.ndim)(x, *earlier)
         axes = _shared_axes(op.edge, rule, x)
         peak = ops.Peak(axes, rule.finite)(x)
         if rule.history:
@@ -47,7 +47,9 @@ def attach_scales(graph: Graph, trains: bool, new_histories: NewHistories) -> Gr
                 recorded[history] = peak
             highest = ops.Peak((0,), finite=False)(ops.Recall()(history, peak))
             peak = ops.switch(highest > 0, highest, peak)
-        return ops.restore_axes(ops.scale_of(rule, peak), axes)
+        return ops.restore_axes(
+            ops.scale_of(rule, peak, *(ops.reshape(y, []) for y in earlier)), axes
+        )
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if not (rules := _rules_of(node)):
@@ -55,7 +57,9 @@ def attach_scales(graph: Graph, trains: bool, new_histories: NewHistories) -> Gr
         op = node.op
         assert isinstance(op, ops.Quantize)
         x = ops.widened(inputs[0])  # The scale of a float16 tensor may lie beyond float16.
-        scales = [scale_for(op, rule, x) for rule in rules]
+        scales: list[Variable] = []
+        for rule in rules:
+            scales.append(scale_for(op, rule, x, *(scales[-1:] if rule.is_relative else ())))
         end = 1 + len(op.runtime_params(node))  # Any noise stays last.
         return [op(x, *inputs[1:end], *scales, *inputs[end:]).astype(inputs[0].dtype)]
 
@@ -69,11 +73,16 @@ def _rules_of(node: Apply) -> Sequence[ScaleRule]:
     return ()
 
 
-def _block_scales(edge: ops.Edge | None, rule: ScaleRule, x: Variable) -> Variable:
-    if edge is not None:
-        return ops.BlockScales(rule, edge.axes[0], edge.groups)(x)
-    (axis,) = ops.normal_axes(rule.axis, max(x.ndim, 1))
-    return ops.BlockScales(rule, axis)(x)
+def block_scales(edge: ops.Edge | None, rule: ScaleRule, ndim: int) -> ops.BlockScales:
+    """A tile spans the last two axes of a matrix, and the first two of a convolution's operand."""
+    (axis, *space), groups = edge[:2] if edge else (ops.normal_axes(rule.axis, max(ndim, 1)), 1)
+    if rule.rows == 1 or ndim < 2:
+        across = None
+    elif space:
+        across = 1 - axis
+    else:
+        across = axis - 1 if axis == ndim - 1 else axis + 1
+    return ops.BlockScales(rule, axis, groups, across)
 
 
 def _shared_axes(edge: ops.Edge | None, rule: ScaleRule, x: Variable) -> tuple[int, ...]:

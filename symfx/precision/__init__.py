@@ -3,6 +3,7 @@
 from symfx.precision.notices import PrecisionWarning
 from symfx.precision.policy import Precision
 from symfx.precision.products import ProductRecord
+from symfx.precision.recipes import Product, Recipe, recipe
 from symfx.precision.site import Site
 
-__all__ = ["Precision", "PrecisionWarning", "ProductRecord", "Site"]
+__all__ = ["Precision", "PrecisionWarning", "Product", "ProductRecord", "Recipe", "Site", "recipe"]

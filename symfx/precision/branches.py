@@ -5,6 +5,8 @@ While that branch is idle their gradients are zero, which says nothing about the
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from symfx import ops
 from symfx.graph import Variable
 from symfx.graph.rewrite import value_inputs
@@ -14,7 +16,10 @@ Branches = frozenset[ops.Outcome]
 """Some conditions, each with the outcome that it must have."""
 
 
-def branches_of(flow: Flow) -> dict[Variable, Branches]:
-    """For each value that a cost depends on, the branches that every way from it to a cost takes."""
+def branches_of(flow: Flow, results: Sequence[Variable]) -> dict[Variable, Branches]:
+    """For each value that a cost depends on, the branches that every way from it to a cost takes.
+
+    In a function that takes no gradient, its `results` stand for the costs.
+    """
     starts = [x for request in flow.requests for x in (*request.known, request.cost) if x]
-    return ops.branches_needing(flow.nodes, starts, value_inputs)
+    return ops.branches_needing(flow.nodes, starts or results, value_inputs)

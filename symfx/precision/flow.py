@@ -143,11 +143,13 @@ class Flow:
         return live[0] if scales else None
 
     def source(self, edge: Use) -> Provenance:
-        """Walk back through views and masks."""
+        """Walk back through views and masks, but not from floats to integers, which cannot be rounded."""
         path = [edge]
         while (node := edge[0].inputs[edge[1]].owner) is not None:
             position = 0 if is_view(node) else self.scaled_input(node)
             if position is None:
+                break
+            if node.outputs[0].dtype in FLOATS and node.inputs[position].dtype not in FLOATS:
                 break
             edge = (node, position)
             path.append(edge)

@@ -11,9 +11,10 @@ from symfx.precision.factory import SiteFactory
 from symfx.precision.flow import Provenance, Use, is_lookup, rounded_by, state_behind
 from symfx.precision.keys import Override, SiteKey
 from symfx.precision.linear import LayerProduct, LinearLayer
+from symfx.precision.recipes import KINDS, Recipe
 from symfx.precision.roles import RoleAnalysis
 from symfx.precision.site import Site
-from symfx.precision.table import SiteTable
+from symfx.precision.table import PlacedProduct, SiteTable
 from symfx.precision.weights import Weight
 
 
@@ -46,7 +47,9 @@ class ForwardPlacement:
         for layer in self.roles.layers:
             for product in layer.products:
                 self._name(layer, product)
-                if self.is_on_values(layer):
+                if product.override and isinstance(recipe := product.override.format, Recipe):
+                    self._place_recipe(product, recipe)
+                elif self.is_on_values(layer):
                     self._place_on_values(layer, product)
                 elif not is_lookup(product.node) and (layer.name or self._rounds_raw(layer)):
                     self._place_on_operands(layer, product)
@@ -100,8 +103,28 @@ class ForwardPlacement:
                 self.table.products[node] = ops.NamedProduct(node.op, name, 1)
                 self.table.inner_layers.add(name)
 
+    def _place_recipe(self, product: LayerProduct, recipe: Recipe) -> None:
+        """Give each operand of each of a layer's three products a site, such as `W.forward.a`."""
+        self.gradient_keys.update((weight.variables[0], None) for weight in product.all_weights)
+        if is_lookup(product.node):
+            return
+        second = "weight" if product.weights else "activation"
+        roles = [("activation", second), ("gradient", second), ("activation", "gradient")]
+        placed = self.table.recipes[product.name] = {}
+        for kind, own_roles in zip(KINDS, roles, strict=True):
+            own = recipe.product(kind)
+            sites = []
+            for letter, role, format in zip("ab", own_roles, (own.a, own.b), strict=True):
+                anchors = (product.identity.part(f"{kind} {letter}"),)
+                key = SiteKey(f"{product.name}.{kind}.{letter}", role, anchors, Override(format))
+                is_weight = role == "weight"
+                variable = product.all_weights[0].variables[0] if is_weight else None
+                sites.append(self.factory.site(key, variable))
+            placed[kind] = PlacedProduct(own, (sites[0], sites[1]))
+
     def _place_on_values(self, layer: LinearLayer, product: LayerProduct) -> None:
-        for weight in product.all_weights:
+        # A weight of integers or booleans, such as `W > 0`, has nothing to round.
+        for weight in (w for i in product.positions for w in product.weights.get(i, ())):
             if not weight.is_computed:
                 self._place_on_parameter(layer, weight.source, "weight")
             elif self._needs_site(weight.source, layer) and not rounded_by(weight.source.variable):

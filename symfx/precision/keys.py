@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from symfx.formats import Format
 from symfx.graph import Variable
+from symfx.precision.recipes import Recipe
 
 
 class Override(NamedTuple):
-    """The format that `layers=` or `attention=` gives to all of a layer's tensors."""
+    """The format that `layers=` or `attention=` gives to all of a layer's tensors, or its recipe."""
 
-    format: Format | None
+    format: Format | Recipe | None
 
 
 class Anchor(NamedTuple):

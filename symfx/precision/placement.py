@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from symfx import ops
 from symfx.graph import Variable
@@ -54,7 +54,10 @@ def infer_sites(graph: Graph, precision: Precision, draft: PrecisionState) -> Si
     _place_on_gradients(forward)
     momenta = place_on_updates(optimiser, factory, table)
     table.trains = bool(flow.requests or momenta) or any(map(draft.is_parameter, graph.updates))
-    table.branches = _branches(flow, table, momenta)
+    if any(isinstance(node.op, ops.IfElse) for node in flow.nodes):
+        _note_branches(
+            branches_of(flow, graph.results), table, momenta, bool(precision.narrow_accumulator)
+        )
     table.float_parameters = list(_float_parameters(roles))
 
     check_sites(roles, factory, table.trains)
@@ -86,13 +89,13 @@ def _place_on_gradients(forward: ForwardPlacement) -> None:
             table.parameter_gradients[x] = factory.site(key)
 
 
-def _branches(
-    flow: Flow, table: SiteTable, momenta: dict[Site, SharedVariable]
-) -> dict[Site, Branches]:
-    """Find the sites of gradients and momenta whose every use lies in the same branches."""
-    if not any(isinstance(node.op, ops.IfElse) for node in flow.nodes):
-        return {}
-    reached = branches_of(flow)
+def _note_branches(
+    reached: Mapping[Variable, Branches],
+    table: SiteTable,
+    momenta: dict[Site, SharedVariable],
+    accumulates: bool,
+) -> None:
+    """Find the gradients, the momenta and the products whose every use lies in the same branches."""
     places = [(site.gradient, x) for x, own in table.values.items() for site in own]
     places += [
         (site.gradient, node.outputs[0]) for (node, _), own in table.uses.items() for site in own
@@ -105,11 +108,17 @@ def _branches(
         uses = [node.outputs[0] for node, position in table.uses if node.inputs[position] is x]
         places += [(site, y) for y in uses or [x]]
 
+    for node, op in table.products.items():
+        y, recipe = node.outputs[0], table.recipes.get(op.layer, {})
+        places += [(site, y) for product in recipe.values() for site in product.sites]
+        if reached.get(y) and (recipe or accumulates):
+            table.layer_branches[op.layer] = reached[y]
+
     found: dict[Site, Branches] = {}
     for gradient, x in places:
         if gradient is not None and x in reached:
             found[gradient] = found.get(gradient, reached[x]) & reached[x]
-    return {site: branches for site, branches in found.items() if branches}
+    table.branches = {site: branches for site, branches in found.items() if branches}
 
 
 def _float_parameters(roles: RoleAnalysis) -> Iterator[str]:
@@ -117,7 +126,8 @@ def _float_parameters(roles: RoleAnalysis) -> Iterator[str]:
     precision, draft, flow = roles.precision, roles.draft, roles.flow
     weights = (w for layer in roles.layers for own in layer.products for w in own.all_weights)
     in_weights = {x for weight in weights for x in weight.variables}
-    for x in flow.state if flow.requests and precision.formats["weight"] else ():
+    rounds_weights = precision.formats["weight"] or precision.recipe
+    for x in flow.state if flow.requests and rounds_weights else ():
         is_matrix = sum(extent > 1 for extent in x.buffer.shape) > 1
         if x in draft.facts.trained and is_matrix and x not in in_weights:
             name = draft.name_of(x)

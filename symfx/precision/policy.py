@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
-from symfx.formats import Accumulator, Float, Format
+from symfx.formats import Accumulator, AnyAccumulator, Float, Format, TensorCore
+from symfx.formats.accumulator import can_overflow, check_accumulator, registers
 from symfx.graph.shared import SharedVariable
 from symfx.precision.calibration import Calibration
 from symfx.precision.keys import Override
 from symfx.precision.products import ProductRecord
+from symfx.precision.recipes import Recipe
 from symfx.precision.report import report
 from symfx.precision.site import Site
 from symfx.precision.state import PrecisionState
@@ -24,6 +26,8 @@ Choice = Format | str | None
 
 Key = str | SharedVariable
 """A key of `sites=` or of `layers=`: a glob over names, or a shared variable."""
+
+Checked = TypeVar("Checked")
 
 
 def matching(keys: Iterable[Key], aliases: Sequence[Key | None]) -> list[Key]:
@@ -38,13 +42,15 @@ def matching(keys: Iterable[Key], aliases: Sequence[Key | None]) -> list[Key]:
     return list(filter(matches, keys))
 
 
-def _checked_overrides(keyword: str, given: Mapping[Any, Any] | None) -> dict[Key, Format | None]:
+def _checked_overrides(
+    keyword: str, given: Mapping[Any, Any] | None, check: Callable[[str, Any], Checked]
+) -> dict[Key, Checked]:
     if not isinstance(given or {}, Mapping):
         raise TypeError(f"{keyword} must be a dict of formats, not {given!r}")
     for key in given or {}:
         if not isinstance(key, (str, SharedVariable)):
             raise TypeError(f"a key of {keyword} must be a glob or a shared variable, not {key!r}")
-    return {key: _checked_format(f"{keyword}[{key!r}]", f) for key, f in (given or {}).items()}
+    return {key: check(f"{keyword}[{key!r}]", f) for key, f in (given or {}).items()}
 
 
 def _checked_format(what: str, value: Any) -> Format | None:
@@ -56,6 +62,29 @@ def _checked_format(what: str, value: Any) -> Format | None:
     return value
 
 
+def _checked_for_layer(what: str, value: Any) -> Format | Recipe | None:
+    return value if isinstance(value, Recipe) else _checked_format(what, value)
+
+
+def _placement(
+    chosen: str | None, formats: Sequence[Any], accumulator: AnyAccumulator | None
+) -> str:
+    """The placement that was chosen, if it is possible, or else the one that suits these formats."""
+    needs_operands = [
+        x for x in (*formats, *registers(accumulator)) if isinstance(x, Recipe | TensorCore)
+    ]
+    if chosen is None:
+        is_scaled = any(isinstance(format, Format) and format.scales for format in formats)
+        return "operands" if is_scaled or needs_operands else "values"
+    check_choice("placement", chosen, ("values", "operands"))
+    if chosen == "values" and needs_operands:
+        kind = type(needs_operands[0]).__name__
+        raise ValueError(
+            f'a {kind} rounds the operands of products, so placement cannot be "values"'
+        )
+    return chosen
+
+
 class Precision:
     """The formats of a model's tensors. Functions compiled with one Precision share its ranges.
 
@@ -63,7 +92,10 @@ class Precision:
     unless they say otherwise. `storage` is that of stored parameters, and `inputs` that of raw
     data entering a product. None means float.
 
-    `layers` gives whole layers another format: all the operands of their three products. A key is a
+    `compute` may be a `Recipe` instead. That rounds the operands of each product that has a weight,
+    raw inputs included, and nothing else unless `attention`, `storage` or `momentum` is given.
+
+    `layers` gives whole layers another format or recipe: all the operands of their three products. A key is a
     glob over the names of weights and scopes, or a weight's variable. `attention` does the same for
     the other products that have no weight. A layer in float has no narrow accumulator either.
 
@@ -73,19 +105,23 @@ class Precision:
     `placement` is "values", which rounds every tensor of a role, or "operands", which rounds only
     what enters a product; there storage and momentum default to float. `MX` and `Scaled` choose that.
 
-    `accumulator` is an `Accumulator` or a `Float`. With `Accumulator(None)`, fixed-point training
-    gives the same bits on every device. `seed` decides stochastic rounding. With `diagnostics=n`,
-    every `n`th training step adds a sample to each site's `samples`.
+    `accumulator` is an `Accumulator`, a `Chunked` or a `TensorCore`, which sum the elements, or a
+    `Float`, which sums the values. It serves the products that have none of their own. With
+    `Accumulator(None)`, fixed-point training gives the same bits on every device.
+
+    `seed` decides stochastic rounding. With `diagnostics=n`, every `n`th training step adds a
+    sample to each site's `samples`.
     """
 
     # A pickle of release 0.1.0 has none of these.
-    layers: Mapping[Key, Format | None] = MappingProxyType({})
+    layers: Mapping[Key, Format | Recipe | None] = MappingProxyType({})
+    recipe: Recipe | None = None
     _attention: Override | None = None
     _has_chosen_placement = True
 
     def __init__(
         self,
-        compute: Format | None,
+        compute: Format | Recipe | None,
         storage: Choice = "default",
         inputs: Choice = None,
         *,
@@ -95,24 +131,27 @@ class Precision:
         momentum: Choice = "default",
         placement: str | None = None,
         sites: Mapping[Any, Format | None] | None = None,
-        accumulator: Accumulator | Float | None = None,
+        accumulator: AnyAccumulator | None = None,
         seed: int = 0,
         diagnostics: int = 0,
-        layers: Mapping[Any, Format | None] | None = None,
-        attention: Choice = "default",
+        layers: Mapping[Any, Format | Recipe | None] | None = None,
+        attention: Choice | Recipe = "default",
     ) -> None:
         self._has_chosen_placement = placement is not None
-        if placement is None:
-            given = (compute, weights, activations, gradients)
-            is_scaled = any(isinstance(format, Format) and format.scales for format in given)
-            placement = "operands" if is_scaled else "values"
-        check_choice("placement", placement, ("values", "operands"))
-        if accumulator is not None and not isinstance(accumulator, (Accumulator, Float)):
-            raise TypeError(
-                f"accumulator must be an sx.Accumulator or an sx.Float, not {accumulator!r}"
+        check_accumulator("accumulator", accumulator)
+        placement = _placement(placement, (compute, weights, activations, gradients), accumulator)
+        if isinstance(compute, Recipe):
+            roles = dict(
+                weights=weights, activations=activations, gradients=gradients, inputs=inputs
             )
-        if isinstance(accumulator, Float):
-            check_integer("an accumulator's frac_bits", accumulator.frac_bits, 0, 50)
+            for what in (what for what, value in roles.items() if isinstance(value, Format)):
+                raise ValueError(f"a recipe gives each operand its format, so it takes no {what}=")
+            if "compute" in (storage, momentum):
+                raise ValueError(
+                    'under a recipe, storage and momentum need a format, not "compute"'
+                )
+            self.recipe, compute = compute, None
+            attention = {"default": None, "compute": self.recipe}.get(str(attention), attention)
         check_integer("the seed", seed, 0, 2**64 - 1)
         check_integer("diagnostics", int(diagnostics is True) or diagnostics or 0, 0, 2**62)
         self.placement = placement
@@ -134,10 +173,10 @@ class Precision:
             "storage": chosen("storage", storage),
             "input": chosen("inputs", inputs),
         }
-        self.overrides = _checked_overrides("sites", sites)
-        self.layers = _checked_overrides("layers", layers)
+        self.overrides = _checked_overrides("sites", sites, _checked_format)
+        self.layers = _checked_overrides("layers", layers, _checked_for_layer)
         if attention not in ("default", "compute"):
-            self._attention = Override(_checked_format("attention", attention))
+            self._attention = Override(_checked_for_layer("attention", attention))
 
         self.state = PrecisionState()
 
@@ -154,11 +193,16 @@ class Precision:
         """What `layers=` or `attention=` says of a product with these names and variables."""
         if keys := matching(self.layers, aliases):
             return Override(self.layers[keys[-1]])
-        return None if has_weight else self._attention
+        if has_weight:
+            return None if self.recipe is None else Override(self.recipe)
+        return self._attention
 
     def placement_for(self, override: Override | None) -> str:
         """The placement of a layer. Unless one is chosen, a format with scales rounds only operands."""
-        has_scales = override is not None and override.format is not None and override.format.scales
+        format = override and override.format
+        if isinstance(format, Recipe):
+            return "operands"
+        has_scales = isinstance(format, Format) and format.scales
         return "operands" if has_scales and not self._has_chosen_placement else self.placement
 
     def format_for(
@@ -171,12 +215,24 @@ class Precision:
         """The format of a site: that which `sites=` gives it, or else its layer's, or else its role's."""
         if keys := self.overrides_for(name, variable):
             return self.overrides[keys[-1]]
-        return self.formats[role] if override is None else override.format
+        if override is None:
+            return self.formats[role]
+        return None if isinstance(override.format, Recipe) else override.format
 
     @property
-    def narrow_accumulator(self) -> Accumulator | Float | None:
+    def is_exact(self) -> bool:
+        """Whether all sums must have the same bits on every device.
+
+        A narrow register asks for that too, unless some layers may have been left in float.
+        """
+        if self.recipe or self.layers or self._attention:
+            return self.accumulator == Accumulator(None)
+        return isinstance(self.accumulator, Accumulator | Float)
+
+    @property
+    def narrow_accumulator(self) -> AnyAccumulator | None:
         """The accumulator, unless there is none or its sums are exact."""
-        return self.accumulator if self.accumulator and self.accumulator.bits else None
+        return self.accumulator if can_overflow(self.accumulator) else None
 
     @property
     def sites(self) -> Mapping[str, Site]:

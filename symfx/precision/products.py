@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.formats import Accumulator, Float, Format
+from symfx.formats import AnyAccumulator, Format
 from symfx.graph import Apply
 from symfx.graph.rewrite import Graph
+from symfx.graph.shared import SharedVariable
 from symfx.precision.flow import rounded_by
 from symfx.precision.site import Site, site_of_op
 from symfx.util.dtypes import FLOATS
@@ -28,14 +29,23 @@ class ProductRecord:
     name: str
     a: Format | None
     b: Format | None
-    accumulator: Accumulator | Float | None
+    accumulator: AnyAccumulator | None
     sites: tuple[Site | None, ...] = field(default=(None, None), repr=False)
     """The site of each operand, unless it is rounded by hand or has none."""
 
+    rotation: ops.Hadamard | None = None
+    multiplier: ops.Multiplier | None = None
+
+    layer: str = field(default="", repr=False)
+
+    counter: SharedVariable | None = field(default=None, repr=False)
+    """How many of its sums have overflowed, and how many there were. Checkpoints leave it out."""
+
     @property
-    def overflows(self) -> float | None:
-        """The share of sums that saturated or wrapped. A narrow accumulator does not count them: None."""
-        return None if self.accumulator and self.accumulator.bits else 0.0
+    def overflows(self) -> float:
+        """The share of its sums that saturated or wrapped, in all calls since it was compiled."""
+        overflowed, sums = (0, 0) if self.counter is None else self.counter.get_value().tolist()
+        return float(overflowed / max(1, sums))
 
 
 class ProductOperands(NamedTuple):

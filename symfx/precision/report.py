@@ -12,7 +12,9 @@ from symfx.precision.products import ProductRecord
 from symfx.precision.site import Site
 from symfx.util.dtypes import FLOATS
 
-NUMBER_COLUMNS = ("bits", "range", "peak", "overflow", "underflow", "SNR")
+PRODUCT_COLUMNS = ("product", "a", "b", "rotation", "multiplier", "accumulator", "overflows")
+
+NUMBER_COLUMNS = ("bits", "range", "peak", "overflow", "overflows", "underflow", "SNR")
 """These are aligned to the right, and the columns of text to the left."""
 
 
@@ -43,7 +45,9 @@ def report(
         return "No function has been compiled with this precision."
     lines = []
     if products:
-        lines += _table(["product", "a", "b", "accumulator"], map(_product_cells, products))
+        rows = [_product_cells(product) for product in products]
+        heads = [head for head in PRODUCT_COLUMNS if any(head in row for row in rows)]
+        lines += _table(heads, rows)
     if sites:
         heads = ["site", "role", "format", "bits", "range", "peak"]
         if any(site.samples for site in sites):
@@ -76,8 +80,20 @@ def _product_cells(product: ProductRecord) -> dict[str, str]:
         return f"{format} at {site.bits} bits"
 
     a, b = map(operand, (product.a, product.b), product.sites)
-    accumulator = str(product.accumulator or "float")
-    return {"product": product.name, "a": a, "b": b, "accumulator": accumulator}
+    cells = {
+        "product": product.name,
+        "a": a,
+        "b": b,
+        "rotation": product.rotation,
+        "multiplier": product.multiplier,
+        "accumulator": product.accumulator or "float",
+        "overflows": product.counter and _share(product.overflows),
+    }
+    return {head: str(cell) for head, cell in cells.items() if cell is not None}
+
+
+def _share(share: float) -> str:
+    return "<0.01%" if 0 < share < 5e-5 else f"{share:.2%}"
 
 
 def _cells(site: Site) -> dict[str, str]:

@@ -16,7 +16,7 @@ import numpy as np
 from symfx import ops
 from symfx.graph import TensorType, Variable
 from symfx.graph.rewrite import Graph
-from symfx.graph.shared import SharedVariable
+from symfx.graph.shared import SharedVariable, Transient
 from symfx.precision.calibration import Calibration
 from symfx.precision.facts import Facts
 from symfx.precision.keys import Anchor
@@ -70,6 +70,9 @@ class PrecisionState:
     counters: dict[int, SharedVariable] = field(default_factory=dict)
     """For each seed, the counter from which training draws the noise of stochastic rounding."""
 
+    sum_counters: dict[str, SharedVariable] = field(default_factory=dict)
+    """For each product with a narrow accumulator, the counts of its sums."""
+
     new_histories: dict[Any, SharedVariable] = field(default_factory=dict)
     """In a draft: the histories of delayed scales that their owners do not hold yet."""
 
@@ -118,6 +121,13 @@ class PrecisionState:
 
     def _tables(self) -> dict[str, Any]:
         return {name: own for name, own in vars(self).items() if isinstance(own, (dict, set))}
+
+    def sum_counter(self, product: str) -> SharedVariable:
+        """The variable in which all functions count the sums of a product, and those that overflow."""
+        if product not in self.sum_counters:
+            type, name = TensorType("int64", [2]), f"{product}.sums"
+            self.sum_counters[product] = Transient(type, np.zeros(2, "int64"), name, borrow=False)
+        return self.sum_counters[product]
 
     def name_of(self, variable: SharedVariable) -> str:
         """The variable's name, with a number if another variable had that name first."""

@@ -12,8 +12,8 @@ from symfx.ops import as_float, rounds_once
 from symfx.util.dtypes import FLOATS
 
 __all__ = [
-    "allclose", "deg2rad", "iround", "isclose", "logaddexp", "logsumexp", "max_and_argmax", "norm",
-    "ptp", "rad2deg",
+    "allclose", "deg2rad", "iround", "isclose", "isfinite", "logaddexp", "logsumexp",
+    "max_and_argmax", "norm", "ptp", "rad2deg", "rsqrt",
 ]  # fmt: skip
 
 
@@ -117,3 +117,14 @@ def norm(
     if L == 2:
         return ops.sqrt(total)
     return total ** (1 / L)
+
+
+def isfinite(a: TensorLike) -> Variable:
+    """Whether each element is neither NaN nor infinite."""
+    return ~(ops.isnan(a) | ops.isinf(a))
+
+
+@rounds_once
+def rsqrt(a: TensorLike) -> Variable:
+    """The reciprocal of the square root."""
+    return ops.inv(ops.sqrt(a))

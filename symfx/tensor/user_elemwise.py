@@ -57,6 +57,8 @@ class Traced:
     __and__, __rand__ = _pair(ops.and_)
     __or__, __ror__ = _pair(ops.or_)
     __xor__, __rxor__ = _pair(ops.xor)
+    __lshift__, __rlshift__ = _pair(lambda a, b: ops.mul(a, 2**b))
+    __rshift__, __rrshift__ = _pair(lambda a, b: ops.int_div(a, 2**b))
     __lt__, __gt__ = _pair(ops.lt)
     __le__, __ge__ = _pair(ops.le)
     __eq__ = _lifted(ops.eq)
@@ -127,7 +129,7 @@ _MATH: dict[str, Callable[..., Variable]] = {
     "isinf": ops.isinf,
     "log": lambda x, *base: ops.log(x) / ops.log(*base) if base else ops.log(x),
     "hypot": lambda a, b: ops.sqrt(a * a + b * b),
-    "isfinite": lambda x: ~(ops.isnan(x) | ops.isinf(x)),
+    "isfinite": tensor.isfinite,
     # The reciprocal shows the sign of a zero.
     "copysign": lambda a, b: ops.switch((b < 0) | (ops.inv(b) < 0), -abs(a), abs(a)),
 }
@@ -168,7 +170,7 @@ def _rebound(value: Any) -> Any:
     return call
 
 
-def _explore(fn: Callable[..., Any], inputs: list[Variable]) -> Variable:
+def trace(fn: Callable[..., Any], inputs: list[Variable]) -> Variable:
     """Trace every path through `fn`, and join their results with a `switch` for each condition."""
     paths = 0
 
@@ -233,5 +235,5 @@ class elementwise:
         dtype = dtypes.promote(x.dtype for x in variables)
         shape = ops.add_all(*variables).shape
         variables = [ops.broadcast_to(x.astype(dtype), shape) for x in variables]
-        result = ops.broadcast_to(_explore(self.fn, variables).astype(dtype), shape)
+        result = ops.broadcast_to(trace(self.fn, variables).astype(dtype), shape)
         return result if self.grad is None else ops.WithGradient(self.grad)(result, *variables)

@@ -31,7 +31,7 @@ def _kind(node: Apply) -> str:
         return "quantize"
     if isinstance(node.op, (ops.Overflow, ops.Record, ops.RangeUpdate)):
         return "overflow"
-    products = (ops.Contraction, ops.Accumulated, ops.OrderedDot)
+    products = (ops.Contraction, ops.Accumulated, ops.OrderedProduct)
     return "product" if isinstance(node.op, products) else "op"
 
 

@@ -26,6 +26,7 @@ GROUPS = {
     "random graphs": ["system/test_fuzzer.py", "system/test_found_by_fuzzing.py"],
     "graphs": ["compile", "autodiff/test_gradient.py", "precision/test_precision.py"],
     "branches": ["autodiff/test_branches.py", "tensor/test_dtypes.py", "system/test_growth.py"],
+    "recipes": ["formats/test_blocks.py", "formats/test_datapaths.py", "precision/test_recipes.py"],
     "networks": ["nn", "graph"],
     "placement": ["precision/test_roles.py", "precision/test_hand_placed.py"],
 }
@@ -47,6 +48,10 @@ SAMPLES = {
     "mx": [
         "formats/test_scales.py::test_mx_equals_gfloat[cuda-mxfp4]",
         "formats/test_scales.py::test_each_product_rounds_along_its_own_sum[cuda-mx]",
+    ],
+    "recipes": [
+        "precision/test_recipes.py::test_named_recipes_equal_their_definitions[cuda-nvfp4-False]",
+        "formats/test_datapaths.py::test_long_products_equal_mmaemu[cuda-H100-True]",
     ],
     "random graphs": ["system/test_fuzzer.py::test_a_few_random_graphs_compiled[cuda]"],
 }

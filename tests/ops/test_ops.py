@@ -60,6 +60,8 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.Pad, ops.Patches, ops.Flip, ops.Contiguous}  # parts of convolutions
     elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_integer_matmul.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
+    elsewhere |= {ops.TensorCoreDot, ops.Binade, ops.Unmark, ops.Elements}  # see test_datapaths.py
+    elsewhere |= {ops.Rotate}  # see test_recipes.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
     elsewhere |= {ops.NamedProduct, ops.AsData}  # see test_layers.py and test_library.py
     elsewhere |= {ops.Require, ops.StepDraw}  # see test_random.py and test_scan.py

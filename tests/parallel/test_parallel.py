@@ -62,7 +62,7 @@ def finished(ranks, *args, succeeds=True, **options):
     [
         (3, "numpy", "floats givens_and_copies failures"),
         pytest.param(2, "cpu", "exact_sums givens_and_copies failures", marks=pytest.mark.slow),
-        pytest.param(2, "numpy", "random_graphs", marks=pytest.mark.slow),
+        pytest.param(2, "numpy", "recipes random_graphs", marks=pytest.mark.slow),
         pytest.param(3, "cpu", "exact_models floats random_graphs", marks=pytest.mark.thorough),
     ],
 )

@@ -260,3 +260,22 @@ def test_pruned_weights_are_rounded(device):
     precision = sx.Precision(None, None, weights=sx.Fixed(4, 2))
     f = sx.function([x], x @ (W * mask) @ shared(EYE, "last"), precision=precision, device=device)
     assert_array_equal(f(EYE), [[0.25, 0], [-0.5, 1]])
+
+
+def test_a_scaled_comparison_is_rounded_once_it_is_a_float(device):
+    """Both operands are booleans times a number: 0.3 rounds to 0.25, and 0.7 to 0.75."""
+    x, V, W = T.matrix(), *(sx.shared(np.float32([[1]]), name) for name in "VW")
+    y = (((x @ V) > 0) * np.float32(0.3)) @ ((W > 0) * np.float32(0.7))
+    f = sx.function(
+        [x], y, precision=sx.Precision(sx.Fixed(8, 2), placement="operands"), device=device
+    )
+    assert f([[1]]) == 0.25 * 0.75
+    f = sx.function([x], y, precision=sx.Precision(sx.Fixed(8, 2)), device=device)
+    assert f([[1]]) == 0.25
+
+
+@pytest.mark.parametrize("placement", ["values", "operands"])
+def test_a_weight_of_booleans_is_left_as_it_is(placement, device):
+    x, V, W = T.matrix(), *(sx.shared(np.float32([[0.3]]), name) for name in "VW")
+    precision = sx.Precision(sx.Fixed(8, 2), placement=placement)
+    assert sx.function([x], x @ V @ (W > 0), precision=precision, device=device)([[1]]) == 0.25

@@ -93,7 +93,7 @@ CASES = {
     **all_of(
         like,
         "arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh deg2rad erf erfc erfcinv erfcx "
-        "erfinv exp exp2 expm1 floor gammaln isinf isnan log log10 log1p log2 rad2deg round sin sinh "
+        "erfinv exp exp2 expm1 floor gammaln isfinite isinf isnan log log10 log1p log2 rad2deg round sin sinh "
         "sqrt tan tanh trunc",
     ),
     **all_of(like, "arctan2 logaddexp maximum minimum isclose allclose", arity=2),
@@ -125,6 +125,9 @@ CASES = {
     **like("softplus", lambda x: np.logaddexp(x, 0), module=T.nnet),
     **like("softsign", lambda x: x / (1 + abs(x)), module=T.nnet),
     **like("hard_sigmoid", lambda x: np.clip(x / 5 + 0.5, 0, 1), module=T.nnet),
+    **like("rsqrt", lambda x: 1 / np.sqrt(x)),
+    **like("gelu", lambda x: x * special.ndtr(x), module=T.nnet),
+    **like("silu", lambda x: x * special.expit(x), module=T.nnet),
     **like("elu", elu, module=T.nnet),
     **like("selu", lambda x: 1.0507009873554805 * elu(x, 1.6732632423543772), module=T.nnet),
     **like("softmax", lambda x: special.softmax(x, 1), module=T.nnet),
@@ -211,7 +214,7 @@ WITHOUT_ARITHMETIC = """
 """
 ELSEWHERE = """
     Lop Rop grad hessian jacobian inc_subtensor conv2d dropout gaussian_dropout fractional_regions
-    crossentropy_softmax_argmax_1hot_with_bias lstm_2d nan_to_zero
+    crossentropy_softmax_argmax_1hot_with_bias lstm_2d nan_to_zero attention rotary
 """
 
 

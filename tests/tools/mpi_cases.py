@@ -129,6 +129,14 @@ def floats():
         compared(dense, dict(compute=sx.number_format(name)), close)
 
 
+def recipes():
+    """Blocks, rotations and narrow sums along the batch are those of the whole batch."""
+    narrow = sx.recipe("int8", accumulator=sx.Accumulator(15))
+    on_cores = sx.recipe("deepseek_fp8", accumulator=sx.Chunked(sx.TensorCore("H100"), 128))
+    for recipe in (sx.recipe("nvfp4"), narrow, on_cores):
+        compared(dense, dict(compute=recipe), close)
+
+
 def givens_and_copies():
     data, x, i = sx.shared(np.arange(40.0).reshape(20, 2)), T.dmatrix(), T.iscalar()
     outputs, givens = [x.sum(0), x.argmax(1), x.astype("float16")], {x: data[i * 8 : i * 8 + 8]}

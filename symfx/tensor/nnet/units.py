@@ -1,4 +1,4 @@
-"""Units and learning rules of spiking and competitive networks."""
+"""Units that are composed of other ops, and the learning rule of spiking networks."""
 
 from __future__ import annotations
 
@@ -12,6 +12,25 @@ from symfx.tensor.contractions import einsum
 from symfx.tensor.expecting import Expect
 from symfx.tensor.nnet.abstract_conv import patches
 from symfx.util.checks import check_integer
+
+
+@rounds_once
+def gelu(x: TensorLike, approximate: bool = False) -> Variable:
+    """The Gaussian error linear unit: `x` times the normal distribution's share below `x`.
+
+    With `approximate`, that share is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`.
+    """
+    x = ops.as_float(x)
+    if approximate:
+        return x * ops.sigmoid(x * (1 + 0.044715 * x * x) * (2 * math.sqrt(2 / math.pi)))
+    return x * (0.5 * ops.erfc(x * -math.sqrt(0.5)))
+
+
+@rounds_once
+def silu(x: TensorLike) -> Variable:
+    """The sigmoid linear unit, `x * sigmoid(x)`, which is also called swish."""
+    x = ops.as_float(x)
+    return x * ops.sigmoid(x)
 
 
 def lwta(x: TensorLike, size: int) -> Variable:

@@ -1,0 +1,1 @@
+"""The command's language task: a small GPT that predicts the next character of a text."""

@@ -1,0 +1,46 @@
+"""The network: a transformer decoder with RMS norms, rotary positions and GELU."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from symfx import nn
+from symfx.graph import Variable
+from symfx.tensor.nnet import gelu
+
+WIDTH = 64
+HEADS = 2
+BLOCKS = 2
+
+
+class DecoderBlock(nn.Module):
+    """Causal attention and then a feed-forward network, each on a normalised copy, and added on."""
+
+    def __init__(self, name: str, rng: np.random.Generator) -> None:
+        self.norms = [nn.RMSNorm(f"{name}.norm{i}", WIDTH) for i in range(2)]
+        self.attention = nn.SelfAttention(
+            f"{name}.attn", WIDTH, HEADS, rng, causal=True, rotary=True, bias=False
+        )
+        self.up = nn.Linear(f"{name}.up", WIDTH, 4 * WIDTH, rng, bias=False)
+        self.down = nn.Linear(f"{name}.down", 4 * WIDTH, WIDTH, rng, bias=False)
+
+    def __call__(self, h: Variable) -> Variable:
+        h += self.attention(self.norms[0](h))
+        return h + self.down(gelu(self.up(self.norms[1](h)), approximate=True))
+
+
+class Gpt(nn.Module):
+    """Gives the scores of the next character at each place of `(B, L)` characters."""
+
+    def __init__(self, characters: int, seed: int) -> None:
+        rng = np.random.default_rng(seed)
+        self.embedding = nn.Embedding("characters", characters, WIDTH, rng)
+        self.blocks = [DecoderBlock(f"h{i}", rng) for i in range(BLOCKS)]
+        self.norm = nn.RMSNorm("norm", WIDTH)
+        self.head = nn.Linear("head", WIDTH, characters, rng, bias=False, std=0.02)
+
+    def __call__(self, characters: Variable) -> Variable:
+        h = self.embedding(characters)
+        for block in self.blocks:
+            h = block(h)
+        return self.head(self.norm(h))
