@@ -134,5 +134,5 @@ def by_epoch(
         axes.plot(range(first, first + len(y)), y, style, label=name, marker=marker, markersize=4)
     axes.set_ylabel(label)
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.figure.legend(loc="outside right upper")
     _save(axes, path)

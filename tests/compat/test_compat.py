@@ -119,8 +119,8 @@ print(theano.function([x], T.dot(x, W))([[1]])[0, 0], (x * 1.5).eval({x: [[1]]})
 """
     result = program(text, "--format", "bfloat16")
     assert result.stdout == "1.0 1.5\n" and "W.weight" in result.stderr
-    result = program(text, "--recipe", "nvfp4")
-    assert result.stdout == "1.001 1.5\n" and "nvfp4_2d" in result.stderr
+    result = program(text, "--recipe", "bfloat16")
+    assert result.stdout == "1.0 1.5\n" and "W.forward.b" in result.stderr
 
 
 def test_importing_symfx_shadows_nothing(tmp_path):
