@@ -6,15 +6,14 @@ around that code, and an executable that binds the kernels to memory and runs th
 """
 
 from .errors import DeviceError, GuardFailed
+from .instructions import MatmulInstruction, matmul_instruction, matmul_instructions
 from .kernel import Kernel
 from .static_graph import Guard, StaticGraph
 from .targets import (
     Executable,
-    MatmulInstruction,
     choose_device,
     executable,
     free_memory,
-    matmul_instruction,
     split_k,
 )
 from .threads import thread_count
@@ -23,5 +22,5 @@ from .work import Stopwatch, Work, work_of
 __all__ = [
     "DeviceError", "Executable", "Guard", "GuardFailed", "Kernel", "MatmulInstruction",
     "StaticGraph", "Stopwatch", "Work", "choose_device", "executable", "free_memory",
-    "matmul_instruction", "split_k", "thread_count", "work_of",
+    "matmul_instruction", "matmul_instructions", "split_k", "thread_count", "work_of",
 ]  # fmt: skip

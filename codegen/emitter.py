@@ -1,24 +1,23 @@
-"""Printing the scalar IR as Numba source, for both targets.
+"""Turning the scalar IR into statements, for both targets.
 
 A target's *template* writes a kernel's loops and its main reduction, and asks the emitter for the
-expressions within. Each of those is printed once, in the outermost block where it can be. Users'
+expressions within. Each of those is computed once, in the outermost block where it can be. Users'
 names never reach the code, so equal kernels have equal source and compile once.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from symfx.graph import Variable
 from symfx.ir.extent import DynamicDim
 from symfx.ir.index import (
     COMBINE,
     RECURRENCE,
-    SHORT,
     Affine,
     Bounded,
     Fold,
@@ -29,40 +28,42 @@ from symfx.ir.index import (
     neutral,
     trip_count,
 )
-from symfx.ir.scalar import (
-    Argument,
-    Bitcast,
-    Const,
-    Convert,
-    Opcode,
-    Operation,
-    Scalar,
-)
-from symfx.util.dtypes import SIGNED, in_memory
+from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar
+from symfx.util.dtypes import in_memory
 
 from .kernel import Kernel, SideReduction
+from .printer import as_comment, lines_of
+from .syntax import (
+    Accumulate,
+    Assign,
+    Call,
+    Code,
+    Declare,
+    Expr,
+    For,
+    If,
+    Let,
+    Literal,
+    Name,
+    Nest,
+    Parameter,
+    Return,
+    Routine,
+    as_expr,
+)
 
-INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "and": "&", "or": "|",
-    "xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
-}  # fmt: skip
-PREFIX = {"neg": "-", "not": "~"}
+ZERO = Literal(0, "int64")
+
+Span = tuple[Expr, Expr]
+"""The start and the stop of a loop."""
 
 
-class Parameter(NamedTuple):
-    """A parameter of generated code: a pointer to elements of `dtype`, or else an int64."""
-
-    name: str
-    dtype: str | None
-    value: Variable | int
-    """The buffer, or the integer. For a pointer, an integer is an offset in the CPU's workspace."""
-
-
-class KernelSource(NamedTuple):
+@dataclass(eq=False)
+class KernelSource:
     """A kernel's code for one target, and what has to be known to run it."""
 
     parameters: list[Parameter]
-    body: list[str]
+    body: list[Code]
     units: int
     """The number of independent pieces of work, for each of which the code is to be run."""
     scratch: int
@@ -70,12 +71,18 @@ class KernelSource(NamedTuple):
     label: str
     setup: str = ""
     """Source that goes before the definition."""
+    routines: Sequence[Routine] = ()
+    """The functions that it invokes."""
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The body, printed."""
+        return "".join(f"{line}\n" for line in lines_of(self.body, "    "))
 
     def define(self, name: str, first: str, decorator: str = "") -> str:
         """Print the code as a function. `first` lists the parameters that say which units to do."""
         names = ", ".join([first, *(parameter.name for parameter in self.parameters)])
-        body = "".join(f"{line}\n" for line in indented(self.body))
-        return f"{self.setup}{decorator}def {name}({names}):\n{body}"
+        return f"{self.setup}{decorator}def {name}({names}):\n{self.text}"
 
     @property
     def comment(self) -> str:
@@ -87,53 +94,21 @@ class KernelSource(NamedTuple):
         return as_comment(self.label) + as_comment(" ".join(buffers))
 
 
-def as_comment(text: str) -> str:
-    """Make text one line of comment. It may hold users' names, so it is escaped."""
-    return f"# {ascii(text)[1:-1]}\n"
-
-
-def indented(lines: Sequence[str]) -> list[str]:
-    """Indent lines of source by one level."""
-    return [f"    {line}" for line in lines]
-
-
 @dataclass
 class Scope:
-    """An open block of source: its lines so far, and the expressions that have a name in it."""
+    """An open block: its statements so far, and the expressions that have a name in it."""
 
-    lines: list[str] = field(default_factory=list)
-    names: dict[Scalar, str] = field(default_factory=dict)
+    body: list[Code] = field(default_factory=list)
+    names: dict[Scalar, Expr] = field(default_factory=dict)
 
 
-class Emitter:
-    """Writes the source of one kernel, line by line.
+class CodeWriter:
+    """Writes the statements of one function, block by block."""
 
-    `calls` lists the float operations that the target wants as calls, not as operators.
-    """
-
-    def __init__(self, kernel: Kernel, calls: Sequence[str] = ()) -> None:
-        self.kernel = kernel
-        self.calls = calls
+    def __init__(self) -> None:
         self.scopes = [Scope()]
         self.parameters: list[Parameter] = []
-        self._parameter_names: dict[Variable | int, str] = {}
         self._name_counts: Counter[str] = Counter()
-        self._written = set(kernel.written)
-        if kernel.gate is not None:
-            with self.block(f"if {self.buffer(kernel.gate)}[0]:"):
-                self.line("return")
-
-        self.side_totals: list[tuple[SideReduction, str]] = []
-        """Each side reduction, and the int32 in which one thread keeps its part of the result."""
-        for reduction in kernel.side_reductions:
-            total = self.fresh("count" if reduction.is_count else "peak")
-            self.side_totals.append((reduction, total))
-            self.line(f"{total} = int32(0)")
-
-    def source(self, units: int, scratch: int) -> KernelSource:
-        """Return what has been written."""
-        lines = self.scopes[0].lines
-        return KernelSource(self.parameters, lines, units, scratch, self.kernel.label)
 
     def fresh(self, prefix: str) -> str:
         """Make a name that the source does not have yet."""
@@ -141,113 +116,132 @@ class Emitter:
         self._name_counts[prefix] += 1
         return f"{prefix}{number}"
 
-    def line(self, *lines: str) -> None:
-        """Append lines to the current block."""
-        self.scopes[-1].lines += lines
+    def add(self, *statements: Code) -> None:
+        """Append statements to the current block."""
+        self.scopes[-1].body += statements
 
-    def argument(self, name: str, value: int, dtype: str | None = None) -> str:
-        """Add a parameter that receives an integer, and return its name."""
-        self.parameters.append(Parameter(name, dtype, value))
+    def let(self, text: str, value: Expr) -> Name:
+        """Give a value a name."""
+        name = Name(text, value.dtype)
+        self.add(Let(name, value))
         return name
 
-    def number(self, n: int) -> str:
-        """Spell an integer: as a parameter if it is a `DynamicDim`, and otherwise as a literal."""
+    def declare(self, text: str, value: Expr) -> Name:
+        """Make a variable that may change."""
+        name = Name(text, value.dtype)
+        self.add(Declare(name, value))
+        return name
+
+    def argument(self, name: str, value: int = 0, dtype: str | None = None) -> Name:
+        """Add a parameter that receives an integer; or with a `dtype`, a pointer."""
+        self.parameters.append(Parameter(name, dtype, value))
+        return Name(name, dtype or "int64")
+
+    @contextmanager
+    def nested(self, nest: Nest | None, names: Mapping[Scalar, Expr] = {}) -> Iterator[None]:
+        """Open the body of a statement, in which `names` stand for free variables.
+
+        Without a statement, it is only a scope for them.
+        """
+        self.scopes.append(Scope([] if nest is None else nest.body, dict(names)))
+        yield
+        body = self.scopes.pop().body
+        self.add(*(body if nest is None else [nest]))
+
+    @contextmanager
+    def loop(self, text: str, stop: Expr | int, start: Expr = ZERO) -> Iterator[Name]:
+        """Open a loop, and give its counter."""
+        counter = Name(text, "int64")
+        with self.nested(For(counter, start, as_expr(stop))):
+            yield counter
+
+
+class Emitter(CodeWriter):
+    """Writes the code of one kernel."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+        self._parameter_names: dict[Variable | int, Name] = {}
+        self._written = set(kernel.written)
+        if kernel.gate is not None:
+            self.add(If(self.buffer(kernel.gate)[0].ne(0), [Return()]))
+
+        self.side_totals: list[tuple[SideReduction, Name]] = []
+        """Each side reduction, and the int32 in which one thread keeps its part of the result."""
+        for reduction in kernel.side_reductions:
+            name = self.fresh("count" if reduction.is_count else "peak")
+            self.side_totals.append((reduction, self.declare(name, Literal(0, "int32"))))
+
+    def source(self, units: int, scratch: int) -> KernelSource:
+        """Return what has been written."""
+        return KernelSource(self.parameters, self.scopes[0].body, units, scratch, self.kernel.label)
+
+    def number(self, n: int) -> Expr:
+        """An integer: as a parameter if it is a `DynamicDim`, and otherwise as a literal."""
         if not isinstance(n, DynamicDim):
-            return str(n)
+            return Literal(n, "int64")
         if n not in self._parameter_names:
             self._parameter_names[n] = self.argument(self.fresh("n"), n)
         return self._parameter_names[n]
 
-    def buffer(self, x: Variable, dtype: str | None = None) -> str:
-        """Name the pointer to a buffer. The first call for it may give another dtype than its own."""
+    def buffer(self, x: Variable, dtype: str | None = None) -> Name:
+        """The pointer to a buffer. The first call for it may give another dtype than its own."""
         if x not in self._parameter_names:
-            name = self._parameter_names[x] = self.fresh("out" if x in self._written else "in")
-            self.parameters.append(Parameter(name, dtype or in_memory(x.dtype), x))
+            text = self.fresh("out" if x in self._written else "in")
+            name = self._parameter_names[x] = Name(text, dtype or in_memory(x.dtype))
+            self.parameters.append(Parameter(text, name.dtype, x))
         return self._parameter_names[x]
 
-    @contextmanager
-    def block(self, header: str, names: Mapping[Scalar, str] = {}) -> Iterator[None]:
-        """Open an indented block, in which `names` stand for free variables.
+    def bind(self, value: Scalar, source: Expr, prefix: str = "i") -> Expr:
+        """Say that `source` computes an expression, for the rest of the current block."""
+        if not isinstance(source, Name) or not source.text.isidentifier():
+            source = self.let(self.fresh(prefix), source)
+        self.scopes[-1].names[value] = source
+        return source
 
-        Without a header, it is only a scope for them.
-        """
-        self.scopes.append(Scope(names=dict(names)))
-        yield
-        lines = self.scopes.pop().lines
-        if header:
-            self.line(header, *indented(lines))
-        else:
-            self.line(*lines)
-
-    def bind(self, value: Scalar, text: str, prefix: str = "i") -> None:
-        """Say that `text` computes an expression, for the rest of the current block."""
-        name = text
-        if not text.isidentifier():
-            name = self.fresh(prefix)
-            self.line(f"{name} = {text}")
-        self.scopes[-1].names[value] = name
-
-    def bind_flat(self, axes: Sequence[Scalar], flat: str) -> None:
+    def bind_flat(self, axes: Sequence[Scalar], flat: Expr) -> None:
         """Bind nested loops to the digits of one index."""
         for i, axis in enumerate(axes):
-            stride = self.number(trip_count(axes[i + 1 :]))
-            digit = flat if stride == "1" else f"quotient({flat}, {stride})"
-            if i > 0:
-                digit = f"remainder({digit}, {self.number(extent(axis))})"
-            self.bind(axis, digit)
+            digit = flat // self.number(trip_count(axes[i + 1 :]))
+            self.bind(axis, digit % self.number(extent(axis)) if i > 0 else digit)
 
     @contextmanager
     def loops(
-        self, axes: Sequence[Scalar], spans: Mapping[Scalar, str] = {}, prefix: str = "i"
+        self, axes: Sequence[Scalar], spans: Mapping[Scalar, Span] = {}, prefix: str = "i"
     ) -> Iterator[None]:
-        """Open nested loops, over their extents unless `spans` gives the arguments of `range`."""
+        """Open nested loops, over their extents unless they have `spans`."""
         with ExitStack() as stack:
             for axis in axes:
-                name = self.fresh(prefix)
-                span = spans.get(axis) or self.number(extent(axis))
-                stack.enter_context(self.block(f"for {name} in range({span}):", {axis: name}))
+                start, stop = spans.get(axis) or (ZERO, self.number(extent(axis)))
+                self.bind(axis, stack.enter_context(self.loop(self.fresh(prefix), stop, start)))
             yield
 
-    def fold(self, fold: Fold, any_order: bool = False) -> str:
-        """Print a reduction as a plain loop, and return the name of its result.
-
-        With `any_order`, a float sum of more than `SHORT` terms may be reassociated, which lets it
-        be vectorised.
-        """
-        total = self.fresh("total")
-        self.line(f"{total} = {self.value(neutral(fold.kind, fold.dtype))}")
-        terms = trip_count(fold.loops)
-        if not (any_order and fold.kind == "sum" and fold.is_float):
-            self._fold_in_order(fold, total)
-        elif isinstance(terms, DynamicDim):
-            with self.block(f"if {self.number(terms)} <= {SHORT}:"):
-                self._fold_in_order(fold, total)
-            with self.block("else:"):
-                self._sum_in_any_order(fold, total)
-        else:
-            self._sum_in_any_order(fold, total)
+    def fold(self, fold: Fold) -> Name:
+        """Compute a reduction in a plain loop, and return the name of its result."""
+        total = self.new_total(fold)
+        self.take_in_order(fold, total)
         return total
 
-    def _fold_in_order(self, fold: Fold, total: str) -> None:
+    def new_total(self, fold: Fold) -> Name:
+        """Declare the total of a fold that has taken no term yet."""
+        return self.declare(self.fresh("total"), self.value(neutral(fold.kind, fold.dtype)))
+
+    def take_in_order(self, fold: Fold, total: Name) -> None:
+        """Take all the terms of a fold into `total`, one by one."""
         with self.loops(fold.loops, prefix="k"):
-            self.line(f"{total} = {self.next_total(fold, total)}")
+            self.add(Assign(total, self.next_total(fold, total)))
 
-    def _sum_in_any_order(self, fold: Fold, total: str) -> None:
-        """The extents are always arguments, since LLVM would choose another order for a literal."""
-        spans = {loop: self.argument(self.fresh("terms"), extent(loop)) for loop in fold.loops}
-        with self.loops(fold.loops, spans, prefix="k"):
-            self.line(f"{total} = add_in_any_order({total}, {self.value(fold.term)})")
-
-    def next_total(self, fold: Fold, total: str) -> str:
-        """Print one step of a fold whose total so far is `total`, and return the new total."""
+    def next_total(self, fold: Fold, total: Expr) -> Expr:
+        """Compute one step of a fold whose total so far is `total`, and return the new total."""
         if fold.kind != RECURRENCE:
             return self.combined(fold.kind, total, fold.term)
         for placeholder in fold.running_totals:
             self.scopes[-1].names[placeholder] = total
         return self.value(fold.term)
 
-    def combined(self, kind: str, total: str, term: Scalar) -> str:
-        """Print how one of `COMBINE` takes a term into `total`, and return the result."""
+    def combined(self, kind: str, total: Expr, term: Scalar) -> Expr:
+        """Compute how one of `COMBINE` takes a term into `total`."""
         placeholder = RunningTotal(term.dtype)
         self.scopes[-1].names[placeholder] = total
         return self.value(COMBINE[kind](placeholder, term))
@@ -257,132 +251,93 @@ class Emitter:
         for value in self.kernel.values:
             self.value(value)
         for store in self.kernel.stores:
-            target = f"{self.buffer(store.buffer)}[{self.value(store.address)}]"
-            text = self.value(store.value)
-            if store.value.dtype == "bool":
-                text = f"uint8({target} | {text})" if store.add else f"uint8({text})"
-            elif store.add:
-                text = f"{store.value.dtype}({target} + {text})"
-            self.line(f"{target} = {text}")
+            target = self.buffer(store.buffer)[self.value(store.address)]
+            value = self.value(store.value).to(target.dtype)
+            if store.add:
+                value = target | value if store.value.dtype == "bool" else target + value
+            self.add(Assign(target, value))
         self.emit_side_reductions()
 
     def emit_side_reductions(self) -> None:
         """Take one iteration's terms into the thread's `side_totals`."""
         for reduction, total in self.side_totals:
-            function = "count" if reduction.is_count else "larger"
-            self.line(f"{total} = {function}({total}, {self.value(reduction.value)})")
+            kind = "sum" if reduction.is_count else "max"
+            self.add(Accumulate(total, kind, self.value(reduction.value)))
 
-    def value(self, root: Scalar) -> str:
-        """Print whatever `root` needs, and return a short expression for it."""
+    def value(self, root: Scalar) -> Expr:
+        """Compute whatever `root` needs, and return a short expression for it."""
         stack = [root]
         while stack:
             value = stack.pop()
-            if self._name(value) is not None:
+            if self._depth(value) is not None:
                 continue
-            # A fold prints its term itself, within its loops.
+            # A fold computes its term itself, within its loops.
             operands = () if isinstance(value, Fold) else value.operands
-            missing = [operand for operand in operands if self._name(operand) is None]
-            if missing:
-                stack += [value, *reversed(missing)]
-            else:
-                self._print(value)
-        return str(self._name(root))
+            depths = [self._depth(operand) for operand in operands]
+            if None in depths:
+                stack += [value, *reversed(operands)]
+                continue
+            if isinstance(value, Fold):
+                depths = list(map(self._depth, value.free))
+            self._compute(value, max(filter(None, depths), default=0))
+        return self._name(root)
 
-    def _name(self, value: Scalar) -> str | None:
-        """What stands for an expression in the current block, if it has been printed or bound."""
-        for scope in reversed(self.scopes):
-            if value in scope.names:
-                return scope.names[value]
+    def _depth(self, value: Scalar) -> int | None:
+        """The number of the innermost scope in which an expression has a name, if it has one."""
+        scopes = self.scopes
+        for depth in range(len(scopes) - 1, -1, -1):
+            if value in scopes[depth].names:
+                return depth
         return None
 
-    def _depth(self, variable: Scalar) -> int:
-        """The number of the innermost scope that binds a free variable."""
-        return max(i for i, scope in enumerate(self.scopes) if variable in scope.names)
+    def _name(self, value: Scalar) -> Expr:
+        """What stands for an expression that has been computed or bound."""
+        depth = self._depth(value)
+        assert depth is not None
+        return self.scopes[depth].names[value]
 
-    def _print(self, value: Scalar) -> None:
-        """Print an expression in the outermost block that has all of its free variables."""
-        depth = max(map(self._depth, value.free), default=0)
+    def _compute(self, value: Scalar, depth: int) -> None:
+        """Compute an expression in the block at `depth`, the outermost that has all that it reads."""
         inner = self.scopes[depth + 1 :]
         del self.scopes[depth + 1 :]
-        text = self.fold(value) if isinstance(value, Fold) else self._expression(value)
+        source = self.fold(value) if isinstance(value, Fold) else self._expression(value)
         if isinstance(value, (Const, Affine)):  # These are spelt out wherever they are used.
-            self.scopes[-1].names[value] = text
+            self.scopes[-1].names[value] = source
         else:
-            self.bind(value, text, "t")
+            self.bind(value, source, "t")
         self.scopes += inner
 
-    def _expression(self, value: Scalar) -> str:
-        """The source of an expression whose operands have been printed."""
-        dtype = value.dtype
+    def _expression(self, value: Scalar) -> Expr:
+        """The statement IR for an expression whose operands have been computed."""
+        operands = tuple(map(self._name, value.operands))
         match value:
             case Operation():
-                return self._operation(value)
+                return Call(self.function_of(value), operands, value.dtype)
             case Const():
-                literal = repr(value.value.item())
-                return literal if dtype in ("bool", "int64") else f"{dtype}({literal})"
+                return Literal(value.value.item(), value.dtype)
             case Argument():
                 return self.number(value.value)
             case Affine():
-                return self._affine(value)
+                pairs = zip(operands, value.factors, strict=True)
+                terms = [atom * self.number(factor) for atom, factor in pairs]
+                return functools.reduce(Expr.__add__, terms) + self.number(value.offset)
             case Load():
-                return from_memory(
-                    f"{self.buffer(value.buffer)}[{self._name(value.address)}]", dtype
-                )
+                return from_memory(self.buffer(value.buffer)[operands[0]], value.dtype)
             case Quotient():
-                return f"quotient({self._name(value.dividend)}, {self.number(value.divisor)})"
+                return operands[0] // self.number(value.divisor)
             case Bounded():
-                return str(self._name(value.operand))
+                return operands[0]
             case Convert():
-                return f"{dtype}({self._name(value.operand)})"
+                return operands[0].to(value.dtype)
             case Bitcast():
-                return f"as_{dtype}({self._name(value.operand)})"
+                return operands[0].view(value.dtype)
         raise AssertionError(f"no template has bound this {type(value).__name__}")
 
-    def _affine(self, index: Affine) -> str:
-        offset = self.number(index.offset)
-        terms = []
-        for atom, factor in index.terms.items():
-            name = str(self._name(atom))
-            multiplier = self.number(factor)
-            terms.append(name if multiplier == "1" else f"{name} * {multiplier}")
-        if offset != "0":
-            terms.append(offset)
-        return " + ".join(terms)
-
-    def _operation(self, value: Operation) -> str:
-        opcode = value.opcode
-        operands = [self._operand(opcode, operand) for operand in value.operands]
-        if opcode in PREFIX:
-            symbol = "not " if opcode == "not" and value.dtype == "bool" else PREFIX[opcode]
-            text = symbol + _bracketed(*operands)
-        elif opcode in INFIX and not (value.is_float and opcode in self.calls):
-            text = f" {INFIX[opcode]} ".join(map(_bracketed, operands))
-        else:
-            return f"{_function_name(value)}({', '.join(operands)})"
-        # Numba computes integers in 64 bits, so a narrower result has to be wrapped.
-        if value.is_float or value.dtype in ("bool", "int64"):
-            return text
-        return f"{value.dtype}({text})"
-
-    def _operand(self, opcode: Opcode, operand: Scalar) -> str:
-        if isinstance(operand, Const) and operand.dtype in SIGNED and opcode in INFIX:
-            return repr(operand.value.item())  # A bare literal is signed too.
-        return str(self._name(operand))
+    def function_of(self, operation: Operation) -> str:
+        """The function of the statement IR that does an operation."""
+        return operation.opcode
 
 
-def _bracketed(text: str) -> str:
-    return f"({text})" if " " in text or text.startswith("-") else text
-
-
-def _function_name(operation: Operation) -> str:
-    """The intrinsic that generated code calls for an operation."""
-    if operation.opcode == "abs":
-        return "fabs"
-    if operation.opcode == "power_of_two":
-        return f"power_of_two_{operation.dtype}"
-    return operation.opcode
-
-
-def from_memory(element: str, dtype: str) -> str:
-    """The source that reads an element of an array as `dtype`. Memory holds a boolean as a byte."""
-    return f"{element} != 0" if dtype == "bool" else element
+def from_memory(element: Expr, dtype: str) -> Expr:
+    """Read an element of an array as `dtype`. Memory holds a boolean as a byte."""
+    return element.ne(0) if dtype == "bool" else element

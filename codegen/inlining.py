@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
 from symfx import ops
 from symfx.graph import Apply, Variable, producer, toposort
 from symfx.graph.rewrite import value_inputs
@@ -16,6 +18,8 @@ MAX_COST = 120
 """The most that is inlined into one stored value, in the units of `Primitive.cost`."""
 CHEAP = 24
 """What a scalar may cost and still be recomputed by each reader, outside its loops."""
+TRIVIAL = 4
+"""What a tensor may cost and still be recomputed by each reader, from one that is stored anyway."""
 HALVES_IN_A_LINE = 64
 """How many float16 codes fill a line of 128 bytes."""
 
@@ -51,7 +55,8 @@ def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -
     `fused`, only views are inlined.
     """
     nodes = toposort(results, follow=value_inputs)
-    budgets = _budgets(nodes, results, operand_cost)
+    budgets, uses = _budgets(nodes, results, operand_cost)
+    roots = set(results)
     stored: set[Variable] = set()
     inlined: dict[Variable, frozenset[Apply]] = {}  # the nodes that a reader of each would compute
     for node in nodes:
@@ -63,6 +68,8 @@ def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -
         cost = cost_of(members)
         for y in node.outputs:
             budget = budgets.get(y, MAX_COST)
+            if uses[y] > 1 and (y in roots or not _is_trivial(y, members, uses)):
+                budget = 0
             if size(y) == 1:
                 budget = max(budget, CHEAP)
             is_too_dear = not op.is_view and (cost > budget or not fused)
@@ -75,8 +82,8 @@ def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -
 
 def _budgets(
     nodes: Sequence[Apply], results: Sequence[Variable], operand_cost: int
-) -> dict[Variable, int]:
-    """What each value may cost and still be inlined. That is 0 if it would be computed again."""
+) -> tuple[dict[Variable, int], Counter[Variable]]:
+    """What each value may cost and still be inlined in any of its readers, and how many it has."""
     uses = Counter(results)
     budgets: dict[Variable, int] = {}
     for node in reversed(nodes):
@@ -98,7 +105,25 @@ def _budgets(
             if op.is_view:
                 limits.append(budgets.get(y, MAX_COST))
             budgets[x] = min(limits)
-    return budgets | {x: 0 for x, count in uses.items() if count > 1}
+    return budgets, uses
+
+
+def _is_trivial(y: Variable, members: frozenset[Apply], uses: Counter[Variable]) -> bool:
+    """Whether the nodes that compute `y` take a few operations on one temporary, which has others.
+
+    Smaller tensors, such as a row's mean, do not count.
+    """
+    arithmetic = [node for node in members if not primitive(node).is_view]
+    is_pointwise = all(isinstance(node.op, ops.Pointwise) for node in arithmetic)
+    if not is_pointwise or cost_of(arithmetic) > TRIVIAL:
+        return False
+    read = {x for node in members for x in value_inputs(node) if x.owner not in members}
+    large = [x for x in read if size(x) >= size(y)]
+    if len(large) != 1:
+        return False
+    (source,) = large
+    is_as_narrow = np.dtype(source.dtype).itemsize <= np.dtype(y.dtype).itemsize
+    return source.owner is not None and uses[source] > 1 and is_as_narrow
 
 
 def _inline_operands(

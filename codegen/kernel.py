@@ -205,4 +205,10 @@ def reads_across(kernel: Kernel) -> bool:
         return False
     if fold.kind == RECURRENCE:
         return True
-    return unit_strides(fold.term, kernel.axes[-1]) > unit_strides(fold.term, fold.loops[-1])
+
+    def adjacency(loop: Scalar) -> tuple[int, int]:
+        """Fewer loads that jump are better, and then more that move to an adjacent element."""
+        adjacent = unit_strides(fold.term, loop)
+        return adjacent - sum(loop in load.free for load in find(Load, [fold.term])), adjacent
+
+    return adjacency(kernel.axes[-1]) > adjacency(fold.loops[-1])

@@ -6,6 +6,7 @@ convolution keeps the channels last, and fuses with it, although its shape says 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from symfx import ops
@@ -45,12 +46,15 @@ def _may_choose(statement: Statement, storage: Storage) -> bool:
 
 
 def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
-    """Rank the axes of `x` by falling stride in the largest buffers that it reads, if those agree."""
+    """Rank the axes of `x` by falling stride in the largest buffers that it reads.
+
+    If those disagree, most decide.
+    """
     _, at = loops(x.static_shape)
     loop_of = {axis: loop for axis, index in enumerate(at) for loop in index.terms}
     loads = find(Load, [Lowering(storage, []).element(x, at)])
     largest = max((size(load.buffer) for load in loads), default=0)
-    orders = set()
+    orders: Counter[tuple[int, ...]] = Counter()
     for load in loads:
         if size(load.buffer) < largest:
             continue
@@ -58,5 +62,5 @@ def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
         if all(strides.values()):
             # An axis of extent 1 has no loop, and keeps its place.
             ranked = iter(sorted(strides, key=lambda axis: -strides[axis]))
-            orders.add(tuple(next(ranked) if axis in strides else axis for axis in range(x.ndim)))
-    return orders.pop() if len(orders) == 1 else None
+            orders[tuple(next(ranked) if axis in strides else axis for axis in range(x.ndim))] += 1
+    return max(orders, key=orders.__getitem__, default=None)

@@ -6,9 +6,9 @@ import ctypes
 import functools
 import sys
 import warnings
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from symfx.util.dtypes import HALF, Array
+from symfx.util.dtypes import Array
 
 from .errors import DeviceError
 from .kernel import Kernel
@@ -79,39 +79,6 @@ def free_memory(device: str) -> int | None:
 
     get_device().activate()
     return int(api("cuMemGetInfo"))
-
-
-class MatmulInstruction(NamedTuple):
-    """The instruction with which a target multiplies matrices of integer codes."""
-
-    dtype: str
-    """The dtype that holds a code."""
-
-    largest_code: int
-    """The largest magnitude that a code may have."""
-
-    largest_sum: int
-    """The largest sum that the instruction's accumulator holds exactly."""
-
-    least_flush_every: int
-    """The fewest terms that it is worth, or possible, to add before the accumulator is flushed."""
-
-
-INT16_PAIRS = MatmulInstruction(
-    "int16", largest_code=2**15 - 1, largest_sum=2**31 - 1, least_flush_every=32
-)
-TENSOR_CORES = MatmulInstruction(
-    HALF, largest_code=2**11, largest_sum=2**24 - 2**11, least_flush_every=16
-)
-
-
-def matmul_instruction(device: str) -> MatmulInstruction | None:
-    """How a device multiplies codes, or None if it has no quicker way than floats."""
-    if device != "cuda":
-        return INT16_PAIRS
-    from .cuda.device import get_device
-
-    return TENSOR_CORES if get_device().capability >= (8, 0) else None
 
 
 def split_k(graph: StaticGraph) -> StaticGraph:

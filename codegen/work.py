@@ -11,7 +11,6 @@ import numpy as np
 from symfx.graph import Variable
 from symfx.ir.index import Affine, Bounded, Fold, Load, LoopIndex, Matmul, extent, trip_count
 from symfx.ir.scalar import Argument, Bitcast, Const, walk
-from symfx.util.dtypes import FLOATS
 
 from .kernel import Kernel, Store
 from .memory import nbytes
@@ -31,7 +30,7 @@ class Work(NamedTuple):
     operations: int
     """A product's multiply-adds; otherwise, the scalar operations of the innermost loop."""
     kind: str | None
-    """What a product's operands are: "codes", or their dtype. It is None for other kernels."""
+    """What a product's operands are: "int8", wider "codes", or their float. It is None for other kernels."""
 
 
 def work_of(kernel: Kernel) -> Work:
@@ -48,8 +47,8 @@ def work_of(kernel: Kernel) -> Work:
 
     kind = None
     if isinstance(kernel.main_reduction, Matmul):
-        dtype = kernel.main_reduction.lhs.dtype
-        kind = dtype if dtype in FLOATS else "codes"
+        name = kernel.main_reduction.instruction
+        kind = name if name in ("float32", "float64", "bfloat16", "int8") else "codes"
     return Work(kernel.label, shape, int(moved) * kernel.repeats, operations * kernel.repeats, kind)
 
 

@@ -24,8 +24,6 @@ from .threads import thread_count
 
 MOST = 8
 """The most processes that compile at once. Each holds a compiler of a few hundred megabytes."""
-WORTH = 400
-"""How many lines of source repay a worker's start."""
 
 
 class CompileJob(NamedTuple):
@@ -43,10 +41,11 @@ class CompileJob(NamedTuple):
         return self.source.count("\n")
 
 
-def compile_all(compiler: str, jobs: Sequence[CompileJob]) -> dict[str, bytes]:
+def compile_all(compiler: str, jobs: Sequence[CompileJob], worth: int) -> dict[str, bytes]:
     """Return the machine code of each job by its key, from the cache or by compiling.
 
-    `compiler` names a module that has `compile_kernel(key, source, *options)`.
+    `compiler` names a module that has `compile_kernel(key, source, *options)`. Starting a
+    further process is `worth` so many lines of source.
     """
     codes: dict[str, bytes] = {}
     missing = []
@@ -61,7 +60,7 @@ def compile_all(compiler: str, jobs: Sequence[CompileJob]) -> dict[str, bytes]:
 
     # The jobs are dealt out in turn, the longest first. This process takes the last share.
     missing.sort(key=lambda job: -job.lines)
-    count = _process_count(missing)
+    count = _process_count(missing, worth)
     *shares, own = [missing[n::count] for n in range(count)]
     with ExitStack() as stack:
         workers = [_start(compiler, share, stack) for share in shares]
@@ -76,12 +75,12 @@ def compile_all(compiler: str, jobs: Sequence[CompileJob]) -> dict[str, bytes]:
     return codes
 
 
-def _process_count(jobs: Sequence[CompileJob]) -> int:
+def _process_count(jobs: Sequence[CompileJob], worth: int) -> int:
     """How many processes, this one included, are worth using."""
     if not sys.executable:  # An embedded Python cannot start another.
         return 1
     lines = sum(job.lines for job in jobs)
-    return min(thread_count(), MOST, len(jobs), 1 + lines // WORTH)
+    return min(thread_count(), MOST, len(jobs), 1 + lines // worth)
 
 
 def _load_or_compile(compiler: str, job: CompileJob) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symfx.formats import AnyAccumulator, Float, Format, SharedScale
+from symfx.formats import AnyAccumulator, Block, Float, Format, SharedScale
 from symfx.formats.accumulator import registers
 from symfx.graph import Apply, TensorType, Variable
 from symfx.ir.scalar import Scalar
@@ -17,7 +17,7 @@ from symfx.util.dtypes import Array
 from .base import Pointwise, Primitive
 from .products import Contraction
 
-__all__ = ["Accumulated", "Elements", "Multiplier", "SplitOperand", "element_format"]
+__all__ = ["Accumulated", "BlockValues", "Elements", "Multiplier", "SplitOperand", "element_format"]
 
 
 class Multiplier:
@@ -62,6 +62,23 @@ class Elements(Pointwise):
 
     def __str__(self) -> str:
         return f"Elements{{{self.format}}}"
+
+
+@dataclass(frozen=True)
+class BlockValues(Elements):
+    """Gives each element times its block's scale, in a format that has a tensor's scale too."""
+
+    @property
+    def scale(self) -> Float:
+        """The format of a block's scale."""
+        assert isinstance(self.format, Block) and isinstance(self.format.scale, Float)
+        return self.format.scale
+
+    def formula(self, x: Scalar, *scales: Scalar) -> Scalar:
+        return super().formula(x, *scales) * scales[1]
+
+    def __str__(self) -> str:
+        return f"BlockValues{{{self.format}}}"
 
 
 class SplitOperand(NamedTuple):

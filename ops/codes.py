@@ -17,7 +17,7 @@ from .elemwise import trunc
 from .products import Dot
 
 __all__ = [
-    "CodeDot", "Decode", "Encode", "JoinLimbs", "limb_products", "limbs",
+    "CodeDot", "Decode", "Encode", "JoinLimbs", "NarrowDot", "limb_products", "limbs",
 ]  # fmt: skip
 
 LIMB_BITS = 16
@@ -164,3 +164,16 @@ class CodeDot(Dot):
 
     def __str__(self) -> str:
         return f"CodeDot{{{self.dtype}}}"
+
+
+@dataclass(frozen=True)
+class NarrowDot(Dot):
+    """A `Dot` of floats that the operands of a target's `instruction` hold exactly."""
+
+    instruction: str
+
+    def summing(self, node: Apply) -> Summing:
+        return Summing(self.terms(node), instruction=self.instruction)
+
+    def __str__(self) -> str:
+        return f"NarrowDot{{{self.instruction}}}"

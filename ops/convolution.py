@@ -7,6 +7,7 @@ a row of a window is one run in memory.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,20 +16,26 @@ from typing import Any
 import numpy as np
 
 from symfx.graph import Apply, Shape, TensorLike, Variable, as_variable, show_shape
+from symfx.ir.extent import ceil_div, which_dynamic
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 
 from .axes import AxisRule
 from .base import ArrayOrVariable, Gradients, common_extent, known_shape
+from .creation import zeros
+from .joins import concatenate
 from .products import Contraction, Dot, Multiply, Terms
 from .shapes import ShapeLike, as_shape, known_extents
 from .views import Contiguous, reshape
-from .windows import Pad, Patches, Slide, flipped, taps
+from .windows import Pad, Patches, Phases, Slide, flipped, resized, taps
 
-__all__ = ["Conv", "ConvFilterGrad", "ConvInputGrad", "Geometry"]
+__all__ = ["Conv", "ConvFilterGrad", "ConvInputGrad", "Convolving", "Geometry"]
 
 MANY_CHANNELS = 16
 """From this many channels in a group, a cell of a window is a long enough run in memory."""
+
+MUCH_PADDING = 0.25
+"""From this share of a product's terms, the zeros around the images are worth skipping."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +93,33 @@ def _channels_last(x: Variable) -> Variable:
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
+def _share_of_padding(x: Variable, pad: Pad, slides: Sequence[Slide]) -> float:
+    """The share of the windows' cells that lie on zeros, in padded images with the channels last.
+
+    It is 0 if their size varies, so that one layout serves all sizes.
+    """
+    space = x.static_shape[1:-1]
+    if any(which_dynamic(space)):
+        return 0.0
+    filled = 1.0
+    for n, (before, step, length), slide in zip(space, pad.places[1:], slides, strict=False):
+        windows = np.arange(slide._replace(pad=0).whole(length)) * slide.stride
+        places = windows[:, None] + np.arange(slide.size) * slide.dilation - before
+        is_element = (places >= 0) & (places < n * step) & (places % step == 0)
+        filled *= is_element.sum() / max(1, is_element.size)
+    return 1 - filled
+
+
 def _split(x: ArrayOrVariable, axis: int, groups: int) -> ArrayOrVariable:
     """Divide one axis into two, of which the first counts the groups."""
     shape: tuple[int, ...] = known_shape(x)
     divided = (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
     return x.reshape(divided)
+
+
+def _plain_product(a: Variable, b: Variable, terms: Terms) -> Variable:
+    product: Variable = Dot()(a, b)
+    return product
 
 
 @dataclass(frozen=True)
@@ -103,22 +132,22 @@ class Convolving(Contraction):
     geometry: Geometry
 
     def expand(self, node: Apply) -> Variable:
-        return self.as_matrices(node, lambda a, b, terms: Dot()(a, b))
+        return self.as_matrices(node, _plain_product)
 
     def compute(self, node: Apply, *arrays: Array) -> Array:
-        """The zeros around and between the first operand's elements count, as in `0 * inf`."""
+        """The zeros that kernels multiply in the first operand count, as in `0 * inf`."""
         a, b, *shape = arrays
         y = self._without_padding(node, a, b, *shape)
         if (is_bad := ~np.isfinite(b)).any():
             met = self._without_padding(node, np.ones_like(a), is_bad, *shape)
-            y[met < self._per_result(is_bad)] = np.nan
+            y[met < self._per_result(is_bad, y.shape)] = np.nan
         return y
 
     def _without_padding(self, node: Apply, *arrays: Array) -> Array:
         """The sums of the terms that take an element of the first operand."""
         raise NotImplementedError
 
-    def _per_result(self, b: Array) -> Array:
+    def _per_result(self, b: Array, shape: Sequence[int]) -> Array:
         """For each result, the sum of all the elements of the second operand that it multiplies."""
         raise NotImplementedError
 
@@ -145,7 +174,7 @@ class Convolving(Contraction):
 
         The second result lists the axes of `x` that the rows run through, outermost first.
 
-        Where there is padding, the batch comes last, so that blocks of rows meet it together and
+        Where there is much padding, the batch comes last, so that blocks of rows meet it together and
         products can skip it. That cuts a window's rows into cells, which needs many channels.
         """
         groups = self.geometry.groups
@@ -153,8 +182,8 @@ class Convolving(Contraction):
         channel_axis = x.ndim - 1
         space = range(1, channel_axis)
         padded = pad(x)
-        has_padding = padded.static_shape != x.static_shape
-        batch_last = has_padding and x.static_shape[-1] >= MANY_CHANNELS * groups
+        has_many_channels = x.static_shape[-1] >= MANY_CHANNELS * groups
+        batch_last = has_many_channels and _share_of_padding(x, pad, slides) >= MUCH_PADDING
         order = [*space, 0] if batch_last else [0, *space]
 
         stored = Contiguous()(padded.transpose(*order, channel_axis))
@@ -194,7 +223,12 @@ class Convolving(Contraction):
         """
         groups, _, depth = patches.static_shape
         outputs = filters.static_shape[1]
-        matrices = Contiguous()(filters.transpose(0, *range(3, filters.ndim), 2, 1))
+        matrices = filters.transpose(0, *range(3, filters.ndim), 2, 1)
+        if outputs == 1:  # Vectors then run across the groups, as in a depthwise convolution.
+            rotated = Contiguous()(matrices.transpose(*range(1, filters.ndim), 0))
+            matrices = rotated.transpose(-1, *range(filters.ndim - 1))
+        else:
+            matrices = Contiguous()(matrices)
         # In memory the channels come last. A narrow accumulator takes the terms channel by channel,
         # and a channel's cells in the order that they had before any flip.
         window_axes = tuple(range(filters.ndim - 3))
@@ -218,7 +252,7 @@ class Conv(Convolving):
         shape = self.geometry.output(x.type.shape, w.type.shape)
         return self.node([x, w], dtypes.promote([x.dtype, w.dtype]), shape)
 
-    def _per_result(self, b: Array) -> Array:
+    def _per_result(self, b: Array, shape: Sequence[int]) -> Array:
         return np.swapaxes(np.asarray(b.sum(self.summed(1, b.ndim), keepdims=True)), 0, 1)
 
     def _without_padding(self, node: Apply, *arrays: Array) -> Array:
@@ -241,6 +275,9 @@ class Conv(Convolving):
 
     def groups(self, operand: int) -> int:
         return self.geometry.groups if operand == 0 else 1
+
+    def along_result(self, operand: int, factor: Variable) -> Variable:
+        return factor.swapaxes(0, 1) if operand else factor
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         x, w = node.inputs
@@ -283,9 +320,73 @@ class ConvInputGrad(ConvAdjoint):
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
         return output, b, a
 
-    def _per_result(self, b: Array) -> Array:
-        sums = _split(b, 0, self.geometry.groups).sum((1, *range(3, b.ndim + 1)))
-        return np.reshape(sums, [-1, *[1] * (b.ndim - 2)])
+    def _per_result(self, b: Array, shape: Sequence[int]) -> Array:
+        sums = _split(b, 0, self.geometry.groups).sum(1).reshape(-1, *b.shape[2:])
+        sums = np.flip(sums, tuple(range(1, sums.ndim))) if self.geometry.flip else sums
+        for slide, n in zip(self.geometry.slides(b.shape), shape[2:], strict=True):
+            period = slide.stride if self._has_phases else 1
+            meets = (np.arange(slide.size)[:, None] - np.arange(n) - slide.pad) % period == 0
+            sums = np.tensordot(sums, meets, (1, 0))
+        return sums
+
+    @property
+    def _has_phases(self) -> bool:
+        """Whether the gradient is computed by phases, and not spread out by the stride."""
+        return max(self.geometry.stride) > 1 and max(self.geometry.dilation) == 1
+
+    def expand(self, node: Apply) -> Variable:
+        """A stride's phases are convolutions of their own, whose results are interleaved."""
+        g, w, _ = node.inputs
+        (x,) = node.outputs
+        if not self._has_phases or 0 in (*g.static_shape, *x.static_shape):
+            return super().expand(node)
+        batch, channels, *space = x.static_shape
+        slides = self.geometry.slides(w.static_shape)
+        counts = [ceil_div(n, slide.stride) for n, slide in zip(space, slides, strict=True)]
+
+        def joined(chosen: tuple[Phases, ...]) -> Variable:
+            if len(chosen) == len(slides):
+                return self._of_phases(node, chosen, counts)
+            parts = [joined((*chosen, own)) for own in Phases.of(slides[len(chosen)])]
+            return parts[0] if len(parts) == 1 else concatenate(parts, 2 * len(chosen) + 2)
+
+        lengths = [count * slide.stride for count, slide in zip(counts, slides, strict=True)]
+        pixels = reshape(Contiguous()(joined(())), [batch, *lengths, channels])
+        return resized(pixels, dict(enumerate(space, 1))).transpose(
+            0, -1, *range(1, len(space) + 1)
+        )
+
+    def _of_phases(self, node: Apply, chosen: Sequence[Phases], counts: list[int]) -> Variable:
+        """The gradient in some phases, as `(batch, count, phases, count, phases, ..., channels)`."""
+        g, w, _ = node.inputs
+        groups = self.geometry.groups
+        batch, channels, *_ = node.outputs[0].static_shape
+        widths = [own.number for own in chosen]
+        shape = [batch, *itertools.chain(*zip(counts, widths, strict=True)), channels]
+        if not all(own.taps for own in chosen):
+            return zeros(shape, node.outputs[0].dtype)
+
+        filters = _split(flipped(w) if self.geometry.flip else w, 0, groups)
+        for axis, (own, stride) in enumerate(zip(chosen, self.geometry.stride, strict=True)):
+            filters = own.cells(filters, 3 + 2 * axis, stride)
+        tap_axes = range(3, filters.ndim, 2)
+        filters = filters.transpose(0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes)
+        outputs = math.prod(widths) * (channels // groups)
+        filters = reshape(filters, [groups * outputs, *filters.static_shape[len(chosen) + 2 :]])
+        filters = _split(flipped(filters), 0, groups)
+
+        places = [
+            (own.taps - 1 - own.shift, 1, count + own.taps - 1)
+            for own, count in zip(chosen, counts, strict=True)
+        ]
+        pad = Pad(((0, 1, batch), *places, (0, 1, w.static_shape[0])))
+        patches, order = self._patches(g, pad, [Slide(own.taps) for own in chosen])
+        images = [batch, groups * outputs, *counts]
+        y = self._apply_filters(_plain_product, patches, order, filters, True, images)
+        y = reshape(y, [batch, groups, *widths, channels // groups, *counts])
+        rank = len(chosen)
+        pairs = itertools.chain(*((rank + 3 + axis, 2 + axis) for axis in range(rank)))
+        return reshape(y.transpose(0, *pairs, 1, rank + 2), shape)
 
     def _without_padding(self, node: Apply, *arrays: Array) -> Array:
         g, w, x = self._operands(node, *arrays)
@@ -330,7 +431,7 @@ class ConvFilterGrad(ConvAdjoint):
     def roles(self, a: Shape, b: Shape, output: Shape) -> tuple[Shape, Shape, Shape]:
         return a, output, b
 
-    def _per_result(self, b: Array) -> Array:
+    def _per_result(self, b: Array, shape: Sequence[int]) -> Array:
         return np.swapaxes(np.asarray(b.sum(self.summed(1, b.ndim), keepdims=True)), 0, 1)
 
     def _without_padding(self, node: Apply, *arrays: Array) -> Array:
@@ -349,6 +450,9 @@ class ConvFilterGrad(ConvAdjoint):
 
     def summed(self, operand: int, ndim: int) -> tuple[int, ...]:
         return 0, *range(2, ndim)
+
+    def along_result(self, operand: int, factor: Variable) -> Variable:
+        return factor.swapaxes(0, 1) if operand else factor
 
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         x, g, _ = node.inputs

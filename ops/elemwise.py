@@ -452,7 +452,7 @@ minimum: Elemwise = Elemwise(
 clip: Elemwise = Elemwise(
     "clip",
     lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
-    scalar.clamp,
+    lambda x, low, high: select(x < low, low, select(x > high, high, x)),
     _clip_derivative,
     kind="any",
     arity=3,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from symfx.formats import Accumulator, Float
+from symfx.formats.floats import NAMED
 from symfx.formats.tensor_cores import FusedSum, binade
 from symfx.graph import Apply, Variable
 from symfx.ir.index import Index, Position, Reader, ravel, recurrence
@@ -42,8 +43,9 @@ def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
 class Unmark(Pointwise):
     """Splits the result of an `OrderedDot` into the sums, and whether each has ever overflowed.
 
-    A loop carries one number for each sum, so that is marked on the sum itself: by one half on a
-    whole number, and by the last bit of the float64 that holds a narrower float.
+    A loop carries one number for each sum, so that is marked on the sum itself: by a fraction on a
+    whole number, and by the last bit of the float64 that holds a narrower float. A float that is
+    summed in float32 needs no mark, since it stays infinite.
     """
 
     accumulator: Accumulator | Float
@@ -53,8 +55,10 @@ class Unmark(Pointwise):
 
     def formula(self, marked: Scalar) -> list[Scalar]:
         if isinstance(self.accumulator, Accumulator):
-            whole = apply("floor", marked)
-            return [whole, whole < marked]
+            whole = apply("floor", marked + 0.25)
+            return [whole, abs(marked - whole) > 0]
+        if marked.dtype == "float32":
+            return [marked, abs(marked).eq(math.inf)]
         word = marked.view("int64")
         return [(word & -2).view(marked.dtype), (word & 1).ne(0)]
 
@@ -78,7 +82,8 @@ class OrderedProduct(Primitive):
 class OrderedDot(OrderedProduct):
     """A `Dot` whose sums take their terms in `order`, through `accumulator`. See `Unmark`.
 
-    The operands' dtype holds each term exactly. `extras` names the further inputs:
+    The operands' dtype holds each term exactly. For a `Float`, it is float32 only if that rounds
+    each sum as the accumulator alone would. `extras` names the further inputs:
 
     - "table" replaces each product, and is indexed by the bit patterns of two codes;
     - "unit" is a scalar that multiplies each term;
@@ -119,6 +124,10 @@ class OrderedDot(OrderedProduct):
         """Add one term to a marked sum. `number` identifies this addition, to draw its noise."""
         if isinstance(self.accumulator, Accumulator):
             return self.accumulator.confine_and_mark(total + term)
+        if total.dtype == "float32":
+            is_half = self.accumulator == NAMED["float16"]
+            exact = total + term
+            return apply("round_to_half", exact) if is_half else self.accumulator.formula(exact)
         noise = dither(number, *keys).to(total.dtype) if keys else None
         unmarked, overflowed = Unmark(self.accumulator).formula(total)
         exact = _sum_to_odd(unmarked, term)

@@ -69,6 +69,10 @@ class Contraction(Primitive):
         """The number of separate sums into which an operand's first `summed` axis is divided."""
         return 1
 
+    def along_result(self, operand: int, factor: Variable) -> Variable:
+        """Turn a factor of an operand, with length 1 in the `summed` axes, into one of the result."""
+        return factor
+
     def as_matrices(self, node: Apply, multiply: Multiply) -> Variable:
         """Build the output from one call of `multiply`, on two stacks of matrices."""
         raise NotImplementedError
@@ -136,8 +140,12 @@ class Dot(Contraction):
             lambda k: a([*stack, row, k]).to(dtype),
             lambda k: b([*stack, k, column]).to(dtype),
             dtype,
-            Summing(self.terms(node)),
+            self.summing(node),
         )
+
+    def summing(self, node: Apply) -> Summing:
+        """How a target may add up the terms."""
+        return Summing(self.terms(node))
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from symfx.graph import Apply, Constant, Variable
+from symfx.graph import Apply, Constant, Variable, operands, producer
 from symfx.ir.extent import ceil_div
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
@@ -15,7 +15,7 @@ from symfx.util.dtypes import Array
 from .base import Gradients, Primitive
 from .products import Dot
 from .shapes import lengths
-from .views import reshape
+from .views import DimShuffle, broadcast_to, reshape
 from .windows import Pad
 
 __all__ = ["Hadamard", "Rotate"]
@@ -82,6 +82,11 @@ class Rotate(Primitive):
 
     def simplify(self, node: Apply) -> Variable:
         (x,), (y,) = node.inputs, node.outputs
+        if isinstance(view := producer(x), DimShuffle) and view.order[self.axis] != "x":
+            # The runs are found in the tensor as it lies in memory.
+            inner = replace(self, axis=int(view.order[self.axis]))
+            transposed: Variable = view(inner(*operands(x)))
+            return transposed
         size, n = self.rotation.size, x.static_shape[self.axis]
         before = math.prod(x.static_shape[: self.axis]) * self.groups
         after = math.prod(x.static_shape[self.axis + 1 :])
@@ -89,13 +94,14 @@ class Rotate(Primitive):
         if self._padded(n) != n // self.groups:
             lines = Pad(((0, 1, before), (0, 1, self._padded(n)), (0, 1, after)))(lines)
         count = before * (self._padded(n) // size)
-        runs = reshape(lines, [count, size, after]).transpose(1, 0, 2).astype("float64")
+        runs = reshape(lines, [count, size, after]).astype("float64")
         matrix = self.rotation.matrix if self.inverse else self.rotation.matrix.T
-        rotated = Dot()(
-            Constant(np.ascontiguousarray(matrix)), reshape(runs, [size, count * after])
-        )
-        restored = reshape(rotated.astype(x.dtype), [size, count, after]).transpose(1, 0, 2)
-        return reshape(restored, y.static_shape)
+        if after == 1:  # Either way, the product's rows lie in memory as those of `x` do.
+            rows = reshape(runs, [count, size])
+            rotated = Dot()(rows, Constant(np.ascontiguousarray(matrix.T)))
+        else:
+            rotated = Dot()(broadcast_to(Constant(matrix), [count, size, size]), runs)
+        return reshape(rotated.astype(x.dtype), y.static_shape)
 
     def __str__(self) -> str:
         return f"Rotate{{{self.rotation}, axis {self.axis}}}"

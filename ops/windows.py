@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from symfx.graph import Apply, TensorLike, as_variable
+from symfx.graph import Apply, TensorLike, Variable, as_variable
 from symfx.ir.index import Position, Reader, confine
 from symfx.ir.scalar import Scalar, const, select
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
 
 from .base import ArrayOrVariable, Primitive
-from .views import View
+from .views import View, reshape
 
 __all__ = ["Flip", "Pad", "Patches", "Slide", "per_axis"]
 
@@ -114,6 +114,46 @@ class Pad(Primitive):
             position.append(offset // step)
             inside &= exists & (offset % step).scalar().eq(0)
         return select(inside, x(position), 0)
+
+
+def resized(x: Variable, lengths: Mapping[int, int]) -> Variable:
+    """Give some axes of `x` other lengths, by dropping their last elements or by adding zeros."""
+    shape = [lengths.get(axis, n) for axis, n in enumerate(x.static_shape)]
+    return x if tuple(shape) == x.static_shape else Pad(tuple((0, 1, n) for n in shape))(x)
+
+
+class Phases(NamedTuple):
+    """Adjacent remainders of an image's index by the stride, whose pixels meet equally many cells.
+
+    Pixel `i * stride + phase` gets a term from window `i + shift - tap`, for each of `taps`. The
+    first of the `number` phases meets the cell `cell + tap * stride`, and the others those after it.
+    """
+
+    number: int
+    cell: int
+    taps: int
+    shift: int
+
+    @staticmethod
+    def of(slide: Slide) -> list[Phases]:
+        """All the phases along one axis, in order."""
+        found: list[Phases] = []
+        for phase in range(slide.stride):
+            shift, cell = divmod(phase + slide.pad, slide.stride)
+            taps = len(range(cell, slide.size, slide.stride))
+            if found and (found[-1].taps, found[-1].shift) == (taps, shift):
+                found[-1] = found[-1]._replace(number=found[-1].number + 1)
+            else:
+                found.append(Phases(1, cell, taps, shift))
+        return found
+
+    def cells(self, filters: Variable, axis: int, stride: int) -> Variable:
+        """Replace an axis of cells by two: the taps, and these phases."""
+        shape = filters.static_shape
+        places = [(0, 1, n) for n in shape]
+        places[axis] = (-self.cell, 1, self.taps * stride)
+        split = [*shape[:axis], self.taps, stride, *shape[axis + 1 :]]
+        return resized(reshape(Pad(tuple(places))(filters), split), {axis + 1: self.number})
 
 
 @dataclass(frozen=True)

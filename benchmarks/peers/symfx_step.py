@@ -29,15 +29,26 @@ def forward(layer, x, w, b):
         z = T.dot(x, w) + b
     if layer.kind == "softmax":
         return sx.straight_through(T.nnet.softmax(z), z)
-    return z.reshape((*list(z.shape)[:-1], layer.pieces, layer.units)).max(axis=-2)
+    return T.nnet.maxout(z, layer.pieces)
+
+
+def regrouped(array, groups):
+    """Transpose the last axis, taken as a matrix of so many rows.
+
+    The peers' columns go piece by piece, whereas `maxout` takes a unit's pieces side by side.
+    """
+    return array.reshape(*array.shape[:-1], groups, -1).swapaxes(-1, -2).reshape(array.shape)
 
 
 class Peer:
     def __init__(self, workload, dfxp, precision=None):
-        layers = workload.layers
+        layers = self.layers = workload.layers
         self.params = [
-            {key: sx.shared(value, f"{key}{i}") for key, value in state.items()}
-            for i, state in enumerate(initial_state(workload))
+            {
+                key: sx.shared(regrouped(value, layer.pieces), f"{key}{i}")
+                for key, value in state.items()
+            }
+            for i, (layer, state) in enumerate(zip(layers, initial_state(workload), strict=True))
         ]
         lr, momentum = (sx.shared(np.float32(v)) for v in (workload.lr, workload.momentum))
         x, *masks = (
@@ -90,7 +101,10 @@ class Peer:
         self.params[-1]["b"].get_value()
 
     def state(self):
-        params = [{key: v.get_value() for key, v in p.items()} for p in self.params]
+        params = [
+            {key: regrouped(v.get_value(), layer.units) for key, v in p.items()}
+            for layer, p in zip(self.layers, self.params, strict=True)
+        ]
         counters = np.zeros((len(params), len(SITES), 2))
         for layer, sites in zip(counters, self.sites, strict=True):
             for pair, site in zip(layer, sites.values(), strict=False):

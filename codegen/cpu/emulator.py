@@ -32,18 +32,14 @@ from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar
 from symfx.util.dtypes import Array
 from symfx.util.memory import address_of
 
-from ..emitter import KernelSource, Parameter
+from ..emitter import ZERO, CodeWriter, KernelSource
 from ..kernel import Kernel
-from .emitter import CpuEmitter
+from ..syntax import Assign, Call, Name, Parameter, VectorFor
+from .blocking import depth_of
+from .emitter import START, STOP
+from .host import register_lanes
 from .loader import load_kernels
-from .matmul import CpuMatmul
 from .pool import ENTRY
-
-PRODUCT = """\
-for i in range(start, stop):
-    for k in range(depth):
-        for j in range(width):
-            sums[i * width + j] = multiply_add(sums[i * width + j], a[i * depth + k], b[k * width + j])"""
 
 
 class Emulator:
@@ -51,7 +47,7 @@ class Emulator:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._depth = CpuMatmul(CpuEmitter(kernel), threads=1).depth if kernel.is_matmul else 0
+        self._depth = depth_of(kernel) if kernel.is_matmul else 0
 
     @property
     def passes(self) -> int:
@@ -180,9 +176,11 @@ class Iterations:
         # Both have the axes (*stack, row, column, term), and are constant along one of them.
         lhs = np.moveaxis(inner.full(matmul.lhs), 0, -1)
         rhs = np.moveaxis(inner.full(matmul.rhs), 0, -1)
-        return _multiply(
-            lhs[..., 0, :], rhs[..., 0, :, :].swapaxes(-1, -2), self.depth, matmul.dtype
-        )
+        a, b = lhs[..., 0, :], rhs[..., 0, :, :].swapaxes(-1, -2)
+        if matmul.instruction == "bfloat16":  # It takes the later term of each pair first.
+            order = np.minimum(np.arange(a.shape[-1]) ^ 1, a.shape[-1] - 1)
+            a, b = a[..., order], b[..., order, :]
+        return _multiply(a, b, self.depth, matmul.dtype)
 
 
 def _one_by_one(loops: Sequence[Scalar]) -> Iterator[dict[Scalar, Array]]:
@@ -203,11 +201,9 @@ def _operate(operation: Operation, operands: list[Array]) -> Array:
 
 def _libm(name: str, *operands: Array) -> Array:
     """Apply a function of the math library that compiled kernels call."""
-    inputs = dict(zip("ab", np.broadcast_arrays(*operands), strict=False))
-    result = np.empty(inputs["a"].shape, inputs["a"].dtype)
-    elements = ", ".join(f"{x}[i]" for x in inputs)
-    body = f"for i in range(stop):\n    y[i] = {name}({elements})"
-    _call(body, result.size, {"y": result, **inputs})
+    inputs = np.broadcast_arrays(*operands)
+    result = np.empty(inputs[0].shape, inputs[0].dtype)
+    _call(_libm_kernel(name, len(inputs), result.dtype.name), result.size, [result, *inputs])
     return result
 
 
@@ -223,28 +219,51 @@ def _multiply(a: Array, b: Array, depth: int, dtype: str) -> Array:
             left = a[at][:, base : base + depth]
             right = b[at][base : base + depth]
             sums = np.zeros((rows, columns), dtype)
-            _call(PRODUCT, rows, dict(sums=sums, a=left, b=right), depth=len(right), width=columns)
+            _call(_product_kernel(dtype), rows, [sums, left, right], len(right), columns)
             result[at] = result[at] + sums if base else sums
     return result
 
 
-def _call(body: str, units: int, arrays: Mapping[str, Array], **numbers: int) -> None:
+def _call(entry: Callable[..., None], units: int, arrays: Sequence[Array], *numbers: int) -> None:
     """Run a small kernel. It writes the first of `arrays`, which must be contiguous."""
-    packed = [np.ascontiguousarray(array) for array in arrays.values()]
-    slots = np.array([*map(address_of, packed), *numbers.values()], "int64")
+    packed = [np.ascontiguousarray(array) for array in arrays]
+    slots = np.array([*map(address_of, packed), *numbers], "int64")
     indices = np.arange(len(slots))
-    entry = _compiled(body, packed[0].dtype.name, tuple(arrays), tuple(numbers))
     entry(0, units, 0, address_of(slots), address_of(indices))
 
 
-@functools.cache
-def _compiled(
-    body: str, dtype: str, arrays: tuple[str, ...], numbers: tuple[str, ...]
-) -> Callable[..., None]:
-    """Compile a kernel whose parameters are the named arrays of `dtype`, then the named integers."""
+def _arrays(code: CodeWriter, names: str, dtype: str) -> list[Name]:
+    """Give a small kernel a parameter for an array of each name."""
     any_buffer = TensorType(dtype, [None])()
-    parameters = [Parameter(name, dtype, any_buffer) for name in arrays]
-    parameters += [Parameter(name, None, 0) for name in numbers]
-    source = KernelSource(parameters, ["begin()", *body.splitlines()], units=1, scratch=0, label="")
+    code.parameters += [Parameter(name, dtype, any_buffer) for name in names]
+    return [Name(name, dtype) for name in names]
+
+
+def _compiled(code: CodeWriter) -> Callable[..., None]:
+    source = KernelSource(code.parameters, code.scopes[0].body, units=1, scratch=0, label="")
     (address,) = load_kernels([source])
     return ENTRY(address)
+
+
+@functools.cache
+def _libm_kernel(name: str, arity: int, dtype: str) -> Callable[..., None]:
+    code = CodeWriter()
+    y, *inputs = _arrays(code, "yab"[: 1 + arity], dtype)
+    with code.loop("i", STOP, START) as i:
+        code.add(Assign(y[i], Call(name, tuple(x[i] for x in inputs), dtype)))
+    return _compiled(code)
+
+
+@functools.cache
+def _product_kernel(dtype: str) -> Callable[..., None]:
+    code = CodeWriter()
+    y, a, b = _arrays(code, "yab", dtype)
+    depth, width = code.argument("depth"), code.argument("width")
+    j = Name("j", "int64")
+    with code.loop("i", STOP, START) as i, code.loop("k", depth) as k:
+        total = y[i * width + j]
+        step = Assign(
+            total, Call("multiply_add", (total, a[i * depth + k], b[k * width + j]), dtype)
+        )
+        code.add(VectorFor(j, ZERO, width, register_lanes(), has_rest=True, body=[step]))
+    return _compiled(code)

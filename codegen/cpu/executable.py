@@ -24,9 +24,11 @@ from ..static_graph import StaticGraph
 from ..threads import thread_count
 from ..work import work_of
 from .arena import ARENA
-from .loader import HEADER, definition, load_kernels
+from .loader import definition, load_kernels
 from .pool import ENTRY, Job, LongJob, Phase, PoolTask, TaskLoop, entry_address
 from .templates import emit_kernel
+
+HEADER = "# The CPU's kernels. A loop over `vectors` does `lanes` iterations at once.\n"
 
 OPERAND_COST = 24
 """A product loads each operand about once, so it may as well round it then."""

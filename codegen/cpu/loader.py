@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,13 +11,14 @@ import llvmlite.binding as llvm
 
 from .. import cache
 from ..emitter import KernelSource
+from ..printer import lines_of
+from ..syntax import Routine
 from ..workers import CompileJob, compile_all
 from .host import processor, target_machine
+from .llvm.translation import kernel_module, routine_module
 
-HEADER = "from symfx.codegen.cpu.intrinsics import *\n"
-
-TOOLCHAIN_FILES = ("compiler.py", "intrinsics.py", "microkernel.py", "../intrinsics.py")
-"""The files that give generated source its meaning."""
+WORTH_A_WORKER = 10_000
+"""How many lines of LLVM repay the start of another process."""
 
 _addresses: dict[str, int] = {}  # of the symbols that this process has loaded
 
@@ -31,18 +32,19 @@ def _engine() -> llvm.ExecutionEngine:
 @functools.cache
 def _toolchain() -> str:
     """Hash everything but its source that decides a kernel's machine code."""
-    files = cache.fingerprint(Path(__file__).parent / name for name in TOOLCHAIN_FILES)
-    tools = version("numba"), version("llvmlite"), llvm.get_process_triple()
-    return cache.digest(files, tools, processor())
+    folder = Path(__file__).parent
+    files = [folder / "compiler.py", folder / "host.py", *sorted(folder.glob("llvm/*.py"))]
+    tools = version("llvmlite"), llvm.get_process_triple()
+    return cache.digest(cache.fingerprint(files), tools, processor())
 
 
-def load(key: str, code: bytes) -> int:
-    """Load an object file, and return the address of its symbol `key`."""
-    if key not in _addresses:
+def load(symbol: str, code: bytes) -> int:
+    """Load an object file, and return the address of its symbol."""
+    if symbol not in _addresses:
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
-        _addresses[key] = _engine().get_function_address(key)
-    return _addresses[key]
+        _addresses[symbol] = _engine().get_function_address(symbol)
+    return _addresses[symbol]
 
 
 def definition(kernel: KernelSource, name: str = "kernel") -> str:
@@ -50,20 +52,26 @@ def definition(kernel: KernelSource, name: str = "kernel") -> str:
     return kernel.define(name, "start, stop")
 
 
-def _job_of(kernel: KernelSource) -> CompileJob:
-    source = f"{HEADER}\n{definition(kernel)}"
-    kinds = []
-    for parameter in kernel.parameters:
-        in_workspace = parameter.dtype is not None and isinstance(parameter.value, int)
-        kinds.append((parameter.dtype, in_workspace))
-    return CompileJob(f"cpu_{cache.digest(_toolchain(), source, kinds)}", source, [kinds])
+def _key_of(code: KernelSource | Routine, text: str) -> str:
+    kinds = [(name, dtype, isinstance(value, int)) for name, dtype, value in code.parameters]
+    return f"cpu_{cache.digest(_toolchain(), text, kinds)}"
 
 
 def load_kernels(kernels: Sequence[KernelSource]) -> list[int]:
-    """Return the address of each kernel's entry point."""
-    jobs = [_job_of(kernel) for kernel in kernels]
-    missing = [job for job in jobs if job.key not in _addresses]
-    codes = compile_all(f"{__package__}.compiler", missing)
-    for job in missing:
-        load(job.key, codes[job.key])
-    return [_addresses[job.key] for job in jobs]
+    """Return the address of each kernel's entry point. The routines that they invoke load first."""
+    jobs: dict[str, tuple[str, Callable[[], str]]] = {}  # the key and the module of each symbol
+    for routine in {each.name: each for kernel in kernels for each in kernel.routines}.values():
+        if routine.name not in _addresses:
+            key = _key_of(routine, "\n".join([routine.name, *lines_of(routine.body)]))
+            jobs[routine.name] = key, functools.partial(routine_module, routine)
+    keys = [_key_of(kernel, kernel.text) for kernel in kernels]
+    for key, kernel in zip(keys, kernels, strict=True):
+        if key not in _addresses:
+            jobs[key] = key, functools.partial(kernel_module, key, kernel.parameters, kernel.body)
+
+    codes = {key: cache.load(key) for key, _ in jobs.values()}
+    missing = [CompileJob(key, module(), []) for key, module in jobs.values() if not codes[key]]
+    compiled = compile_all(f"{__package__}.compiler", missing, WORTH_A_WORKER)
+    for symbol, (key, _) in jobs.items():
+        load(symbol, codes[key] or compiled[key])
+    return [_addresses[key] for key in keys]

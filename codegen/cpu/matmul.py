@@ -1,37 +1,53 @@
 """The CPU's template for a matrix product. A unit of work is a block of the result.
 
 A block takes its terms in *passes*. Each pass packs the right operand into the workspace, and then
-one *strip* of the left operand's rows after another, which the microkernel multiplies. Operands are
-computed as they are packed, and the epilogue runs on each strip of sums while it is in cache.
+multiplies one *strip* of the left operand's rows after another. Operands are computed as they are
+packed, and the epilogue runs on each strip of sums while it is in cache.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from symfx.ir.extent import DynamicDim, ceil_div
-from symfx.ir.index import LoopIndex, Matmul, extent, trip_count
+import numpy as np
+
+from symfx.ir.extent import DynamicDim, ceil_div, which_dynamic
+from symfx.ir.index import Index, Load, LoopIndex, Matmul, extent, trip_count
 from symfx.ir.scalar import Scalar
 
-from ..emitter import KernelSource
+from ..emitter import ZERO, KernelSource
 from ..kernel import lies_along_terms, runs_of, substitute
 from ..memory import padded
-from .emitter import CpuEmitter, pieces
-from .host import block_words, tile_for
+from ..syntax import (
+    Accumulate,
+    Assign,
+    Expr,
+    If,
+    Invoke,
+    Literal,
+    Name,
+    Routine,
+    as_expr,
+    choose,
+    parts_of,
+    smaller,
+)
+from . import microkernel
+from .blocking import ROW_GRAIN, ROWS, blocks_of, depth_of
+from .emitter import START, STOP, CpuEmitter
+from .host import register_lanes
+from .microkernel import CHUNK, RUN
+from .tiles import LEAST_SAFE, most_steps, packing_for, tile_for
+from .vectors import step_along
 
-STEPS = 128
-"""The words of each operand in one pass, so that a tile's columns stay in the first-level cache."""
-ROWS = 48
-"""The rows of a strip, which are a multiple of every tile's."""
-WIDEST = 1280
-"""The most columns of a block. Long rows keep the epilogue's loads streaming."""
-LINE = STEPS + 16
-"""The pitch of an operand that is packed along its terms."""
-ROOM = STEPS // 8 + 4
-"""The entries that one list of `microkernel.find_runs` may need."""
 CACHE_LINE = 16
 """The 32-bit words in a cache line, and in the widest vector."""
+SHORTEST_RUN = 4
+"""A left operand with fewer steps in a run is packed."""
+FARTHEST_STEP = 128
+"""So is one whose terms lie more elements apart than this."""
 
 
 class OperandSlice(NamedTuple):
@@ -39,17 +55,22 @@ class OperandSlice(NamedTuple):
 
     value: Scalar
     axis: Scalar
-    first: str
-    length: str
+    first: Expr
+    length: Expr
     block: int
+    is_left: bool
+
+
+class Pass(NamedTuple):
+    """The `depth` terms from `base`, which fill `steps` words."""
+
+    base: Expr
+    depth: Expr
+    steps: Expr
 
 
 class CpuMatmul:
-    """Chooses the blocking of one matrix product, and prints its loops.
-
-    The result has `down` by `across` blocks of `height` by `width`, for each of `stacked` matrices.
-    A pass takes `depth` terms, which fill `steps` words.
-    """
+    """Writes the loops of one matrix product."""
 
     def __init__(self, code: CpuEmitter, threads: int) -> None:
         matmul = code.kernel.main_reduction
@@ -58,169 +79,262 @@ class CpuMatmul:
         self.matmul = matmul
         *self.stack, self.row, self.column = code.kernel.axes
         self.k = matmul.reduction_loop
-        self.stacked = trip_count(self.stack)
 
         columns = extent(self.column)
-        self.tile = tile_for(matmul.lhs.dtype, None if isinstance(columns, DynamicDim) else columns)
-        self.has_pairs = self.tile.group == 2
-        """Whether a word holds two int16 terms."""
-        self.by_rows = lies_along_terms(matmul.lhs, self.row, self.k)
-        """Whether the left operand is packed with a line for each row, and not for each step."""
-
-        self.depth = self._choose_depth()
+        self.packing = packing_for(matmul.instruction)
+        self.tile = tile_for(self.packing, None if isinstance(columns, DynamicDim) else columns)
+        self.depth = depth_of(code.kernel)
         self.passes = ceil_div(extent(self.k), self.depth)
-        self.steps = self.depth // self.tile.group
-        self._choose_blocks(threads)
+        steps = self.depth // self.packing.group
+        self.blocks = blocks_of(code.kernel, steps, self.passes, self.tile.columns, threads)
 
-    def _choose_depth(self) -> int:
-        """Cut the terms into even passes, which suit the cache and cannot overflow a register."""
-        terms = extent(self.k)
-        group = self.tile.group
-        limit = self.matmul.summing.flush_every
-        if terms <= limit:
-            limit += 1  # The zero that completes the last word does not count.
-        most = min(STEPS * group, max(group, limit))
+        self.is_sparse = matmul.summing.sparse and not self.packing.offset
+        self.k_step = self._step_in_place()
+        """The words between the steps of the left operand, if tiles read it where it lies."""
+        self.by_rows = lies_along_terms(matmul.lhs, self.row, self.k)
+        """Whether it is otherwise packed with a line for each row, and not for each step."""
+        self.line = most_steps() + CACHE_LINE
+        """The pitch of an operand that is packed along its terms."""
+        self.room = RUN * (most_steps() // min(SHORTEST_RUN, CHUNK) + 2) + 1
+        """The entries that a list of runs may need."""
+        self._routines: dict[str, Routine] = {}
 
-        run = 1
-        if self.by_rows:
-            run, _ = runs_of(self.k, [self.matmul.lhs])
-        unit = math.lcm(run if run <= most // 2 else 1, group)  # Short runs are not cut.
-        passes = ceil_div(terms, most // unit * unit)
-        return padded(ceil_div(terms, passes), unit)
+        # With an odd number of lines in a row, a column spreads over the whole cache.
+        pitch = padded(self.blocks.width, CACHE_LINE) | CACHE_LINE
+        rows_of_sums = self.blocks.height if self.passes > 1 else ROWS
+        self.left = code.workspace("left", self.packing.word, (ROWS + CACHE_LINE) * self.line)
+        self.right = code.workspace("right", self.packing.word, padded(steps, 32) * pitch)
+        self.sums = code.workspace("sums", matmul.dtype, rows_of_sums * pitch)
+        self.starts = code.workspace("starts", "int64", ROWS)
+        self.runs = code.workspace("runs", "int64", (ROWS if self.is_sparse else 1) * self.room)
+        self.pitch = code.argument("pitch", pitch)
+        self._least: dict[bool, Name] = {}  # For the left operand and the right; see `_term`.
 
-    def _choose_blocks(self, threads: int) -> None:
-        """Cut the longer side for the threads, since each block loads the shorter one again."""
-        tile = self.tile
-        rows = extent(self.row)
-        columns = extent(self.column)
-        widest = min(block_words() // self.steps, WIDEST)
-        if self.passes > 1:  # All of a block's sums then wait in the cache between passes.
-            tallest = block_words() // min(columns, widest)
-        else:
-            tallest = 2**30 // widest  # A thread counts in an int32.
-        if rows > columns:
-            self.across, self.width = pieces(columns, widest, 1, 1, tile.columns)
-            others = self.stacked * self.across
-            self.down, self.height = pieces(rows, tallest, others, threads, tile.rows)
-        else:
-            self.down, self.height = pieces(rows, tallest, 1, 1, tile.rows)
-            others = self.stacked * self.down
-            self.across, self.width = pieces(columns, widest, others, threads, tile.columns)
+    def _step_in_place(self) -> int | None:
+        """Tiles can read a stored operand whose address is a row's part plus a term's part."""
+        lhs = self.matmul.lhs
+        group = self.packing.group
+        if not isinstance(lhs, Load) or lhs.dtype != self.packing.term or self.is_sparse:
+            return None
+        run, quotients = runs_of(self.k, [lhs])
+        step = step_along(lhs.address, self.k, quotients)
+        if step is None or not 0 < step <= FARTHEST_STEP:
+            return None
+        if quotients and (isinstance(run, DynamicDim) or run < SHORTEST_RUN * group):
+            return None
+        index = Index.of(lhs.address)
+        if any({self.row, self.k} <= atom.free for atom in index.terms):
+            return None
+        if group == 1:
+            return step
+        # Words must hold adjacent terms, and lie whole within the runs.
+        numbers = [n for atom, n in index.terms.items() if atom is not self.k]
+        numbers += [index.offset, extent(self.k), run if quotients else 0]
+        are_whole = not any(which_dynamic(numbers)) and all(n % group == 0 for n in numbers)
+        return 1 if step == 1 and are_whole else None
 
     def emit(self) -> KernelSource:
-        """Print the kernel."""
+        """Write the kernel. Its blocking is in arguments, so that it changes no source."""
         code = self.code
-        self._declare()
         m, n, k = (code.number(extent(axis)) for axis in (self.row, self.column, self.k))
-        with code.block("for unit in range(start, stop):"):
-            code.bind_flat(self.stack, "quotient(unit, down * across)")
-            code.line(
-                "top = remainder(quotient(unit, across), down) * block_m",
-                "first = remainder(unit, across) * block_n",
-                f"height = smaller(block_m, {m} - top)",
-                f"width = smaller(block_n, {n} - first)",
+        names = "down", "block_m", "across", "block_n", "block_k", "passes"
+        numbers = *self.blocks, self.depth, self.passes
+        down, block_m, across, block_n, block_k, passes = map(code.argument, names, numbers)
+        if self.k_step is None:
+            with code.loop("i", code.number(ROWS)) as i:
+                code.add(Assign(self.starts[i], i * (self.line if self.by_rows else 1)))
+
+        with code.loop("unit", STOP, START) as unit:
+            code.bind_flat(self.stack, unit // (down * across))
+            top = code.let("top", unit // across % down * block_m)
+            first = code.let("first", unit % across * block_n)
+            height = code.let("height", smaller(block_m, m - top))
+            width = code.let("width", smaller(block_n, n - first))
+            columns = OperandSlice(
+                self.matmul.rhs, self.column, first, width, self.tile.columns, False
             )
-            with code.block("for done in range(passes):"):
-                code.line("base = done * block_k", f"depth = smaller(block_k, {k} - base)")
-                code.line("steps = quotient(depth + 1, 2)" if self.has_pairs else "steps = depth")
-                self._pack_right()
-                with code.block(f"for strip in range(quotient(height + {ROWS - 1}, {ROWS})):"):
-                    self._strip()
-        setup = f"multiply, transpose, find_runs = inner_loops{(self.by_rows, *self.tile)}\n"
-        return code.finish(self.stacked * self.down * self.across)._replace(setup=setup)
+            with code.loop("done", passes) as done:
+                base = code.let("base", done * block_k)
+                depth = code.let("depth", smaller(block_k, k - base))
+                terms = Pass(base, depth, code.let("steps", parts_of(depth, self.packing.group)))
+                self._pack_right(columns, terms)
+                self._list_runs(terms)
+                with code.loop("strip", parts_of(height, ROWS)) as strip:
+                    first_row = code.let("first_row", top + strip * ROWS)
+                    count = code.let("rows", smaller(height - strip * ROWS, ROWS))
+                    rows = OperandSlice(
+                        self.matmul.lhs, self.row, first_row, count, ROW_GRAIN, True
+                    )
+                    kept = choose(passes.ne(1), strip * ROWS * self.pitch, 0)
+                    sums = code.let("own", self.sums.shifted(kept))
+                    self._multiply(rows, columns, terms, sums)
+                    with code.nested(If(done.eq(passes - 1))):
+                        self._epilogue(rows, columns, sums)
+        source = code.finish(trip_count(self.stack) * self.blocks.down * self.blocks.across)
+        source.routines = list(self._routines.values())
+        return source
 
-    def _declare(self) -> None:
-        """Declare the workspace, and the blocking as arguments so that it changes no source."""
-        code = self.code
-        word = "int32" if self.has_pairs else self.matmul.lhs.dtype
-        # With an odd number of lines in a row, a column spreads over the whole cache.
-        pitch = padded(self.width, CACHE_LINE) | CACHE_LINE
-        rows_of_sums = self.height if self.passes > 1 else ROWS
-        code.workspace("left", word, ROWS * LINE)
-        code.workspace("right", word, padded(self.steps, CACHE_LINE) * pitch)
-        code.workspace("sums", self.matmul.dtype, rows_of_sums * pitch)
-        if self.matmul.summing.sparse:
-            code.workspace("runs", "int64", ROWS * ROOM)
-        code.argument("down", self.down)
-        code.argument("across", self.across)
-        code.argument("passes", self.passes)
-        code.argument("pitch", pitch)
-        code.argument("block_m", self.height)
-        code.argument("block_n", self.width)
-        code.argument("block_k", self.depth)
+    def _invocation(self, routine: Routine, *arguments: Expr | int) -> Invoke:
+        self._routines[routine.name] = routine
+        return Invoke(routine.name, list(map(as_expr, arguments)))
 
-    def _pack_right(self) -> None:
-        """Pack one pass of the right operand, with a line for each step."""
-        code = self.code
-        rhs = self.matmul.rhs
-        if not lies_along_terms(rhs, self.column, self.k):
-            whole = OperandSlice(rhs, self.column, "first", "width", self.width)
-            self._pack_across(whole, "right", "pitch")
-            return
-        # A few columns at a time are read along their terms into `left`, which is free for now.
-        lanes = self.tile.lanes
-        part = OperandSlice(rhs, self.column, f"first + part * {lanes}", "columns", lanes)
-        with code.block(f"for part in range(quotient(width + {lanes - 1}, {lanes})):"):
-            code.line(f"columns = smaller({lanes}, width - part * {lanes})")
-            self._pack_along(part)
-            code.line(f"transpose(left, {LINE}, right, part * {lanes}, pitch, steps)")
-
-    def _strip(self) -> None:
-        """Pack a strip of the left operand and multiply it. After the last pass, run the epilogue."""
-        code = self.code
-        code.line(f"rows = smaller({ROWS}, height - strip * {ROWS})")
-        code.line(f"kept = select(passes > 1, strip * {ROWS}, 0)")
-        first_row = f"top + strip * {ROWS}"
-        part = OperandSlice(
-            self.matmul.lhs, self.row, first_row, "rows", math.gcd(self.height, ROWS)
+    def _in_words(self, index: Index) -> Expr:
+        """A part of the left operand's address, counted in words."""
+        return self.code.value(
+            (index // self.packing.group if self.packing.group > 1 else index).scalar()
         )
-        if self.by_rows:
-            self._pack_along(part)
-            pitch = LINE
-            strides = f"{LINE}, 1"
+
+    def _address_parts(self) -> tuple[Index, Index]:
+        """Split the left operand's address into what does not depend on the term, and what does."""
+        assert isinstance(self.matmul.lhs, Load)
+        index = Index.of(self.matmul.lhs.address)
+        moving = Index(0, {atom: n for atom, n in index.terms.items() if self.k in atom.free})
+        return index - moving, moving
+
+    def _list_runs(self, terms: Pass) -> None:
+        """List the runs that all tiles share. A packed operand has only one."""
+        code = self.code
+        group = self.packing.group
+
+        def set_run(number: Expr, *entries: Expr) -> None:
+            for place, entry in enumerate(entries, 1):
+                code.add(Assign(self.runs[number * RUN + place], entry))
+            code.add(Assign(self.runs[0], number + 1))
+
+        if self.k_step is None:
+            set_run(ZERO, ZERO, terms.steps, ZERO)
+            return
+        _, moving = self._address_parts()
+        lhs = [self.matmul.lhs]
+        if not runs_of(self.k, lhs)[1]:
+            set_run(ZERO, ZERO, terms.steps, terms.base * self.k_step // group)
+            return
+        of_run = moving - Index(0, {self.k: moving.terms[self.k]})
+        with code.runs(self.k, terms.base, terms.depth, lhs, self.depth) as (number, low, span):
+            shift = self._in_words(of_run) + terms.base * self.k_step // group
+            set_run(number, *((low + bound) // group for bound in span), shift)
+
+    def _multiply(self, rows: OperandSlice, columns: OperandSlice, terms: Pass, sums: Name) -> None:
+        """Find or pack a strip of the left operand, and multiply it into `sums`."""
+        code = self.code
+        left: Expr = self.left
+        if self.k_step is not None:
+            assert isinstance(rows.value, Load)
+            left = code.buffer(rows.value.buffer)
+            k_step = self.k_step
+            fixed, _ = self._address_parts()
+            with code.loop("i", parts_of(rows.length, self.tile.rows) * self.tile.rows) as i:
+                code.bind(self.row, rows.first + smaller(i, rows.length - 1))
+                code.add(Assign(self.starts[i], self._in_words(fixed)))
+        elif self.by_rows:
+            self._begin_packing(rows)
+            self._pack_along(rows, terms)
+            k_step = 1
         else:
-            self._pack_across(part, "left", str(ROWS))
-            pitch = ROWS
-            strides = f"1, {ROWS}"
+            self._begin_packing(rows)
+            self._pack_across(rows, terms, self.left, as_expr(ROWS))
+            k_step = ROWS
 
-        arguments = f"left, {strides}, right, sums, kept, pitch, rows, width, steps, done == 0"
-        if self.matmul.summing.sparse:
-            code.line(f"find_runs(left, {pitch}, rows, steps, runs, {ROOM})")
-            arguments += f", runs, {ROOM}"
-        code.line(f"multiply({arguments})")
+        room = self.room if self.is_sparse else 0
+        if self.is_sparse:
+            finder = microkernel.find_runs(self.packing.word, self.tile.rows, self.by_rows)
+            pitch = self.line if self.by_rows else ROWS
+            code.add(
+                self._invocation(finder, left, self.runs, room, pitch, rows.length, terms.steps)
+            )
 
+        def invocation(is_careful: bool) -> Invoke:
+            routine = microkernel.multiply(self.packing, self.tile, self.matmul.dtype, is_careful)
+            arrays = left, self.right, self.starts, self.runs, sums
+            sizes = rows.length, columns.length, terms.steps
+            fresh = terms.base.eq(0).to("int64")
+            return self._invocation(routine, *arrays, k_step, room, self.pitch, *sizes, fresh)
+
+        if self.packing.careful is None:
+            code.add(invocation(False))
+            return
+        least_safe = int(np.float32(LEAST_SAFE).view("uint32"))
+        is_tiny = code.let("tiny", smaller(self._least[True], self._least[False]) < least_safe - 1)
+        code.add(If(is_tiny, [invocation(True)]), If(is_tiny.eq(False), [invocation(False)]))
+
+    def _epilogue(self, rows: OperandSlice, columns: OperandSlice, sums: Name) -> None:
+        code = self.code
         values = code.kernel.values
-        with code.block("for i in range(select(done == passes - 1, rows, 0)):"):
-            code.bind(self.row, f"{first_row} + i")
-            with code.innermost_loop("j", "width", self.column, "first", values, self.width):
-                code.bind(self.matmul, "sums[(kept + i) * pitch + j]", "total")
+        with code.loop("i", rows.length) as i:
+            code.bind(self.row, rows.first + i)
+            with self._across(columns, values) as j:
+                code.bind(self.matmul, sums[i * self.pitch + j], "total")
                 code.emit_epilogue()
 
-    def _pack_along(self, part: OperandSlice) -> None:
+    def _across(self, part: OperandSlice, values: Sequence[Scalar]) -> AbstractContextManager[Expr]:
+        return self.code.part_of_axis("j", part.axis, part.first, part.length, values, part.block)
+
+    def _begin_packing(self, part: OperandSlice) -> None:
+        if self.packing.careful:
+            largest = Literal(2**32 - 1, "uint32")
+            self._least[part.is_left] = self.code.declare(self.code.fresh("least"), largest)
+
+    def _term(self, part: OperandSlice, value: Scalar) -> Expr:
+        """Compute an element, and pack it as a term.
+
+        If the instruction flushes subnormals, this keeps the least of the magnitudes' bits less 1,
+        among which a zero is the largest.
+        """
+        element = self.code.value(value)
+        if self.packing.careful:
+            bits = (element.view("uint32") & 2**31 - 1) - 1
+            self.code.add(Accumulate(self._least[part.is_left], "min", bits))
+        return self.packing.term_of(element, part.is_left)
+
+    def _pack_right(self, columns: OperandSlice, terms: Pass) -> None:
+        """Pack one pass of the right operand, with a line for each step."""
+        code = self.code
+        self._begin_packing(columns)
+        if not lies_along_terms(columns.value, self.column, self.k):
+            self._pack_across(columns, terms, self.right, self.pitch)
+            return
+        # A few columns at a time are read along their terms into `left`, which is free for now.
+        lanes = register_lanes(self.packing.word)
+        with code.loop("part", parts_of(columns.length, lanes)) as part:
+            first = code.let("first_column", columns.first + part * lanes)
+            count = code.let("columns", smaller(columns.length - part * lanes, lanes))
+            self._pack_along(columns._replace(first=first, length=count), terms)
+            routine = microkernel.transpose(self.packing.word)
+            target = self.right.shifted(part * lanes)
+            code.add(
+                self._invocation(routine, self.left, target, self.line, self.pitch, terms.steps)
+            )
+
+    def _pack_along(self, part: OperandSlice, terms: Pass) -> None:
         """Pack into `left`, with a line of terms for each row or column."""
         code = self.code
-        terms = "as_terms(left)" if self.has_pairs else "left"
-        line_start = f"i * {LINE * self.tile.group}"
-        with code.block(f"for i in range({part.length}):"):
-            code.bind(part.axis, f"{part.first} + i")
-            with code.innermost_loop("k", "depth", self.k, "base", [part.value], self.depth):
-                code.line(f"{terms}[{line_start} + k] = {code.value(part.value)}")
-            if self.has_pairs:  # This completes the last word of an odd depth.
-                code.line(f"{terms}[{line_start} + depth] = int16(0)")
+        packing = self.packing
+        with code.loop("i", part.length) as i:
+            code.bind(part.axis, part.first + i)
+            line = code.let("line", self.left.shifted(i * self.line, packing.term))
+            with code.part_of_axis(
+                "k", self.k, terms.base, terms.depth, [part.value], self.depth
+            ) as k:
+                code.add(Assign(line[k], self._term(part, part.value)))
+            for spare in range(packing.group - 1):  # These complete the last word.
+                code.add(Assign(line[terms.depth + spare], Literal(0, packing.term)))
 
-    def _pack_across(self, part: OperandSlice, target: str, pitch: str) -> None:
+    def _pack_across(self, part: OperandSlice, terms: Pass, target: Name, pitch: Expr) -> None:
         """Pack into `target`, with a line of words for each step."""
         code = self.code
-        values = [part.value]
-        with code.block("for k in range(steps):"):
-            code.bind(self.k, f"base + k * {self.tile.group}", "k")
-            if self.has_pairs:
-                # After an odd depth, the last term is read again and then masked out.
-                second = LoopIndex(extent(self.k))
-                values.append(substitute(part.value, self.k, second))
-                code.bind(second, "base + smaller(k * 2 + 1, depth - 1)", "k")
-                code.line("exists = select(k * 2 + 1 < depth, int32(-1), int32(65535))")
-            with code.innermost_loop("j", part.length, part.axis, part.first, values, part.block):
-                terms = ", ".join(map(code.value, values))
-                word = f"int32(pair({terms}) & exists)" if self.has_pairs else terms
-                code.line(f"{target}[k * {pitch} + j] = {word}")
+        packing = self.packing
+        group = packing.group
+        with code.loop("k", terms.steps) as k:
+            code.bind(self.k, terms.base + k * group, "k")
+            values = [part.value]
+            for n in range(
+                1, group
+            ):  # Beyond the depth, the last term is read again and masked out.
+                later = LoopIndex(extent(self.k))
+                values.append(substitute(part.value, self.k, later))
+                code.bind(later, terms.base + smaller(k * group + n, terms.depth - 1), "k")
+            mask = code.let("exists", packing.mask(terms.depth - k * group)) if group > 1 else None
+            with self._across(part, values) as j:
+                packed = [self._term(part, value) for value in values]
+                word = packed[0] if mask is None else packing.joined(packed) & mask
+                code.add(Assign(target[k * pitch + j], word))

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
+from symfx.graph import Variable
 from symfx.ir.extent import DynamicDim
 from symfx.ir.index import Affine, Load, Quotient, extent, trip_count
-from symfx.ir.scalar import Scalar, find
+from symfx.ir.scalar import Operation, Scalar, find
 from symfx.util.dtypes import in_memory
 
 from ..emitter import Emitter, KernelSource, from_memory
 from ..kernel import Kernel
 from ..memory import padded
+from ..printer import text_of
+from ..syntax import Name, Verbatim
 
 THREADS = 256
 """The threads of every block, so that any kernels can share a launch."""
@@ -62,13 +66,43 @@ def lane_names(name: str, count: int = LANES) -> list[str]:
     return [f"{name}_{lane}" for lane in range(count)]
 
 
+def verbatim(text: str, dtype: str = "int64") -> Name:
+    """An expression that a template has written as Numba source."""
+    return Name(text, dtype)
+
+
 class CudaEmitter(Emitter):
     """Writes one kernel as a Numba device function, which each thread of a block runs."""
 
     def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel, calls=["mul"])  # As an operator, it could be fused into a sum.
+        super().__init__(kernel)
         self.shared_bytes = 0
         self.line("thread = int64(cuda.threadIdx.x)")
+
+    def function_of(self, operation: Operation) -> str:
+        """A product of floats is a call, since as an operator it could be fused into a sum."""
+        is_product = operation.opcode == "mul" and operation.is_float
+        return "lone_mul" if is_product else operation.opcode
+
+    def spell(self, value: Scalar | Variable | int) -> str:
+        """The source of an expression, which is computed if need be; or of a buffer or a number."""
+        if isinstance(value, Variable):
+            return self.buffer(value).text
+        return text_of(self.value(value) if isinstance(value, Scalar) else self.number(value))
+
+    def line(self, *lines: str) -> None:
+        """Append lines of source to the current block."""
+        self.add(*map(Verbatim, lines))
+
+    @contextmanager
+    def block(self, header: str, names: Mapping[Scalar, str] = {}) -> Iterator[None]:
+        """Open an indented block, in which `names` stand for free variables.
+
+        Without a header, it is only a scope for them.
+        """
+        bound = {value: verbatim(text, value.dtype) for value, text in names.items()}
+        with self.nested(Verbatim(header) if header else None, bound):
+            yield
 
     def shared(self, name: str, dtype: str, count: int) -> None:
         """Declare an array in the block's shared memory."""
@@ -100,14 +134,14 @@ class CudaEmitter(Emitter):
 
         with self.block("", {kernel.axes[-1]: first}):
             for load in loads:
-                access = f"{self.buffer(load.buffer)}, {self.value(load.address)}"
+                access = f"{self.spell(load.buffer)}, {self.spell(load.address)}"
                 self.line(f"{', '.join(lane_names(inputs[load]))} = load_lanes({access})")
-            addresses = [self.value(store.address) for store in kernel.stores]
+            addresses = [self.spell(store.address) for store in kernel.stores]
         for lanes, store in zip(results, kernel.stores, strict=True):
             self.line(f"{' = '.join(lanes)} = {in_memory(store.value.dtype)}(0)")
         self._rotate_lanes(first, inputs, results)
         for lanes, store, address in zip(results, kernel.stores, addresses, strict=True):
-            self.line(f"store_lanes({self.buffer(store.buffer)}, {address}, {', '.join(lanes)})")
+            self.line(f"store_lanes({self.spell(store.buffer)}, {address}, {', '.join(lanes)})")
 
     def _vector_loads(self) -> list[Load]:
         """The epilogue's loads that can take all their lanes at once."""
@@ -124,12 +158,16 @@ class CudaEmitter(Emitter):
     ) -> None:
         """Print a loop that takes each input's first lane, and appends a lane to each result."""
         with self.block(f"for lane in range({LANES}):"):
-            self.bind(self.kernel.axes[-1], f"{first} + lane")
+            self.bind(self.kernel.axes[-1], verbatim(f"{first} + lane"))
             for value, name in inputs.items():
-                self.bind(value, from_memory(f"{name}_0", value.dtype), "t")
+                self.bind(
+                    value,
+                    from_memory(verbatim(f"{name}_0", in_memory(value.dtype)), value.dtype),
+                    "t",
+                )
             self.emit_side_reductions()
             for lanes, store in zip(results, self.kernel.stores, strict=True):
-                new = f"{in_memory(store.value.dtype)}({self.value(store.value)})"
+                new = f"{in_memory(store.value.dtype)}({self.spell(store.value)})"
                 self.line(f"{', '.join(lanes)} = {', '.join(lanes[1:])}, {new}")
             for lanes in map(lane_names, inputs.values()):
                 self.line(f"{', '.join(lanes[:-1])} = {', '.join(lanes[1:])}")
@@ -139,10 +177,9 @@ class CudaEmitter(Emitter):
         if self.side_totals:
             self._publish_side_reductions()
         source = self.source(blocks, self.shared_bytes)
-        if self._divides_in_32_bits():
-            return source
-        wide = [re.sub(r"\b(quotient|remainder)\(", r"\1_wide(", line) for line in source.body]
-        return source._replace(body=wide)
+        if not self._divides_in_32_bits():
+            source.text = re.sub(r"\b(quotient|remainder)\(", r"\1_wide(", source.text)
+        return source
 
     def _divides_in_32_bits(self) -> bool:
         """Whether every index that the kernel may divide is small enough for the quick way."""
@@ -155,9 +192,9 @@ class CudaEmitter(Emitter):
         self.shared("warp_totals", "int32", WARPS * len(self.side_totals))
         for i, (reduction, total) in enumerate(self.side_totals):
             share = "share_sum" if reduction.is_count else "share_max"
-            self.line(f"{share}(warp_totals, {i * WARPS}, thread, {total})")
+            self.line(f"{share}(warp_totals, {i * WARPS}, thread, {total.text})")
         self.line("cuda.syncthreads()")
         for i, (reduction, _) in enumerate(self.side_totals):
             publish = "publish_sum" if reduction.is_count else "publish_max"
-            target = self.buffer(reduction.buffer, reduction.total_dtype)
+            target = self.buffer(reduction.buffer, reduction.total_dtype).text
             self.line(f"{publish}(warp_totals, {i}, thread, {target})")

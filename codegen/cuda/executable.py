@@ -13,10 +13,10 @@ from symfx.graph import Variable
 from symfx.graph.shared import SharedVariable
 from symfx.util.dtypes import Array
 
-from ..emitter import as_comment
 from ..errors import GuardFailed
 from ..kernel import Kernel
 from ..memory import MemoryLayout, constants_of, nbytes
+from ..printer import as_comment
 from ..schedule import Schedule
 from ..static_graph import Guard, StaticGraph
 from . import blas

@@ -18,7 +18,7 @@ from numba.cuda.extending import intrinsic  # noqa: E402
 from symfx.ir.scalar import LIBM  # noqa: E402
 from symfx.util.dtypes import DTYPES, in_memory  # noqa: E402
 
-from ..intrinsics import LIKE_FIRST, IntrinsicDefiner, c_name, call, float_suffix  # noqa: E402
+from .definer import LIKE_FIRST, IntrinsicDefiner, c_name, call, float_suffix  # noqa: E402
 from . import microkernel  # noqa: E402
 from .emitter import LANES, WARP, WARPS  # noqa: E402
 from .microkernel import F32, F64, I16, I32, I64, instruction, ptx  # noqa: E402
@@ -38,6 +38,10 @@ def _float_instruction(
 
 def _copysign(builder: ir.IRBuilder, size: ir.Value, sign: ir.Value) -> ir.Value:
     return _float_instruction("copysign.{}", builder, sign, size)  # PTX takes the sign first.
+
+
+def _round_to_half(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return instruction(builder, "cvt.f32.f16", F32, instruction(builder, "cvt.rn.f16.f32", I16, x))
 
 
 def _libdevice(name: str, builder: ir.IRBuilder, x: ir.Value, *others: ir.Value) -> ir.Value:
@@ -207,6 +211,7 @@ _NAMES = {
     "remainder_wide": _COMMON["remainder"],
     "to_half": define(lambda b, x: instruction(b, "cvt.rn.f16.f32", I16, x), types.uint16),
     "from_half": define(lambda b, x: instruction(b, "cvt.f32.f16", F32, x), types.float32),
+    "round_to_half": define(_round_to_half, LIKE_FIRST),
     "load_lanes": define(_load_lanes, lambda pointer, _: types.UniTuple(pointer.dtype, LANES)),
     "store_lanes": define(_store_lanes),
     "shared_start": define(lambda b: b.ptrtoint(_workspace(b), I64), types.int64),

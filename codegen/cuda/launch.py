@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from symfx.graph import Variable
 
-from ..emitter import KernelSource, indented
+from ..emitter import KernelSource
+from ..printer import indented
 
 HEADER = "from symfx.codegen.cuda.intrinsics import *\n"
 

@@ -14,8 +14,10 @@ from ..workers import CompileJob, compile_all
 from .device import api, get_device
 from .launch import HEADER, FusedLaunch
 
-TOOLCHAIN_FILES = ("compiler.py", "intrinsics.py", "microkernel.py", "tiles.py", "../intrinsics.py")
+TOOLCHAIN_FILES = ("compiler.py", "intrinsics.py", "microkernel.py", "tiles.py", "definer.py")
 """The files that give generated source its meaning."""
+WORTH_A_WORKER = 400
+"""How many lines of source repay the start of another process."""
 
 _functions: dict[str, driver.CUfunction] = {}  # that this process has loaded
 
@@ -39,7 +41,7 @@ def load_kernels(launches: Sequence[FusedLaunch]) -> list[driver.CUfunction]:
     """Return the driver's handle for each launch's kernel."""
     jobs = [job_of(launch) for launch in launches]
     missing = [job for job in jobs if job.key not in _functions]
-    codes = compile_all(f"{__package__}.compiler", missing)
+    codes = compile_all(f"{__package__}.compiler", missing, WORTH_A_WORKER)
     for job, launch in zip(jobs, launches, strict=True):
         if job.key not in _functions:
             _functions[job.key] = _load(codes[job.key], launch.shared_bytes)

@@ -17,7 +17,7 @@ from symfx.ir.scalar import Scalar
 from ..emitter import KernelSource
 from ..kernel import lies_along_terms
 from .device import get_device
-from .emitter import LANES, THREADS, CudaEmitter, is_adjacent, lane_names, typical
+from .emitter import LANES, THREADS, CudaEmitter, is_adjacent, lane_names, typical, verbatim
 from .tiles import CARRY, PLAIN_SHARED_BYTES, SHARED_BYTES, Panel, choose_shape, choose_tile
 
 FEWEST_STAGES = 2
@@ -67,13 +67,13 @@ class CudaMatmul:
         """Print the kernel."""
         code = self.code
         tile = self.tile
-        m, n, k = (code.number(extent(axis)) for axis in (self.row, self.column, self.k))
+        m, n, k = (code.spell(extent(axis)) for axis in (self.row, self.column, self.k))
         code.shared("sums", tile.sum_dtype, tile.planes * tile.rows * tile.pitch)
         # The stages use the same memory, before the sums do.
         code.shared_bytes = max(code.shared_bytes, self.stages * tile.stage_bytes)
         code.line(f"down = quotient({m} + {tile.rows - 1}, {tile.rows})")
         code.line(f"across = quotient({n} + {tile.columns - 1}, {tile.columns})")
-        code.bind_flat(self.stack, "quotient(block, down * across)")
+        code.bind_flat(self.stack, verbatim("quotient(block, down * across)"))
         code.line(
             f"top = remainder(quotient(block, across), down) * {tile.rows}",
             f"first = remainder(block, across) * {tile.columns}",
@@ -90,7 +90,8 @@ class CudaMatmul:
         across = ceil_div(extent(self.column), tile.columns)
         source = code.finish(trip_count(self.stack) * (down * across))
         names = [f"{self.name}_{part}" for part in ("zeros", "multiply", "spill", "a", "b")]
-        return source._replace(setup=f"{', '.join(names)} = inner_loops{tuple(tile)}\n")
+        source.setup = f"{', '.join(names)} = inner_loops{tuple(tile)}\n"
+        return source
 
     def _main_loop(self) -> None:
         """In each step, start to fill one stage, and multiply the oldest of the others."""
@@ -135,7 +136,7 @@ class CudaMatmul:
             with code.block(f"if local < {count}:" if count % THREADS else ""):
                 self._line_and_place(across, width)
                 code.line(f"slow, fast = {starts[slow]} + line, {starts[fast]} + place")
-                lines, length = code.number(extent(slow)), code.number(extent(fast))
+                lines, length = code.spell(extent(slow)), code.spell(extent(fast))
                 code.line(f"left = select(slow < {lines}, {length} - fast, 0)")
                 address = f"{self.name}_{operand.letter}(stage, line, quotient(place, {chunk}))"
                 code.line(f"target = {address}")
@@ -156,7 +157,7 @@ class CudaMatmul:
         code = self.code
         itemsize = np.dtype(self.tile.dtype).itemsize
         with code.block("", names):
-            source = f"{code.buffer(load.buffer)}, select(left > 0, {code.value(load.address)}, 0)"
+            source = f"{code.spell(load.buffer)}, select(left > 0, {code.spell(load.address)}, 0)"
             size = f"larger(0, smaller(left, {self.tile.chunk})) * {itemsize}"
             code.line(f"copy_chunk(target, {source}, {size})")
 
@@ -167,7 +168,7 @@ class CudaMatmul:
         itemsize = np.dtype(tile.dtype).itemsize
         code.line(f"value = {tile.dtype}(0)")
         with code.block("if left > 0:", names):
-            code.line(f"value = {code.value(value)}")
+            code.line(f"value = {code.spell(value)}")
         code.line(f"store_shared(target + remainder(place, {tile.chunk}) * {itemsize}, value)")
 
     def _epilogue(self) -> None:
@@ -176,7 +177,7 @@ class CudaMatmul:
         tile = self.tile
         lanes = LANES if code.has_vectors() and tile.rows * tile.columns > THREADS else 1
         across = tile.columns // lanes
-        m, n = (code.number(extent(axis)) for axis in (self.row, self.column))
+        m, n = (code.spell(extent(axis)) for axis in (self.row, self.column))
         with code.block(f"for turn in range({ceil_div(tile.rows * across, THREADS)}):"):
             code.line(f"local = turn * {THREADS} + thread")
             self._line_and_place(across, lanes)
@@ -192,7 +193,7 @@ class CudaMatmul:
                 if lanes > 1:
                     code.emit_vector_epilogue("column")
                 else:
-                    code.bind(self.matmul, "total_0")
+                    code.bind(self.matmul, verbatim("total_0", self.matmul.dtype))
                     code.emit_epilogue()
 
     def _add_planes(self, name: str, first_plane: int, lanes: int) -> None:

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from symfx.util.dtypes import HALF
 
-from ..intrinsics import float_suffix
+from .definer import float_suffix
 from .emitter import THREADS, WARP
 from .tiles import CARRY, CHUNK_BYTES, BlockTile, Panel
 

@@ -16,7 +16,8 @@ from symfx.util.dtypes import in_memory
 
 from ..emitter import KernelSource, from_memory
 from ..kernel import Kernel, reads_across
-from .emitter import LANES, THREADS, WARP, CudaEmitter, floor_power_of_two, typical
+from ..syntax import Assign, Name
+from .emitter import LANES, THREADS, WARP, CudaEmitter, floor_power_of_two, typical, verbatim
 from .matmul import CudaMatmul
 
 COLUMNS = 16
@@ -66,9 +67,9 @@ def _turns(code: CudaEmitter, mapping: BlockMapping, at_once: int, place: str) -
     `place` is the thread's own among those. The loop sets `flat` to the iteration's number, and the
     context gives the test that it exists.
     """
-    size = code.number(code.kernel.size)
-    parts = code.number(mapping.parts)
-    count = code.number(mapping.iterations(code.kernel))
+    size = code.spell(code.kernel.size)
+    parts = code.spell(mapping.parts)
+    count = code.spell(mapping.iterations(code.kernel))
     with code.block(f"for turn in range(quotient({count} + {at_once - 1}, {at_once})):"):
         code.line(f"local = turn * {at_once} + {place}")
         if mapping.by_columns:
@@ -97,9 +98,9 @@ def _elementwise(
 
     with _turns(code, mapping, THREADS * lanes, f"thread * {lanes}") as exists:
         with code.block(f"if {exists}:"):
-            code.bind_flat(kernel.axes, "flat")
+            code.bind_flat(kernel.axes, verbatim("flat"))
             if lanes > 1:
-                code.emit_vector_epilogue(code.value(kernel.axes[-1]))
+                code.emit_vector_epilogue(code.spell(kernel.axes[-1]))
             else:
                 with code.loops(kernel.serial):
                     code.emit_epilogue()
@@ -145,18 +146,18 @@ def _reduction(code: CudaEmitter, fold: Fold, mapping: BlockMapping | None) -> K
     busy = _busy_lanes(code, fold, lanes)
 
     with _turns(code, mapping, at_once, place) as exists:
-        code.line(f"total = {code.value(neutral(fold.kind, fold.dtype))}")
+        total = code.declare("total", code.value(neutral(fold.kind, fold.dtype)))
         with code.block(f"if (lane < {busy}) & {exists}:"):
-            code.bind_flat(kernel.axes, "flat")
-            terms = code.number(trip_count(fold.loops))
+            code.bind_flat(kernel.axes, verbatim("flat"))
+            terms = code.spell(trip_count(fold.loops))
             with code.block(f"for part in range(quotient({terms} + {busy} - 1 - lane, {busy})):"):
                 code.line(f"term = part * {busy} + lane")
-                code.bind_flat(fold.loops, "term")
-                code.line(f"total = {code.next_total(fold, 'total')}")
+                code.bind_flat(fold.loops, verbatim("term"))
+                code.add(Assign(total, code.next_total(fold, total)))
         if lanes > 1:
-            _combine_lanes(code, fold, lanes, distance)
+            _combine_lanes(code, fold, total, lanes, distance)
         with code.block(f"if (lane == 0) & {exists}:", {fold: "total"}):
-            code.bind_flat(kernel.axes, "flat")
+            code.bind_flat(kernel.axes, verbatim("flat"))
             code.emit_epilogue()
         if lanes == 2:  # The next turn would write what this one read last.
             code.line("cuda.syncthreads()")
@@ -167,11 +168,11 @@ def _busy_lanes(code: CudaEmitter, fold: Fold, lanes: int) -> str:
     """Spell how many lanes take terms. While a varying number is short, one takes them all in order."""
     terms = trip_count(fold.loops)
     if isinstance(terms, DynamicDim) and fold.is_float:
-        return code.argument("busy", 1 if terms <= SHORT else lanes)
+        return code.argument("busy", 1 if terms <= SHORT else lanes).text
     return str(lanes)
 
 
-def _combine_lanes(code: CudaEmitter, fold: Fold, lanes: int, distance: int) -> None:
+def _combine_lanes(code: CudaEmitter, fold: Fold, total: Name, lanes: int, distance: int) -> None:
     """Halve the lanes until lane 0 has the result. Adjacent lanes lie `distance` threads apart."""
     with code.block(f"for level in range({lanes.bit_length() - 1}):"):
         code.line(f"half = {lanes // 2} >> level")
@@ -180,7 +181,6 @@ def _combine_lanes(code: CudaEmitter, fold: Fold, lanes: int, distance: int) -> 
         code.line("cuda.syncthreads()")
         with code.block("if lane < half:"):
             other = RunningTotal(fold.dtype)
-            code.bind(
-                other, from_memory(f"partial[thread + half * {distance}]", fold.dtype), "other"
-            )
-            code.line(f"total = {code.combined(fold.kind, 'total', other)}")
+            element = verbatim(f"partial[thread + half * {distance}]", in_memory(fold.dtype))
+            code.bind(other, from_memory(element, fold.dtype), "other")
+            code.add(Assign(total, code.combined(fold.kind, total, other)))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from symfx.formats.base import described
 from symfx.formats.floats import NAMED, Float
 from symfx.formats.tensor_cores import TensorCore
@@ -36,11 +38,16 @@ class Accumulator:
         return total - apply("floor", (total + half) * (0.5 / half)) * (2 * half)
 
     def confine_and_mark(self, total: Scalar) -> Scalar:
-        """Confine a sum, and add one half to it if it overflows. A sum that has that mark keeps it."""
+        """Confine a sum, and add a fraction to it if it overflows. A sum that has such a mark keeps one.
+
+        The fraction lies from -1/4 to 1/2.
+        """
         if self.bits is None:
             return total
         if self.overflow == "saturate":
             half = 2.0 ** (self.bits - 1)
+            if self.bits < np.finfo(total.dtype).nmant:  # Both marks then come from a plain clamp.
+                return clamp(total, -half - 0.25, half - 0.75)
             return select(total < -half, 0.5 - half, select(total > half - 0.5, half - 0.5, total))
         whole = apply("floor", total)
         wrapped = self.confine(whole)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import codegen, ops
-from symfx.formats import Fixed
+from symfx.formats import Fixed, float_format
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph
 from symfx.graph.shared import SharedVariable, restoring, shared
@@ -24,6 +24,9 @@ from symfx.util.dtypes import Array
 
 SECONDS = 0.3
 """For about how long a function is called, to take the median of each kernel's time."""
+
+NARROW_OPERANDS = {"codes": Fixed(10, 0), "int8": Fixed(8, 0), "bfloat16": float_format("bfloat16")}
+"""A format whose products are of each narrow kind."""
 
 
 class KernelProfile(NamedTuple):
@@ -165,12 +168,13 @@ def _bandwidth(device: str, size: int) -> float:
 @functools.cache
 def _product_rate(device: str, kind: str) -> float:
     """The most multiply-adds per second, of square products that grow until one takes a while."""
-    dtype = "float32" if kind == "codes" else kind
+    format = NARROW_OPERANDS.get(kind)
+    dtype = "float32" if format else kind
     best = 0.0
     for n in (192, 768, 3072):
         x = shared(np.ones((n, n), dtype))
         result = shared(np.ones((n, n), dtype))
-        operand = ops.quantize(x, Fixed(8, 0)) if kind == "codes" else x
+        operand = ops.quantize(x, format) if format else x
         timed = _time_update(device, result, ops.dot(operand, operand))
         products = [launch for launch in timed if any(work.kind == kind for work in launch.works)]
         seconds = sum(launch.seconds for launch in products)

@@ -162,6 +162,9 @@ class Summing(NamedTuple):
     sparse: bool = False
     """Whether the left operand has blocks of zeros that are worth skipping."""
 
+    instruction: str | None = None
+    """The target's matrix instruction, if it is not the one for the operands' dtype."""
+
 
 class Matmul(Scalar):
     """An element of a matrix product, which is always a main reduction.
@@ -189,6 +192,11 @@ class Matmul(Scalar):
     def rhs(self) -> Scalar:
         """An element of the right matrix."""
         return self.operands[1]
+
+    @property
+    def instruction(self) -> str:
+        """The name of the matrix instruction that multiplies the operands."""
+        return self.summing.instruction or self.lhs.dtype
 
     @property
     def loops(self) -> list[Scalar]:
@@ -252,6 +260,10 @@ class Index:
                 least, most = fraction.bounds()
                 if 0 <= least and most < unit:
                     return quotient + units // (divisor // unit)
+
+        atom, *others = rest.terms
+        if isinstance(atom, Quotient) and not others and rest.same(Index(0, {atom: 1})):
+            return quotient + Index.of(atom.dividend) // (atom.divisor * divisor)
 
         fields = rest.scalar(), divisor, high // divisor + 1
         atom = interned(Quotient, *fields, key=(fields, isinstance(divisor, DynamicDim)))

@@ -56,6 +56,7 @@ class Opcode(StrEnum):
     CEIL = auto()
     TRUNC = auto()
     RINT = auto()
+    ROUND_TO_HALF = auto()  # It rounds a float32 to the nearest float16, and keeps the dtype.
 
     # These call the target's math library, under the same name.
     EXP = auto()
@@ -122,6 +123,7 @@ NUMPY: dict[str, Callable[..., Any]] = {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "select": np.where,
+    "round_to_half": lambda x: x.astype("float16").astype(x.dtype),
 }
 """The meaning in NumPy of each opcode that `apply` takes."""
 
@@ -350,8 +352,12 @@ def minimum(a: Scalar, b: Scalar | ArrayLike) -> Scalar:
 
 
 def clamp(x: Scalar, low: Scalar | ArrayLike, high: Scalar | ArrayLike) -> Scalar:
-    """Keep `x` within bounds that are not NaN. A NaN in `x` passes."""
-    return select(x < low, low, select(x > high, high, x))
+    """Keep `x` within bounds that are in order, and not NaN. A NaN in `x` passes.
+
+    Each of the two steps is one instruction on x86.
+    """
+    capped = select(x > high, high, x)
+    return select(capped < low, low, capped)
 
 
 def to_half(x: Scalar) -> Scalar:

@@ -53,6 +53,7 @@ _OPERAND_DTYPES: dict[str, Sequence[str]] = {
     **dict.fromkeys(("floordiv", "shl", "shr", "power_of_two"), _INTEGERS),
     **dict.fromkeys((*COMPARISONS, "select"), DTYPES),
     **dict.fromkeys((*IEEE_FUNCTIONS, *LIBM), FLOATS),
+    "round_to_half": ("float32",),
     "to_half": ("float32",),
     "from_half": (HALF,),
 }

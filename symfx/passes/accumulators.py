@@ -16,6 +16,7 @@ from symfx.graph import Apply, Variable, operands, producer
 from symfx.graph.rewrite import Graph, remake
 from symfx.passes.datapaths import Datapath
 from symfx.passes.fixed_point_analysis import FixedPointAnalysis
+from symfx.passes.narrow_operands import NarrowAnalysis
 from symfx.passes.simplify import Simplifier
 from symfx.precision.datapath_checks import AccumulatorError, refusal
 from symfx.util.dtypes import FLOATS
@@ -76,14 +77,15 @@ def lower_accumulators(
     the graph, it returns the arguments that it has taken for masks of zeros and ones.
     """
     masks: set[Variable] = set()
+    narrow = NarrowAnalysis(types)
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if not isinstance(node.op, ops.Accumulated):
             outputs = remake(node, inputs)
             assert outputs[0].owner is not None
-            types.visit(outputs[0].owner)
+            narrow.visit(outputs[0].owner)
             return outputs
-        datapath = Datapath(node, inputs, types)
+        datapath = Datapath(node, inputs, narrow)
         masks.update(datapath.masks)
         return datapath.outputs(exact)
 

@@ -26,10 +26,14 @@ from symfx.formats import (
 from symfx.formats.accumulator import registers
 from symfx.formats.floats import NAMED
 from symfx.graph import Apply, Constant, Variable
-from symfx.ir.extent import ceil_div
-from symfx.passes.fixed_point_analysis import FixedPointAnalysis, FixedPointType
+from symfx.ir.extent import DynamicDim, ceil_div
+from symfx.passes.fixed_point_analysis import FixedPointType
 from symfx.passes.multipliers import TracedMultiplier, table_of
+from symfx.passes.narrow_operands import NarrowAnalysis, Significance
 from symfx.precision.datapath_checks import AccumulatorError, block_of, refusal
+
+CACHE_LINE = 16
+"""The float32 elements in a line of the cache."""
 
 
 class Sums(NamedTuple):
@@ -42,7 +46,7 @@ class Sums(NamedTuple):
 class Datapath:
     """Builds the outputs of one `Accumulated` node, whose inputs have known shapes and types."""
 
-    def __init__(self, node: Apply, inputs: list[Variable], types: FixedPointAnalysis) -> None:
+    def __init__(self, node: Apply, inputs: list[Variable], narrow: NarrowAnalysis) -> None:
         assert isinstance(node.op, ops.Accumulated)
         self.op = op = node.op
         self.origin = node.origin
@@ -54,6 +58,11 @@ class Datapath:
         self._draws = itertools.count()
         self._overflows: Variable = Constant(np.int64(0))
 
+        left, right = (narrow[operand.elements] for operand in self.operands)
+        self._term = left * right if left and right and not op.multiplier else None
+        """The significance of the product of two elements, if that is known."""
+
+        types = narrow.types
         self.types: list[FixedPointType] = []
         """The types of the two operands' elements, if their codes are needed."""
         if op.multiplier or isinstance(registers(op.accumulator)[0], Accumulator):
@@ -210,6 +219,12 @@ class Datapath:
                 largest_term = max(largest_term, 2**32)  # Its results are not known.
             if isinstance(register, Float):
                 extras["unit"] = ops.Decode("float64")(1.0, self._term_type.frac_bits)
+        if (
+            isinstance(register, Float)
+            and initial is None
+            and _sums_in_float32(register, self._term)
+        ):
+            return _in_order_through(ops.OrderedDot(register, order), a, b, "float32")
         return self._in_register(a, b, order, register, largest_term, initial, extras, multiply)
 
     def _table(self, multiplier: ops.Multiplier) -> np.ndarray | None:
@@ -256,8 +271,7 @@ class Datapath:
             extras["keys"] = self._keys + np.uint32(next(self._draws) * 0x9E3779B9 % 2**32)
 
         op = ops.OrderedDot(register, order, tuple(extras), multiply)
-        marked = op(a.astype(dtype), ops.Contiguous()(b.astype(dtype)), *extras.values())
-        values, overflowed = ops.Unmark(register).make_node(marked).outputs
+        values, overflowed = _in_order_through(op, a, b, dtype, *extras.values())
         if isinstance(register, Accumulator):
             exact = "float64" if self.dtype == "float64" else dtype
             values = ops.Decode(exact)(values, self._term_type.frac_bits)
@@ -272,11 +286,12 @@ class Datapath:
         dtype = "float32" if rule.fits_float32 and initial is None else "float64"
         terms = ceil_div(rows.static_shape[-1], rule.terms) * rule.terms
         a, b = (_padded(x.astype(dtype), terms) for x in (rows, columns))
-        matrices = [ops.Contiguous()(x) for x in (a, b.swapaxes(-1, -2))]
+        matrices = []
         binades = []
-        for x, format in zip(matrices, formats, strict=True):
+        for x, format in zip((a, b.swapaxes(-1, -2)), formats, strict=True):
             assert isinstance(format, Float)
-            binades.append(ops.Contiguous()(ops.Binade(format.exponents[0])(x)))
+            matrices.append(_stored(x))
+            binades.append(_stored(ops.Binade(format.exponents[0])(x)))
         start = [] if initial is None else [initial.astype("float32").astype(dtype)]
         values = ops.TensorCoreDot(rule)(*matrices, *binades, *start)
         return Sums(values, ops.isinf(values))
@@ -326,6 +341,37 @@ class Datapath:
             x.bits or 50 for x in registers(self.op.accumulator) if isinstance(x, Accumulator)
         ]
         return 1 << min(50, max(widths))
+
+
+def _sums_in_float32(register: Float, term: Significance | None) -> bool:
+    """Whether a sum may be rounded to float32 on its way to the register, with the same result.
+
+    That holds if the terms have no more bits than the register, and float32 more than twice as many.
+    """
+    if term is None or term.scales or term.least < -126 or term.most > 127:
+        return False
+    bits = register.frac_bits + 1
+    low, high = register.exponents
+    is_plain = (
+        Float(register.exp_bits, register.frac_bits) == register and -126 <= low and high <= 127
+    )
+    return is_plain and term.bits <= bits and (1 < bits <= 11 or register == NAMED["float32"])
+
+
+def _in_order_through(
+    op: ops.OrderedDot, a: Variable, b: Variable, dtype: str, *extras: Variable
+) -> Sums:
+    marked = op(a.astype(dtype), _stored(b.astype(dtype)), *extras)
+    return Sums(*ops.Unmark(op.accumulator).make_node(marked).outputs)
+
+
+def _stored(x: Variable) -> Variable:
+    """A copy of some matrices, whose rows do not all fall into the same few sets of a cache."""
+    columns = x.static_shape[-1]
+    if isinstance(columns, DynamicDim) or columns % (4 * CACHE_LINE) or x.static_shape[-2] == 1:
+        return ops.Contiguous()(x)
+    wider = ops.Contiguous()(_padded(x, columns + CACHE_LINE))
+    return ops.reshape(wider[..., :columns], x.static_shape)
 
 
 def _codes(x: Variable, type: FixedPointType) -> Variable:

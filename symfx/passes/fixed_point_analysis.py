@@ -94,13 +94,13 @@ class FixedPointAnalysis:
         assert isinstance(op, ops.Primitive)
         if isinstance(op, ops.Quantize):
             return self._of_quantizer(op.format, op.runtime_params(node))
-        if isinstance(op, ops.Elements):
+        if type(op) is ops.Elements:
             return self.of_elements(op.format)
         if op == ops.mul:
             return self._of_product(*inputs)
         if op == ops.sqr:
-            type = self[inputs[0]]
-            return None if type is None else type * type
+            base = self[inputs[0]]
+            return None if base is None else base * base
         if op == ops.true_div:
             return self._of_quotient(*inputs)
         if op in (ops.add, ops.sub):

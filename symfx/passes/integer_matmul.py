@@ -6,7 +6,6 @@ each: an argument that was a mask stays one, and an int16 code meets no NaN.
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,31 +14,32 @@ import numpy as np
 
 from symfx import ops
 from symfx.codegen import Guard, MatmulInstruction, StaticGraph
-from symfx.graph import Apply, Constant, Variable, operands, toposort
+from symfx.graph import Apply, Constant, Variable, toposort
 from symfx.graph.rewrite import remake
 from symfx.ir.index import Summing, is_long
 from symfx.passes.cse import cse
-from symfx.passes.fixed_point_analysis import FixedPointAnalysis, FixedPointType
+from symfx.passes.fixed_point_analysis import FixedPointType
+from symfx.passes.narrow_operands import NarrowAnalysis, copied_like, copies_before, original_of
 from symfx.util.dtypes import FLOATS, HALF, NO_CODE, POISON
 
 
 def lower_to_integers(
     graph: StaticGraph,
-    types: FixedPointAnalysis,
-    instruction: MatmulInstruction | None,
+    narrow: NarrowAnalysis,
+    instructions: Sequence[MatmulInstruction],
     exact: bool,
 ) -> StaticGraph:
     """Return the graph with codes, and with guards for all that they assume.
 
-    Without an `instruction`, only an `exact` graph changes: there no product rounds before its end.
+    Without `instructions`, only an `exact` graph changes: there no product rounds before its end.
     """
-    lowering = IntegerLowering(types, instruction, exact)
+    lowering = IntegerLowering(narrow, instructions, exact)
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         outputs = remake(node, inputs)
         made = outputs[0].owner
         assert made is not None
-        types.visit(made)
+        narrow.visit(made)
         return [lowering.product(made)] if isinstance(node.op, ops.Dot) else outputs
 
     graph = graph.rewritten(visit)
@@ -61,10 +61,12 @@ class IntegerLowering:
     """Rewrites products and sums one by one, and remembers the codes and the assumptions."""
 
     def __init__(
-        self, types: FixedPointAnalysis, instruction: MatmulInstruction | None, exact: bool
+        self, narrow: NarrowAnalysis, instructions: Sequence[MatmulInstruction], exact: bool
     ) -> None:
-        self.types = types
-        self.instruction = instruction
+        self.narrow = narrow
+        self.types = narrow.types
+        self.for_codes = [own for own in instructions if own.largest_code]
+        self.for_floats = [own for own in instructions if not own.largest_code]
         self.exact = exact
         self.codes: dict[tuple[Variable, str], Variable] = {}
         self.guards: list[Guard] = []
@@ -79,14 +81,14 @@ class IntegerLowering:
             return y
         left, right = self.types[a], self.types[b]
         if left is None or right is None:
-            return _inexact_product(node) if self.exact else y
+            return _inexact_product(node) if self.exact else self._of_floats(node)
         largest_term = max(1, left.bound * right.bound)
-        op = self._code_dot(node, max(left.bound, right.bound), largest_term)
-        if op is not None and self.instruction is not None:
-            dtype = self.instruction.dtype
-            sums = op(self.encode(a, dtype), self.encode(b, dtype))
+        instruction = self.narrow.instruction_for(a, b, self.for_codes)
+        op = instruction and self._code_dot(node, instruction, largest_term)
+        if instruction and op:
+            sums = op(self.encode(a, instruction.dtype), self.encode(b, instruction.dtype))
         elif not self.exact:
-            return y
+            return self._of_floats(node)
         elif terms * largest_term <= 2**53:
             sums = ops.Dot()(self.encode(a, "float64"), self.encode(b, "float64"))
         elif terms <= 2**20:
@@ -96,29 +98,40 @@ class IntegerLowering:
             return _inexact_product(node)
         return ops.Decode(y.dtype)(sums, (left * right).frac_bits)
 
-    def _code_dot(self, node: Apply, largest_code: int, largest_term: int) -> ops.CodeDot | None:
-        """The op that multiplies by the target's instruction, or None if that does not suit."""
-        instruction = self.instruction
-        if instruction is None or ops.Dot.is_thin(node) or largest_code > instruction.largest_code:
+    def _of_floats(self, node: Apply) -> Variable:
+        """The product by an instruction for narrow floats, if one holds its operands."""
+        a, b = node.inputs
+        instruction = self.narrow.instruction_for(a, b, self.for_floats)
+        if instruction is None or ops.Dot.is_thin(node):
+            return node.outputs[0]
+        self.guards += [*self.narrow.guards_for(a), *self.narrow.guards_for(b)]
+        product: Variable = ops.NarrowDot(instruction.name)(a, b)
+        return product
+
+    def _code_dot(
+        self, node: Apply, instruction: MatmulInstruction, largest_term: int
+    ) -> ops.CodeDot | None:
+        """The op that multiplies codes by an instruction, or None if that does not suit."""
+        if ops.Dot.is_thin(node):
             return None
         terms = node.inputs[0].static_shape[-1]
         is_float32 = node.outputs[0].dtype == "float32"
         flush_every = instruction.largest_sum // largest_term
-        on_tensor_cores = instruction.dtype == HALF
-        if on_tensor_cores and (terms <= flush_every or (is_float32 and not self.exact)):
+        sums_floats = instruction.sum_dtype == "float32"
+        if sums_floats and (terms <= flush_every or (is_float32 and not self.exact)):
             return ops.CodeDot("float32", Summing(terms))
         if flush_every < min(terms, instruction.least_flush_every):
             return None
-        if on_tensor_cores:  # Their second accumulator is a float32 too.
+        if sums_floats:  # Its second accumulator is a float32 too.
             fits = is_float32 and terms * largest_term < 2**35
             return ops.CodeDot("float32", Summing(flush_every)) if fits else None
         is_padded = any(
             isinstance(copy.op, ops.Pad)
             and copy.inputs[0].static_shape != copy.outputs[0].static_shape
-            for copy in _copies(node.inputs[0])
+            for copy in copies_before(node.inputs[0])
         )
         dtype = "int32" if terms * largest_term < 2**31 else "int64"
-        return ops.CodeDot(dtype, Summing(flush_every, is_padded))
+        return ops.CodeDot(dtype, Summing(flush_every, is_padded, instruction.name))
 
     def sum(self, node: Apply) -> Variable | None:
         """The result of a sum from codes, or None to leave it.
@@ -129,10 +142,10 @@ class IntegerLowering:
         assert isinstance(op, ops.Reduce)
         (x,), (y,) = node.inputs, node.outputs
         type, terms = self.types[x], op.terms(node)
-        if type is None or self.instruction is None or not {x.dtype, y.dtype} <= set(FLOATS):
+        if type is None or not self.for_codes or not {x.dtype, y.dtype} <= set(FLOATS):
             return None
-        dtype = self.instruction.dtype
-        has_codes = (_original(x), dtype) in self.codes
+        dtype = self.for_codes[0].dtype
+        has_codes = (original_of(x), dtype) in self.codes
         if dtype == "int16" and has_codes and is_long(terms):
             sum_dtype = "int32" if terms * type.bound < 2**31 else "int64"
             sums = self.encode(x, dtype).sum(op.axes, sum_dtype)
@@ -148,7 +161,7 @@ class IntegerLowering:
 
     def encode(self, x: Variable, dtype: str) -> Variable:
         """The codes of `x`. They are made before any copy, so that products can share them."""
-        original = _original(x)
+        original = original_of(x)
         if (original, dtype) not in self.codes:
             is_float = original.dtype in FLOATS
             value = original if is_float else original.astype("float32")
@@ -156,10 +169,7 @@ class IntegerLowering:
             self.codes[original, dtype] = codes
             if dtype == "int16" and is_float:
                 self.guards.append(Guard(ops.eq(codes, NO_CODE), None, "codes"))
-        codes = self.codes[original, dtype]
-        for node in reversed(_copies(x)):
-            (codes,) = remake(node, [codes, *node.inputs[1:]])
-        return codes
+        return copied_like(x, self.codes[original, dtype])
 
     def _rely_on(self, x: Variable) -> FixedPointType:
         """The type of a value that is about to be encoded. Its masks will need guards."""
@@ -167,29 +177,6 @@ class IntegerLowering:
         assert type is not None
         self.masks |= type.masks
         return type
-
-
-def _copies(x: Variable) -> list[Apply]:
-    """The nodes that only move elements on the way to `x`, and drop none. The last comes first."""
-    nodes = []
-    while x.owner is not None and isinstance(op := x.owner.op, ops.Primitive):
-        if op.is_view:
-            keeps_all = math.prod(operands(x)[0].static_shape) <= math.prod(x.static_shape)
-        else:
-            keeps_all = isinstance(op, (ops.Pad, ops.Contiguous))
-        if not keeps_all:
-            break
-        if isinstance(operands(x)[0], Constant) and x.dtype not in FLOATS:
-            break  # Its values decide an integer constant's step, but its dtype that of a copy.
-        nodes.append(x.owner)
-        x = operands(x)[0]
-    return nodes
-
-
-def _original(x: Variable) -> Variable:
-    """The tensor of which `x` is a copy, or else `x`."""
-    copies = _copies(x)
-    return copies[-1].inputs[0] if copies else x
 
 
 def _inexact_product(node: Apply) -> Variable:

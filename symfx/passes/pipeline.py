@@ -32,6 +32,7 @@ from symfx.passes.instrument import instrument
 from symfx.passes.integer_matmul import lower_to_integers
 from symfx.passes.licm import licm
 from symfx.passes.log import PassLog
+from symfx.passes.narrow_operands import NarrowAnalysis, move_scales_out
 from symfx.passes.operands import round_per_product
 from symfx.passes.options import Options
 from symfx.passes.partition import partition
@@ -144,15 +145,18 @@ def generate_kernels(
     The kernels assume that those `arguments` which are masks stay so, and may multiply `codes`.
     """
     options = specialised.options
-    instruction = None
+    instructions = []
     if codes and options.integer_matmul:
-        instruction = codegen.matmul_instruction(options.device)
-    types = specialised.types(arguments)
+        instructions = codegen.matmul_instructions(options.device)
+    narrow = NarrowAnalysis(specialised.types(arguments))
 
     graph = add_guards(specialised.graph, specialised.finite)
+    if not options.exact:
+        moved = move_scales_out(graph, narrow, instructions)
+        graph = log.add_if_changed("move_scales_out", graph, moved)
     graph = log.add("expand", expand(graph))
     graph = log.add(
-        "lower_to_integers", lower_to_integers(graph, types, instruction, options.exact)
+        "lower_to_integers", lower_to_integers(graph, narrow, instructions, options.exact)
     )
     host_guards: Sequence[Guard] = ()
     if options.device == "cuda":

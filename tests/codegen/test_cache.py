@@ -5,7 +5,8 @@ from tools.support import output_of, python
 PROGRAM = """
 import sys, symfx as sx, symfx.tensor as T
 x = T.vector("x")
-print(sx.function([x], T.sum(x * x), device=sys.argv[1])([3, 4]), "numba" in sys.modules)
+print(sx.function([x], T.sum(x * x), device=sys.argv[1])([3, 4]))
+print(any(name.endswith(("cpu.compiler", "cuda.compiler")) for name in sys.modules))
 """
 
 
@@ -15,7 +16,8 @@ def test_processes_share_a_cache_and_a_warm_one_needs_no_compiler(tmp_path, targ
 
     with ThreadPoolExecutor(3) as pool:
         assert [value for value, _ in pool.map(start, range(3))] == ["25.0"] * 3
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".bin", ".py"]
+    suffixes = [".bin", ".py"] if target == "cuda" else [".bin"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == suffixes
     assert start(0) == ["25.0", "False"]
 
     (entry,) = tmp_path.glob("*.bin")
@@ -35,9 +37,8 @@ def test_an_unusable_cache_is_a_warning(tmp_path):
 def test_a_worker_compiles_half_of_the_kernels(tmp_path):
     program = """
 import numpy as np, symfx as sx, symfx.tensor as T
-from symfx.codegen import workers
-workers.WORTH = 1
-from symfx.codegen.cpu import compiler
+from symfx.codegen.cpu import compiler, loader
+loader.WORTH_A_WORKER = 1
 own, compile_kernel = [], compiler.compile_kernel
 compiler.compile_kernel = lambda *job: own.append(job) or compile_kernel(*job)
 a, b = T.vector(), T.matrix()

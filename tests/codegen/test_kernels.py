@@ -1,5 +1,7 @@
 """Shapes that exercise each template's edges, and what fusion promises."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -159,18 +161,10 @@ def test_a_table_is_updated_in_place_unless_an_index_is_bad(target):
     assert_array_equal(table.get_value(), expected)
 
 
-def test_rounding_loops_are_vectorised(monkeypatch, tmp_path):
-    from symfx.codegen.cpu import compiler
-
-    def keeping(*job, optimised=compiler.optimised):
-        modules.append(optimised(*job))
-        return modules[-1]
-
-    modules = []
-    monkeypatch.setattr(compiler, "optimised", keeping)
-    monkeypatch.setenv("SYMFX_CACHE_DIR", str(tmp_path))
-    run(lambda x: sx.quantize(x * 0.731, sx.DynamicFixed(9)), np.ones(999, "float32"))
-    assert "llvm.trunc.v" in str(*modules)
+def test_rounding_loops_are_vectorised():
+    x = T.vector()
+    f = sx.function([x], sx.quantize(x * 0.731, sx.DynamicFixed(9)), device="cpu")
+    assert re.search(r"in vectors\(.*\n(        .*\n)*        .*trunc", f.source(np.ones(999)))
 
 
 def test_large_transposes_go_in_strips():

@@ -51,8 +51,8 @@ def test_it_compiles_only_once_it_has_run_for_a_while(tmp_path):
 import sys, symfx as sx, symfx.tensor as T
 x, calls = T.vector(), 0
 f = sx.function([x], x * 3, device="cpu", lazy=True)
-while "numba" not in sys.modules:
+while "symfx.codegen.cpu.compiler" not in sys.modules and calls < 10**5:
     calls += f([2])[0] == 6
 print(calls)
 """
-    assert int(output_of("-c", program, SYMFX_CACHE_DIR=tmp_path)) > 1
+    assert 1 < int(output_of("-c", program, SYMFX_CACHE_DIR=tmp_path)) < 10**5

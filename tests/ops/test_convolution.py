@@ -155,5 +155,11 @@ def test_padding_meets_a_value_that_is_not_finite(stride, device):
             signal.convolve2d(np.pad(spread, 1), w[0, 0], "valid"),
             signal.correlate2d(padded, spread, "valid"),
         ]
+    if stride > 1:  # A pixel meets only the cells of its own phase, here with the border's zeros.
+        expected[1] = np.zeros((7, 7))
+        with np.errstate(invalid="ignore"):
+            for (i, j), window in np.ndenumerate(np.pad(g[0, 0], (0, 1))):
+                expected[1][2 * i : 2 * i + 3, 2 * j : 2 * j + 3] += window * w[0, 0]
+        expected[1] = expected[1][1:5, 1:5]
     for found, right in zip(run(build, x, w, g, device=device), expected, strict=True):
         assert_array_equal(found[0, 0], right)

@@ -59,6 +59,7 @@ def test_the_table_covers_every_op():
     elsewhere = {ops.RandomBits, ops.RunTime, ops.Overflow, ops.Record, ops.RangeUpdate}
     elsewhere |= {ops.Pad, ops.Patches, ops.Flip, ops.Contiguous}  # parts of convolutions
     elsewhere |= {ops.Encode, ops.Decode, ops.CodeDot, ops.JoinLimbs}  # see test_integer_matmul.py
+    elsewhere |= {ops.NarrowDot, ops.BlockValues}  # see test_instructions.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
     elsewhere |= {ops.TensorCoreDot, ops.Binade, ops.Unmark, ops.Elements}  # see test_datapaths.py
     elsewhere |= {ops.Rotate}  # see test_recipes.py

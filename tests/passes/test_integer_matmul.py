@@ -177,22 +177,6 @@ def test_convolutions_of_codes_are_exact(channels, stride, target):
     assert uses_codes(f)
 
 
-OTHER_TILES = """
-import sys
-from symfx.codegen.cpu import matmul
-from symfx.codegen.cpu.host import RegisterTile
-from test_integer_matmul import codes, exact_product, product as compiled
-matmul.tile_for = lambda dtype, columns: RegisterTile(*map(int, sys.argv[1].split()))
-a, b = codes(10, 53, 301), codes(10, 301, 70)
-print((compiled(10, "cpu", (True, True))[1](a, b) == exact_product(a, b)).all())
-"""
-
-
-@pytest.mark.parametrize("tile", ["6 2 8 2", "8 3 4 1", "8 3 16 2"], ids=["avx2", "neon", "avx512"])
-def test_other_processors_tiles_are_correct_here(tile):
-    assert output_of("-c", OTHER_TILES, tile, cwd=ROOT / "tests" / "passes") == "True\n"
-
-
 def test_exact_products_ignore_the_batch_size(device):
     """A row's result depending on how many other rows come with it."""
     rng = np.random.default_rng(0)

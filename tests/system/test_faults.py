@@ -27,7 +27,8 @@ SQUARES = (
     IMPORTS
     + """
 x = T.vector("x")
-print(sx.function([x], [T.sum(x * x), x + 1], device="cpu")([3, 4])[0], "numba" in sys.modules)
+print(sx.function([x], [T.sum(x * x), x + 1], device="cpu")([3, 4])[0])
+print("symfx.codegen.cpu.compiler" in sys.modules)
 """
 )
 
@@ -36,8 +37,8 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_still_compiles(tmp_path):
     """A limit on the size of files fails a write halfway, as a full disk does."""
     program = """
 import resource
-from symfx.codegen import workers
-workers.WORTH, w = 1, sx.shared(np.ones(1000), "w")
+from symfx.codegen.cpu import loader
+loader.WORTH_A_WORKER, w = 1, sx.shared(np.ones(1000), "w")
 sx.save("a.npz", w)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 w.set_value(np.zeros(1000))

@@ -79,8 +79,7 @@ def skip_parameters(right, x, gradient, sites):
 
 def overrate_accumulator(right, device):
     """Say that the instruction's accumulator holds four times what it does."""
-    instruction = right(device)
-    return instruction and instruction._replace(largest_sum=4 * instruction.largest_sum)
+    return [own._replace(largest_sum=4 * own.largest_sum) for own in right(device)]
 
 
 def ignore_index(right, node, row_ndim):
@@ -131,11 +130,15 @@ class DropWrapping(ast.NodeTransformer):
         return node
 
 
-class WidenMask(ast.NodeTransformer):
-    """Makes the mask that keeps one int16 of a pair keep both."""
+def keep_whole_words(right, packing, count):
+    """Make the mask that keeps the first terms of a word keep them all."""
+    return right(packing, count + packing.group)
 
-    def visit_Constant(self, node):
-        return ast.Constant(-1) if node.value == 0xFFFF else node
+
+def drop_rest(right, *args):
+    """Say that vectors cover a loop, so that they run beyond its end."""
+    lanes, _ = right(*args)
+    return lanes, False
 
 
 class DropBarrier(ast.NodeTransformer):
@@ -153,7 +156,7 @@ class DropBarrier(ast.NodeTransformer):
 
 
 def in_kernels(transformer):
-    """The wrappers that rewrite each generated kernel before it is compiled.
+    """The wrappers that rewrite each generated CUDA kernel before it is compiled.
 
     A kernel that changes gets another key, so the cache never serves it as a sound one.
     """
@@ -199,7 +202,7 @@ FAULTS = [
     ),
     Fault(
         "sums of codes are flushed too late",
-        {"symfx.codegen.matmul_instruction": overrate_accumulator},
+        {"symfx.codegen.matmul_instructions": overrate_accumulator},
         ["passes/test_integer_matmul.py"],
     ),
     Fault(
@@ -231,10 +234,16 @@ FAULTS = [
         "small integers do not wrap",
         in_kernels(DropWrapping()),
         ["tensor/test_random.py"],
+        on_cuda=True,
+    ),
+    Fault(
+        "the CPU's last vector reaches beyond its loop",
+        {"symfx.codegen.cpu.emitter.lanes_for": drop_rest},
+        ["codegen/test_kernels.py"],
     ),
     Fault(
         "the CPU leaves a stale term after an odd number of codes",
-        in_kernels(WidenMask()),
+        {"symfx.codegen.cpu.tiles.Packing.mask": keep_whole_words},
         ["passes/test_integer_matmul.py"],
     ),
     Fault(

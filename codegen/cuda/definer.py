@@ -1,4 +1,4 @@
-"""The intrinsics that generated code calls on both targets, written in LLVM IR.
+"""Defining intrinsics for Numba CUDA, and those that are plain LLVM IR.
 
 Numba's own forms of these would widen to 64 bits, branch, or mishandle NaN.
 """
