@@ -11,6 +11,7 @@ from .kernel import Kernel
 from .static_graph import Guard, StaticGraph
 from .targets import (
     Executable,
+    Resizable,
     choose_device,
     executable,
     free_memory,
@@ -21,6 +22,6 @@ from .work import Stopwatch, Work, work_of
 
 __all__ = [
     "DeviceError", "Executable", "Guard", "GuardFailed", "Kernel", "MatmulInstruction",
-    "StaticGraph", "Stopwatch", "Work", "choose_device", "executable", "free_memory",
+    "Resizable", "StaticGraph", "Stopwatch", "Work", "choose_device", "executable", "free_memory",
     "matmul_instruction", "matmul_instructions", "split_k", "thread_count", "work_of",
 ]  # fmt: skip

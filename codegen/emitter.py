@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from symfx.graph import Variable
-from symfx.ir.extent import DynamicDim
+from symfx.ir.extent import is_dynamic
 from symfx.ir.index import (
     COMBINE,
     RECURRENCE,
@@ -30,6 +30,9 @@ from symfx.ir.index import (
 )
 from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar
 from symfx.util.dtypes import in_memory
+from symfx.util.traced import (
+    identity,
+)
 
 from .kernel import Kernel, SideReduction
 from .printer import as_comment, lines_of
@@ -157,19 +160,19 @@ class CodeWriter:
 
 
 class Emitter(CodeWriter):
-    """Writes the code of one kernel."""
+    """Writes the code of one kernel, or of several with one gate. `kernel` is the current one."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, *later: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
-        self._parameter_names: dict[Variable | int, Name] = {}
-        self._written = set(kernel.written)
+        self._parameter_names: dict[object, Name] = {}
+        self._written = {x for each in (kernel, *later) for x in each.written}
         if kernel.gate is not None:
             self.add(If(self.buffer(kernel.gate)[0].ne(0), [Return()]))
 
         self.side_totals: list[tuple[SideReduction, Name]] = []
         """Each side reduction, and the int32 in which one thread keeps its part of the result."""
-        for reduction in kernel.side_reductions:
+        for reduction in (x for each in (kernel, *later) for x in each.side_reductions):
             name = self.fresh("count" if reduction.is_count else "peak")
             self.side_totals.append((reduction, self.declare(name, Literal(0, "int32"))))
 
@@ -178,12 +181,13 @@ class Emitter(CodeWriter):
         return KernelSource(self.parameters, self.scopes[0].body, units, scratch, self.kernel.label)
 
     def number(self, n: int) -> Expr:
-        """An integer: as a parameter if it is a `DynamicDim`, and otherwise as a literal."""
-        if not isinstance(n, DynamicDim):
+        """An integer: as a parameter if it is dynamic, and otherwise as a literal."""
+        if not is_dynamic(n):
             return Literal(n, "int64")
-        if n not in self._parameter_names:
-            self._parameter_names[n] = self.argument(self.fresh("n"), n)
-        return self._parameter_names[n]
+        key = identity(n)
+        if key not in self._parameter_names:
+            self._parameter_names[key] = self.argument(self.fresh("n"), n)
+        return self._parameter_names[key]
 
     def buffer(self, x: Variable, dtype: str | None = None) -> Name:
         """The pointer to a buffer. The first call for it may give another dtype than its own."""
@@ -261,8 +265,9 @@ class Emitter(CodeWriter):
     def emit_side_reductions(self) -> None:
         """Take one iteration's terms into the thread's `side_totals`."""
         for reduction, total in self.side_totals:
-            kind = "sum" if reduction.is_count else "max"
-            self.add(Accumulate(total, kind, self.value(reduction.value)))
+            if any(reduction is own for own in self.kernel.side_reductions):
+                kind = "sum" if reduction.is_count else "max"
+                self.add(Accumulate(total, kind, self.value(reduction.value)))
 
     def value(self, root: Scalar) -> Expr:
         """Compute whatever `root` needs, and return a short expression for it."""

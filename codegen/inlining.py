@@ -13,6 +13,7 @@ from symfx.graph import Apply, Variable, producer, toposort
 from symfx.graph.rewrite import value_inputs
 from symfx.ir.index import is_long
 from symfx.util.dtypes import HALF
+from symfx.util.traced import always_at_most
 
 MAX_COST = 120
 """The most that is inlined into one stored value, in the units of `Primitive.cost`."""
@@ -98,7 +99,7 @@ def _budgets(
             limits = [budgets.get(x, MAX_COST)]
             if isinstance(op, ops.Contraction):
                 limits.append(operand_cost)
-            elif visits > size(x) and not isinstance(op, ops.Pad):  # It is read several times.
+            elif not always_at_most(visits, size(x)) and not isinstance(op, ops.Pad):  # It is read several times.
                 limits.append(0)
             if x.loops != y.loops:  # It is read in every step of a loop.
                 limits.append(0)
@@ -118,7 +119,7 @@ def _is_trivial(y: Variable, members: frozenset[Apply], uses: Counter[Variable])
     if not is_pointwise or cost_of(arithmetic) > TRIVIAL:
         return False
     read = {x for node in members for x in value_inputs(node) if x.owner not in members}
-    large = [x for x in read if size(x) >= size(y)]
+    large = [x for x in read if always_at_most(size(y), size(x))]
     if len(large) != 1:
         return False
     (source,) = large

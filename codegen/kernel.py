@@ -20,6 +20,7 @@ from symfx.ir.index import (
     trip_count,
 )
 from symfx.ir.scalar import Scalar, find
+from symfx.util.traced import current
 
 
 class Store(NamedTuple):
@@ -164,9 +165,9 @@ def substitute(
 
 
 def stride(address: Scalar, loop: Scalar) -> int:
-    """The shortest step that an address takes with a loop, or with a function of it."""
+    """The shortest step that an address takes with a loop, or with a function of it, at the present sizes."""
     terms = Index.of(address).terms
-    return min((abs(factor) for atom, factor in terms.items() if loop in atom.free), default=0)
+    return min((abs(current(factor)) for atom, factor in terms.items() if loop in atom.free), default=0)
 
 
 def unit_strides(value: Scalar, loop: Scalar) -> int:

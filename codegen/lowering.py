@@ -26,6 +26,12 @@ from symfx.ir.index import (
 )
 from symfx.ir.scalar import Scalar, const, find, interned, select
 from symfx.util.dtypes import HALF
+from symfx.util.traced import (
+    always,
+    always_equal,
+    always_less,
+    is_multiple,
+)
 
 from .inlining import footprint, primitive, size
 from .kernel import ExternalCall, Kernel, SideReduction, Store
@@ -78,6 +84,8 @@ class Lowering:
         if x in self._computed:  # Fusion has made sure that `at` is the position being visited.
             return self._computed[x]
         dtype = HALF if x.dtype == "float16" else x.dtype  # Kernels hold a float16 as its bits.
+        if isinstance(x, ops.TracedExtent):
+            return const(x.extent, x.dtype)
         if isinstance(x, Constant) and x.data.size == 1:
             if not x.varying:
                 return const(x.data.reshape(()).view(dtype), dtype)
@@ -170,7 +178,7 @@ class Lowering:
         for load in kernel.loads:
             is_aligned = (
                 is_elementwise
-                and size(load.buffer) == kernel.size
+                and always_equal(size(load.buffer), kernel.size)
                 and Index.of(load.address).same(self._visited_address(load.buffer))
             )
             reads[load.buffer] = reads.get(load.buffer, True) and is_aligned
@@ -232,8 +240,9 @@ def _finer_shape(kernel: Kernel) -> list[int] | None:
         terms = Index.of(quotient.dividend).terms
         for i, axis in enumerate(kernel.axes):
             factor = terms.get(axis, 0)
-            if factor > 0 and quotient.divisor % factor == 0:
+            if factor > 0 and always(is_multiple, quotient.divisor, factor):
                 inner = quotient.divisor // factor
-                if 1 < inner < shape[i] and shape[i] % inner == 0:
+                is_shorter = always_less(1, inner) and always_less(inner, shape[i])
+                if is_shorter and always(is_multiple, shape[i], inner):
                     return [*shape[:i], shape[i] // inner, inner, *shape[i + 1 :]]
     return None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import math
 import sys
-from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,7 +20,7 @@ ALIGNMENT = 128
 
 def nbytes(x: Variable) -> int:
     """The size of a tensor's buffer in bytes."""
-    return int(math.prod(footprint(x))) * np.dtype(x.dtype).itemsize
+    return math.prod(footprint(x)) * np.dtype(x.dtype).itemsize
 
 
 def padded(count: int, multiple: int = ALIGNMENT) -> int:
@@ -34,15 +34,23 @@ def constants_of(kernels: Iterable[Kernel]) -> list[Constant]:
     return [x for x in buffers if isinstance(x, Constant)]
 
 
+class UsesBuffers(Protocol):
+    """A kernel, or a launch of several."""
+
+    @property
+    def buffers(self) -> list[Variable]: ...
+
+
 class _Span(NamedTuple):
     start: int
     stop: int
 
 
 class MemoryLayout:
-    """The offsets of buffers in an allocation of `size` bytes."""
+    """The offsets of buffers in an allocation of `size` bytes. `size_of` gives each one's bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, size_of: Callable[[Variable], int] = nbytes) -> None:
+        self._size_of = size_of
         self.offsets: dict[Variable, int] = {}
         self.size = 0
 
@@ -51,12 +59,12 @@ class MemoryLayout:
         start = self.size
         for x in buffers:
             self.offsets[x] = self.size
-            self.size += padded(nbytes(x), alignment)
+            self.size += padded(self._size_of(x), alignment)
         span = range(start, self.size)
         self.size = padded(self.size)
         return span
 
-    def share(self, steps: Sequence[Sequence[Kernel]], elsewhere: Container[Variable]) -> None:
+    def share(self, steps: Sequence[Sequence[UsesBuffers]], elsewhere: Container[Variable]) -> None:
         """Place the remaining buffers of kernels that run in steps, apart from those `elsewhere`.
 
         A buffer lives from the first step that uses it to the last. Two may overlap in memory if
@@ -69,7 +77,7 @@ class MemoryLayout:
         for number, buffers in enumerate(used):
             for x in buffers:
                 if x not in self.offsets and x not in elsewhere:
-                    span = _take(gaps, padded(nbytes(x)))
+                    span = _take(gaps, padded(self._size_of(x)))
                     self.offsets[x] = span.start
                     self.size = max(self.size, span.stop)
                     freed_after[last_use[x]].append(span)

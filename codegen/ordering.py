@@ -13,6 +13,7 @@ from symfx import ops
 from symfx.graph import Variable
 from symfx.ir.index import Load, loops
 from symfx.ir.scalar import find
+from symfx.util.traced import always_less
 
 from .inlining import primitive, size
 from .kernel import stride
@@ -53,10 +54,10 @@ def _order_of_reads(x: Variable, storage: Storage) -> tuple[int, ...] | None:
     _, at = loops(x.static_shape)
     loop_of = {axis: loop for axis, index in enumerate(at) for loop in index.terms}
     loads = find(Load, [Lowering(storage, []).element(x, at)])
-    largest = max((size(load.buffer) for load in loads), default=0)
+    sizes = [size(load.buffer) for load in loads]
     orders: Counter[tuple[int, ...]] = Counter()
     for load in loads:
-        if size(load.buffer) < largest:
+        if any(always_less(size(load.buffer), other) for other in sizes):
             continue
         strides = {axis: stride(load.address, loop) for axis, loop in loop_of.items()}
         if all(strides.values()):

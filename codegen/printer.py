@@ -56,7 +56,7 @@ def text_of(value: Expr) -> str:
         case Name():
             return value.text
         case Literal():
-            number = repr(value.value)
+            number = repr(bool(value.value) if value.dtype == "bool" else value.value)
             return number if value.dtype in ("bool", "int64") else f"{value.dtype}({number})"
         case Element():
             return f"{text_of(value.pointer)}[{text_of(value.index)}]"

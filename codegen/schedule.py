@@ -15,6 +15,7 @@ import networkx as nx
 from symfx import ops
 from symfx.graph import Apply, TensorType, Variable, producer
 from symfx.util.settings import config
+from symfx.util.traced import recording
 
 from .fusion import Fusion, Group, new_buffer
 from .inlining import choose_stored, size
@@ -91,8 +92,9 @@ class Schedule:
         self.kernels = self.region.kernels
 
         if config.verify_kernels:
-            for kernel in self.kernels:
-                verify_kernel(kernel)
+            with recording(None):
+                for kernel in self.kernels:
+                    verify_kernel(kernel)
 
     @property
     def totals(self) -> list[Variable]:
@@ -122,7 +124,7 @@ class Schedule:
         body = self._fuse(loop.step, state)
         stacks = statement.node.outputs[len(loop.carries) :]
         group = outer.add_whole(statement, reads=[*body.readers, *state], written=[*state, *stacks])
-        self._bodies[group] = _LoopBody(body, int(ops.step_count(loop.step) or 0))
+        self._bodies[group] = _LoopBody(body, ops.step_count(loop.step) or 0)
 
     def _order_updates(self, call: Fusion) -> None:
         for body in self._bodies.values():  # No carry outlives a failed call, so none need wait.

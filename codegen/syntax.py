@@ -91,7 +91,7 @@ class Call(Expr):
 
 def as_expr(value: Expr | int, dtype: str = "int64") -> Expr:
     """Make a literal of a number, and leave an expression as it is."""
-    return value if isinstance(value, Expr) else Literal(value, dtype)
+    return value if isinstance(value, Expr) else Literal(int(value), dtype)
 
 
 _IDENTITY = {"add": 0, "sub": 0, "mul": 1, "quotient": 1, "shl": 0}

@@ -6,12 +6,14 @@ import ctypes
 import functools
 import sys
 import warnings
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
 from symfx.util.dtypes import Array
 
 from .errors import DeviceError
 from .kernel import Kernel
+from .schedule import Schedule
 from .static_graph import StaticGraph
 from .work import Stopwatch
 
@@ -30,6 +32,14 @@ class Executable(Protocol):
 
     def source(self) -> str:
         """Return the generated source of all the launches."""
+
+
+@runtime_checkable
+class Resizable(Protocol):
+    """An executable whose kernels can be bound to other sizes."""
+
+    def resized(self, value_of: Callable[[int], int]) -> Executable:
+        """The same kernels, for the sizes in which `value_of` gives each traced number."""
 
 
 @functools.cache
@@ -97,9 +107,10 @@ def executable(graph: StaticGraph, device: str, lazy: Stopwatch | None) -> Execu
 
         return CudaExecutable(graph)
     if lazy:
-        from .cpu.lazy import LazyExecutable
+        from .cpu.lazy import lazy_executable
 
-        return LazyExecutable(graph, lazy)
+        return lazy_executable(graph, lazy)
+    from .cpu.compiled import OPERAND_COST, CompiledKernels
     from .cpu.executable import CpuExecutable
 
-    return CpuExecutable(graph)
+    return CpuExecutable(CompiledKernels(graph, Schedule(graph, OPERAND_COST)))

@@ -37,7 +37,6 @@ def work_of(kernel: Kernel) -> Work:
     """Estimate the memory traffic and the arithmetic of a kernel."""
     moved = _bytes_touched(kernel.loads) + _bytes_touched(kernel.stores)
     terms = trip_count(kernel.inner_loops)
-    operations = int(kernel.size * terms * _operations_per_term(kernel))
 
     shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
     if terms > 1:
@@ -49,7 +48,18 @@ def work_of(kernel: Kernel) -> Work:
     if isinstance(kernel.main_reduction, Matmul):
         name = kernel.main_reduction.instruction
         kind = name if name in ("float32", "float64", "bfloat16", "int8") else "codes"
-    return Work(kernel.label, shape, int(moved) * kernel.repeats, operations * kernel.repeats, kind)
+    return Work(
+        kernel.label,
+        shape,
+        int(moved * kernel.repeats),
+        int(operations_of(kernel) * kernel.repeats),
+        kind,
+    )
+
+
+def operations_of(kernel: Kernel) -> int:
+    """A product's multiply-adds in one run; otherwise, the scalar operations of the innermost loop."""
+    return kernel.size * trip_count(kernel.inner_loops) * _operations_per_term(kernel)
 
 
 def _bytes_touched(accesses: Sequence[Load | Store]) -> int:

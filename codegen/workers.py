@@ -5,7 +5,6 @@ This only saves time: whatever a worker fails to deliver, the caller compiles an
 
 from __future__ import annotations
 
-import gc
 import importlib
 import json
 import os
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import symfx
+from symfx.util.memory import collecting_afterwards
 
 from . import cache
 from .threads import thread_count
@@ -87,15 +87,10 @@ def _load_or_compile(compiler: str, job: CompileJob) -> bytes:
     cached = cache.load(job.key)
     if cached is not None:
         return cached
-    was_collecting = gc.isenabled()
-    gc.disable()  # A compiler makes millions of objects, and few of them are garbage.
-    try:
+    with collecting_afterwards():
         module = importlib.import_module(compiler)
         code: bytes = module.compile_kernel(job.key, job.source, *job.options)
         cache.save(job.key, code)
-    finally:
-        if was_collecting:
-            gc.enable()
     return code
 
 

@@ -33,7 +33,7 @@ import numpy as np
 
 from symfx.graph import Apply, Op, Shape, TensorLike, TensorType, Variable, as_variable, show_shape
 from symfx.ir import scalar
-from symfx.ir.extent import DynamicDim
+from symfx.ir.extent import is_dynamic
 from symfx.ir.index import Position, Reader, broadcast
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
@@ -236,7 +236,7 @@ def common_extent(extents: Sequence[int | None]) -> int | None:
         distinct = " and ".join(map(str, dict.fromkeys(known)))
         raise ValueError(f"the extents {distinct} must be equal")
     # If one of them changes between calls, so does the result.
-    return max(known, key=lambda n: isinstance(n, DynamicDim), default=None)
+    return max(known, key=lambda n: is_dynamic(n), default=None)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -124,7 +124,7 @@ class Dot(Contraction):
         (y,) = node.outputs
         rows, columns = y.static_shape[-2:]
         depth = node.inputs[0].static_shape[-1]
-        return y.dtype not in dtypes.FLOATS or min(rows, columns, depth) <= 1
+        return y.dtype not in dtypes.FLOATS or any(n <= 1 for n in (rows, columns, depth))
 
     @staticmethod
     def as_sum(a: Variable, b: Variable) -> Variable:

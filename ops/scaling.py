@@ -10,10 +10,11 @@ import numpy as np
 
 from symfx.formats import ScaleRule
 from symfx.graph import Apply, Variable
-from symfx.ir.extent import ceil_div
+from symfx.ir.extent import ceil_div, is_dynamic
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, select
 from symfx.util.dtypes import Array
+from symfx.util.traced import are_same, at_least
 
 from .axes import AxisRule, reduced_axes
 from .base import Pointwise, Primitive
@@ -25,6 +26,8 @@ __all__ = ["BlockScales", "Peak", "Recall", "ScaleOfPeak", "scale_of"]
 
 USUAL_BLOCK = 32
 """The length of a block in the MX formats."""
+LONGEST_BLOCK = 128
+"""That of the longest block in any named format."""
 
 
 def _magnitude(x: Scalar, finite: bool) -> Scalar:
@@ -157,9 +160,11 @@ class BlockScales(Primitive):
                 (self.groups, self.scale.block) if axis == self.axis else (1, self.scale.rows)
             )
             n //= groups
-            # A block that is far longer than the axis is cut down, since it would be mostly padding.
-            block = min(block, max(n, USUAL_BLOCK))
-            count = ceil_div(n, block)
+            if is_dynamic(n) and block <= LONGEST_BLOCK:
+                count = at_least(ceil_div(n, block), 2)  # One block would need other kernels.
+            else:  # A block that is far longer than the axis is cut down, as it is mostly padding.
+                block = min(block, max(n, USUAL_BLOCK))
+                count = ceil_div(n, block)
             grouped += [groups, n]
             padded += [groups, count * block]
             split += [groups, count, block]
@@ -167,7 +172,7 @@ class BlockScales(Primitive):
 
         def resized(y: Variable, old: list[int], new: list[int]) -> Variable:
             y = reshape(y, old)
-            return y if old == new else Pad(tuple((0, 1, k) for k in new))(y)
+            return y if are_same(old, new) else Pad(tuple((0, 1, k) for k in new))(y)
 
         blocks = reshape(resized(x, grouped, padded), split)
         peaks = Peak(tuple(within), self.scale.finite)(blocks)

@@ -10,17 +10,30 @@ from typing import TypeAlias, TypeGuard
 
 import numpy as np
 
-from symfx.graph import Apply, Constant, TensorLike, Variable, as_variable, operands, producer
-from symfx.ir.extent import DynamicDim, derived
+from symfx.graph import (
+    Apply,
+    Constant,
+    TensorLike,
+    TensorType,
+    Variable,
+    as_variable,
+    operands,
+    producer,
+)
+from symfx.ir.extent import DynamicDim, derived, is_dynamic
 from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, select
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
+from symfx.util.traced import (
+    TracedDim,
+    identity,
+)
 
 from .base import Primitive
 
 __all__ = [
-    "Pack", "RunTime", "ShapeLike", "ShapeOf", "as_shape", "extent_constant", "lengths",
+    "Pack", "RunTime", "ShapeLike", "ShapeOf", "TracedExtent", "as_shape", "extent_constant", "lengths",
     "product_of", "run_time", "shape", "size",
 ]  # fmt: skip
 
@@ -28,9 +41,29 @@ ShapeLike: TypeAlias = int | Variable | Array | Sequence[int | Variable]
 """A sequence of extents, an integer vector, or one extent. Any of them may be symbolic."""
 
 
+class TracedExtent(Constant):
+    """The constant for a `TracedDim`. A plan that reads its `data` holds for that value alone."""
+
+    varying = True
+
+    def __init__(self, extent: int) -> None:
+        self.extent = extent
+        Variable.__init__(self, TensorType("int64"))
+
+    @property
+    def data(self) -> Array:  # type: ignore[override]
+        return np.array(int(self.extent), "int64")
+
+    @property
+    def content(self) -> object:
+        return identity(self.extent)
+
+
 def extent_constant(n: int) -> Constant:
-    """An extent as an int64 constant, which kernels read at run time if `n` is a `DynamicDim`."""
-    return Constant(np.int64(n), varying=isinstance(n, DynamicDim))
+    """An extent as an int64 constant, which kernels read at run time if `n` is dynamic."""
+    if isinstance(n, TracedDim):
+        return TracedExtent(n)
+    return Constant(np.int64(n), varying=is_dynamic(n))
 
 
 @dataclass(frozen=True)
@@ -89,13 +122,15 @@ class RunTime(Primitive):
         return n
 
     def simplify(self, node: Apply) -> Variable:
-        return extent_constant(DynamicDim(static_int(node.inputs[0]) or 0))
+        n = static_int(node.inputs[0])
+        assert n is not None
+        return extent_constant(n if is_dynamic(n) else DynamicDim(n))
 
 
 def integer_scalar(n: TensorLike) -> Variable:
     """Convert an integer, which may be symbolic, to an int64 scalar."""
-    if isinstance(n, (int, np.integer)):
-        return extent_constant(n if isinstance(n, DynamicDim) else int(n))
+    if isinstance(n, (int, np.integer, TracedDim)):
+        return extent_constant(n if is_dynamic(n) else int(n))
     x = as_variable(n)
     if x.ndim or x.dtype in dtypes.FLOATS:
         raise TypeError(f"expected an integer scalar, not {x} of type {x.type}")
@@ -130,6 +165,8 @@ def _has_items(shape: object) -> TypeGuard[Iterable[TensorLike]]:
 def static_int(n: Variable) -> int | None:
     """The value of an integer scalar, if it is known yet."""
     op = producer(n)
+    if isinstance(n, TracedExtent):
+        return n.extent
     if isinstance(n, Constant):
         return derived(int(n.data), DynamicDim(0) if n.varying else 0)
     if isinstance(op, ShapeOf) and op.axis is not None:

@@ -13,6 +13,7 @@ from symfx.graph import Apply, Shape, TensorLike, TensorType, Variable, as_varia
 from symfx.ir.index import Index, Position, Reader, broadcast, regroup
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
+from symfx.util.traced import are_same
 
 from .axes import NEW_AXIS, AxisRule, broadcast_axes
 from .base import AxisLike, Gradients, Pointwise, Primitive, normal_axes
@@ -110,7 +111,7 @@ class Shaping(Primitive):
 
     def simplify(self, node: Apply) -> Variable | None:
         x = node.inputs[0]
-        return x if x.static_shape == node.outputs[0].static_shape else None
+        return x if are_same(x.static_shape, node.outputs[0].static_shape) else None
 
 
 def _is_known(shape: Shape) -> TypeGuard[tuple[int, ...]]:

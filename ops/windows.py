@@ -15,6 +15,7 @@ from symfx.ir.index import Position, Reader, confine
 from symfx.ir.scalar import Scalar, const, select
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
+from symfx.util.traced import are_same
 
 from .base import ArrayOrVariable, Primitive
 from .views import View, reshape
@@ -119,7 +120,7 @@ class Pad(Primitive):
 def resized(x: Variable, lengths: Mapping[int, int]) -> Variable:
     """Give some axes of `x` other lengths, by dropping their last elements or by adding zeros."""
     shape = [lengths.get(axis, n) for axis, n in enumerate(x.static_shape)]
-    return x if tuple(shape) == x.static_shape else Pad(tuple((0, 1, n) for n in shape))(x)
+    return x if are_same(shape, x.static_shape) else Pad(tuple((0, 1, n) for n in shape))(x)
 
 
 class Phases(NamedTuple):

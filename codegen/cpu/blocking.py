@@ -7,6 +7,10 @@ from typing import NamedTuple
 
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import Matmul, extent, trip_count
+from symfx.util.traced import (
+    computed,
+    computed_each,
+)
 
 from ..kernel import Kernel, lies_along_terms, runs_of
 from ..memory import padded
@@ -17,6 +21,8 @@ ROWS = 48
 """The rows of a strip, which are a multiple of every tile's."""
 ROW_GRAIN = 24
 """The rows of a block are a multiple of this, which is a multiple of every tile's too."""
+CACHE_LINE = 16
+"""The 32-bit words in a cache line, and in the widest vector."""
 WIDEST = 1280
 """The most columns of a block. Long rows keep the epilogue's loads streaming."""
 
@@ -26,16 +32,17 @@ def depth_of(kernel: Kernel) -> int:
     matmul = kernel.main_reduction
     assert isinstance(matmul, Matmul)
     k = matmul.reduction_loop
-    group = packing_for(matmul.instruction).group
-    terms = extent(k)
-    limit = matmul.summing.flush_every
-    if terms <= limit:
-        limit += group - 1  # The zeros that complete the last word do not count.
-    most = min(most_steps() * group, max(group, limit))
-
     run = 1
     if lies_along_terms(matmul.lhs, kernel.axes[-2], k):
         run, _ = runs_of(k, [matmul.lhs])
+    group = packing_for(matmul.instruction).group
+    return computed(_depth, extent(k), matmul.summing.flush_every, run, group)
+
+
+def _depth(terms: int, limit: int, run: int, group: int) -> int:
+    if terms <= limit:
+        limit += group - 1  # The zeros that complete the last word do not count.
+    most = min(most_steps() * group, max(group, limit))
     unit = math.lcm(run if run <= most // 2 else 1, group)  # Short runs are not cut.
     passes = ceil_div(terms, most // unit * unit)
     return padded(ceil_div(terms, passes), unit)
@@ -49,11 +56,24 @@ class Blocks(NamedTuple):
     across: int
     width: int
 
+    pitch: int
+    """The words between the rows of the packed right operand, and of the sums."""
+
+    kept_rows: int
+    """The rows of sums that the workspace holds."""
+
 
 def blocks_of(kernel: Kernel, steps: int, passes: int, tile_columns: int, threads: int) -> Blocks:
-    """Cut the longer side for the threads, since each block loads the shorter one again."""
+    """Cut the result of a product, whose passes have so many steps."""
     *stack, row, column = kernel.axes
-    stacked, rows, columns = trip_count(stack), extent(row), extent(column)
+    shape = trip_count(stack), extent(row), extent(column)
+    return Blocks(*computed_each(_blocks, *shape, steps, passes, tile_columns, threads))
+
+
+def _blocks(
+    stacked: int, rows: int, columns: int, steps: int, passes: int, tile_columns: int, threads: int
+) -> Blocks:
+    """Cut the longer side for the threads, since each block loads the shorter one again."""
     widest = min(block_words() // steps, WIDEST)
     if passes > 1:  # All of a block's sums then wait in the cache between passes.
         tallest = block_words() // min(columns, widest)
@@ -65,4 +85,6 @@ def blocks_of(kernel: Kernel, steps: int, passes: int, tile_columns: int, thread
     else:
         down, height = pieces(rows, tallest, 1, 1, ROW_GRAIN)
         across, width = pieces(columns, widest, stacked * down, threads, tile_columns)
-    return Blocks(down, height, across, width)
+    # With an odd number of lines in a row, a column spreads over the whole cache.
+    pitch = padded(width, CACHE_LINE) | CACHE_LINE
+    return Blocks(down, height, across, width, pitch, height if passes > 1 else ROWS)

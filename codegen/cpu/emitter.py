@@ -12,9 +12,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from symfx.formats.floats import NAMED
-from symfx.ir.extent import DynamicDim, ceil_div, which_dynamic
+from symfx.graph import Variable
+from symfx.ir.extent import ceil_div, is_dynamic, which_dynamic
 from symfx.ir.index import RECURRENCE, SHORT, Fold, extent, trip_count
 from symfx.ir.scalar import Operation, Scalar
+from symfx.util.dtypes import in_memory
+from symfx.util.traced import (
+    computed_each,
+)
 
 from ..emitter import ZERO, Emitter, KernelSource, Span
 from ..kernel import Kernel, runs_of, unit_strides
@@ -41,8 +46,8 @@ START, STOP = Name("start", "int64"), Name("stop", "int64")
 class CpuEmitter(Emitter):
     """Writes one kernel as a function of raw pointers."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
+    def __init__(self, kernel: Kernel, *later: Kernel) -> None:
+        super().__init__(kernel, *later)
         self._workspace_bytes = 0
         self._scalar_depth = math.inf  # How many scopes lie outside the open vector loop.
 
@@ -51,6 +56,12 @@ class CpuEmitter(Emitter):
         pointer = self.argument(name, self._workspace_bytes, dtype)
         self._workspace_bytes += padded(count * np.dtype(dtype).itemsize)
         return pointer
+
+    def keep_in_workspace(self, x: Variable, length: int, row: Expr) -> None:
+        """Let the rest of the block find a buffer's current row of `length` in the workspace."""
+        memory = self.workspace(self.fresh("room"), in_memory(x.dtype), length)
+        start = ZERO - row * self.number(length)
+        self._parameter_names[x] = self.let(self.fresh("kept"), memory.shifted(start))
 
     def _expression(self, value: Scalar) -> Expr:
         is_half = isinstance(value, Operation) and value.opcode == "round_to_half"
@@ -162,7 +173,7 @@ class CpuEmitter(Emitter):
             if self.kernel.ordered or fold.kind == "prod" or is_short_sum:
                 return False
         last = fold.loops[-1]
-        is_long = isinstance(extent(last), DynamicDim) or extent(last) >= register_lanes()
+        is_long = is_dynamic(extent(last)) or extent(last) >= register_lanes()
         is_wide = is_long or (fold.is_float and fold.kind == "sum")
         return is_wide and unit_strides(fold.term, last) > 0 and suits_vectors(last, [fold.term])
 
@@ -172,7 +183,7 @@ class CpuEmitter(Emitter):
             return super().fold(fold)
         total = self.new_total(fold)
         terms = trip_count(fold.loops)
-        if not (fold.is_float and isinstance(terms, DynamicDim)):
+        if not (fold.is_float and is_dynamic(terms)):
             self._take_in_vectors(fold, total)
             return total
         is_long = self.let(self.fresh("long"), Literal(SHORT, "int64") < self.number(terms))
@@ -185,7 +196,7 @@ class CpuEmitter(Emitter):
     def _take_in_vectors(self, fold: Fold, total: Name) -> None:
         *outer, last = fold.loops
         n = extent(last)
-        count = None if isinstance(n, DynamicDim) else n
+        count = None if is_dynamic(n) else n
         if (
             fold.is_float and fold.kind == "sum"
         ):  # The rounding may depend on nothing but the shape.
@@ -214,12 +225,16 @@ def _has_whole_runs(length: int, run: int, block: int) -> bool:
     return length % run == 0 and (block % run == 0 or block >= length)
 
 
-def pieces(total: int, most: int, others: int, threads: int, multiple: int) -> tuple[int, int]:
+def pieces(total: int, most: int, others: int, threads: int, multiple: int) -> list[int]:
     """Cut `total` into pieces of at most about `most`, and return their count and their length.
 
     Each piece makes `others` units of work, which are to divide evenly among the threads. The
     length is a multiple of `multiple`.
     """
+    return computed_each(_pieces, total, most, others, threads, multiple)
+
+
+def _pieces(total: int, most: int, others: int, threads: int, multiple: int) -> tuple[int, int]:
     step = threads // math.gcd(threads, others)
     count = padded(ceil_div(total, most), step)
     length = padded(ceil_div(total, count), multiple)

@@ -31,6 +31,7 @@ from symfx.ir.index import (
 from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar, const
 from symfx.util.dtypes import Array
 from symfx.util.memory import address_of
+from symfx.util.traced import current
 
 from ..emitter import ZERO, CodeWriter, KernelSource
 from ..kernel import Kernel
@@ -42,20 +43,20 @@ from .loader import load_kernels
 from .pool import ENTRY
 
 
+def passes_of(kernel: Kernel) -> int:
+    """How often NumPy goes through a kernel's expressions."""
+    fold = kernel.main_reduction
+    if isinstance(fold, Fold) and fold.kind == RECURRENCE:
+        return trip_count(fold.loops)
+    return trip_count(kernel.serial)
+
+
 class Emulator:
     """Runs one kernel with NumPy, all of its independent iterations at once."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self._depth = depth_of(kernel) if kernel.is_matmul else 0
-
-    @property
-    def passes(self) -> int:
-        """How often NumPy goes through the kernel's expressions."""
-        fold = self.kernel.main_reduction
-        if isinstance(fold, Fold) and fold.kind == RECURRENCE:
-            return trip_count(fold.loops)
-        return trip_count(self.kernel.serial)
+        self._depth = current(depth_of(kernel)) if kernel.is_matmul else 0
 
     def run(self, memory: Mapping[Variable, Array]) -> None:
         """Run the kernel on `memory`, which has each buffer as a flat array."""
@@ -137,7 +138,7 @@ class Iterations:
                 return value.value
             case Affine():
                 terms = (known[atom] * int(factor) for atom, factor in value.terms.items())
-                return value.offset + sum(terms)
+                return int(value.offset) + sum(terms)
             case Load():
                 return self.memory[value.buffer][known[value.address]]
             case Quotient():

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -15,74 +16,62 @@ from symfx.graph.shared import SharedVariable
 from symfx.ir.extent import ceil_div
 from symfx.util.dtypes import Array
 from symfx.util.memory import address_of, aligned_copy
+from symfx.util.traced import current
 
 from ..errors import GuardFailed
 from ..kernel import ExternalCall, Kernel
-from ..memory import MemoryLayout, constants_of, nbytes
-from ..schedule import Region, Schedule, kernels_of
-from ..static_graph import StaticGraph
-from ..threads import thread_count
-from ..work import work_of
+from ..memory import MemoryLayout
 from .arena import ARENA
-from .loader import definition, load_kernels
+from .compiled import CompiledKernels, CpuLaunch, LaunchLoop, launches_in
 from .pool import ENTRY, Job, LongJob, Phase, PoolTask, TaskLoop, entry_address
-from .templates import emit_kernel
 
-HEADER = "# The CPU's kernels. A loop over `vectors` does `lanes` iterations at once.\n"
-
-OPERAND_COST = 24
-"""A product loads each operand about once, so it may as well round it then."""
-TASK_WORK = 100_000
-"""The scalar operations of a kernel that make it worth using another core."""
-CALL_WORK = 2_000_000
-"""The scalar operations of a call that make it worth waking other threads."""
 LONG_WORK = 10**10
 """The scalar operations of a call that Ctrl-C should not have to wait for."""
-STEP_WORK = 1000
-"""The scalar operations that a task takes the time of, however little it does."""
 LARGEST_TASK = 2**30
 """The most iterations of one task, whose side reductions count in an int32."""
 
 
 class CpuExecutable:
-    """Compiles a graph's kernels, and runs them on the pool.
+    """Runs compiled kernels on the pool, for the sizes in which `value_of` gives their numbers.
 
     `slots` holds every address and integer that a kernel takes. Its first entries change: they are
     for the arguments, the outputs, the state and the temporaries, in that order. `indices` says
     which slot each parameter of each kernel reads.
     """
 
-    def __init__(self, graph: StaticGraph, schedule: Schedule | None = None) -> None:
-        self.graph = graph
-        self.schedule = schedule or Schedule(graph, OPERAND_COST)
-        works = {kernel: work_of(kernel).operations for kernel in self.schedule.kernels}
-        threads = _threads_for(works)
-        self.sources = {kernel: emit_kernel(kernel, threads[kernel]) for kernel in works}
-        self.output_types = [(x.static_shape, np.dtype(x.dtype)) for x in self.schedule.outputs]
-        self.workspace = max((source.scratch for source in self.sources.values()), default=0)
+    def __init__(self, compiled: CompiledKernels, value_of: Callable[[int], int] = current) -> None:
+        self.compiled = compiled
+        self.graph = compiled.graph
+        self._value_of = value_of
+        launches = compiled.launches
+        self.output_types = [(self._shape(x), np.dtype(x.dtype)) for x in compiled.schedule.outputs]
+        self.workspace = max((value_of(launch.source.scratch) for launch in launches), default=0)
 
         self._callbacks: list[object] = []  # They run users' kernels, and must be kept alive.
         self._errors: list[BaseException] = []  # What those kernels raised.
-        slot_of = self._fill_slots(self._allocate())
-        self.tasks = self._tasks(slot_of, threads)
-        total = sum(work + STEP_WORK * kernel.repeats for kernel, work in works.items())
-        self.job = self._job(total > LONG_WORK, max(threads.values(), default=1))
+        self.tasks = self._tasks(self._fill_slots(self._allocate()))
+        threads = max((value_of(launch.threads) for launch in launches), default=1)
+        self.job = self._job(value_of(compiled.work) > LONG_WORK, threads)
 
         # `_bind_state` sets these, and runs again whenever the state or the arena has moved.
         self._state_moves = -1
         self._arena_address = 0
         self._exposed: list[Array] = []  # The updated values that the user may hold.
 
+    def resized(self, value_of: Callable[[int], int]) -> CpuExecutable:
+        """The same kernels for other sizes."""
+        return CpuExecutable(self.compiled, value_of)
+
+    def _shape(self, x: Variable) -> tuple[int, ...]:
+        return tuple(map(self._value_of, x.static_shape))
+
     def _allocate(self) -> dict[Variable, int]:
         """Find memory for every buffer. Returns their addresses, with 0 for those that change."""
-        schedule = self.schedule
-        outside = [*self.graph.arguments, *schedule.outputs, *self.graph.state]
-        constants = constants_of(schedule.kernels)
-        cleared = [schedule.flag, *schedule.totals]
-
-        layout = MemoryLayout()
-        steps = [kernels_of(item) for item in schedule.region.items]
-        layout.share(steps, elsewhere={*outside, *cleared, *constants})
+        compiled = self.compiled
+        cleared = compiled.cleared
+        layout = MemoryLayout(lambda x: self._value_of(compiled.sizes[x]))
+        steps = [list(launches_in([item])) for item in compiled.program]
+        layout.share(steps, elsewhere={*compiled.outside, *cleared, *compiled.constants})
         self.offsets = list(layout.offsets.values())
         self.arena_size = layout.size
 
@@ -92,14 +81,19 @@ class CpuExecutable:
         self._zeros = bytes(words.nbytes)
         self._flag = self._cleared.cast("i")
 
-        addresses = dict.fromkeys([*outside, *layout.offsets], 0)
-        addresses.update((x, address_of(x.data)) for x in constants)
-        addresses.update((x, address_of(words) + i * words.itemsize) for i, x in enumerate(cleared))
+        addresses = dict.fromkeys([*compiled.outside, *layout.offsets], 0)
+        addresses.update((x, address_of(x.data)) for x in compiled.constants)
+        start = address_of(words)
+        addresses.update((x, start + i * words.itemsize) for i, x in enumerate(cleared))
         return addresses
 
     def _fill_slots(self, addresses: Mapping[Variable, int]) -> dict[Variable | int, int]:
         """Make `slots` and `indices`, and return the slot of each buffer and each integer."""
-        values = [each.value for source in self.sources.values() for each in source.parameters]
+        values = [
+            value if isinstance(value, Variable) else self._value_of(value)
+            for launch in self.compiled.launches
+            for _, _, value in launch.source.parameters
+        ]
         integers = dict.fromkeys(value for value in values if isinstance(value, int))
         keys: list[Variable | int] = [*addresses, *integers]
         slot_of = {key: slot for slot, key in enumerate(keys)}
@@ -107,30 +101,26 @@ class CpuExecutable:
         self.indices = np.array([slot_of[value] for value in values], "int64")
         return slot_of
 
-    def _tasks(
-        self, slot_of: Mapping[Variable | int, int], threads: Mapping[Kernel, int]
-    ) -> dict[Kernel, list[PoolTask]]:
-        """Load the kernels, and cut the units of each into a task for each of its threads."""
-        generated = [kernel for kernel in self.sources if not kernel.call]
-        addresses = load_kernels([self.sources[kernel] for kernel in generated])
-        entries = dict(zip(generated, addresses, strict=True))
+    def _tasks(self, slot_of: Mapping[Variable | int, int]) -> dict[CpuLaunch, list[PoolTask]]:
+        """Cut the units of each launch into a task for each of its threads."""
         tasks = {}
         indices = address_of(self.indices)
-        for kernel, source in self.sources.items():
-            if kernel.call:
-                entry = self._callback(kernel.call, [slot_of[x] for x in kernel.call.buffers])
-            else:
-                entry = entries[kernel]
-            parts = min(source.units, max(threads[kernel], ceil_div(kernel.size, LARGEST_TASK)))
-            cuts = [source.units * part // parts for part in range(parts + 1)]
-            spans = itertools.pairwise(cuts)
-            tasks[kernel] = [PoolTask(entry, start, stop, indices) for start, stop in spans]
-            indices += len(source.parameters) * self.indices.itemsize
+        for launch in self.compiled.launches:
+            entry = launch.entry
+            if call := launch.kernels[0].call:
+                entry = self._callback(call, [slot_of[x] for x in call.buffers])
+            numbers = launch.source.units, launch.threads, launch.iterations
+            units, threads, iterations = map(self._value_of, numbers)
+            parts = min(units, max(threads, ceil_div(iterations, LARGEST_TASK)))
+            spans = itertools.pairwise(units * part // parts for part in range(parts + 1))
+            tasks[launch] = [PoolTask(entry, start, stop, indices) for start, stop in spans]
+            indices += len(launch.source.parameters) * self.indices.itemsize
         return tasks
 
     def _callback(self, call: ExternalCall, places: list[int]) -> int:
         """Make an entry point that runs a user's kernel. If that raises, nothing is updated."""
         kernel = call.op.kernel("cpu")
+        types = [(self._shape(x), x.dtype) for x in call.tensors]
         # The task holds these, and not `self`, so that it forms no cycle.
         slots = self.slots
         flag = self._flag
@@ -138,8 +128,8 @@ class CpuExecutable:
 
         def task(*_: int) -> None:
             try:
-                pairs = zip(call.tensors, slots[places].tolist(), strict=True)
-                kernel(*(_array_at(address, x) for x, address in pairs))
+                pairs = zip(slots[places].tolist(), types, strict=True)
+                kernel(*(_array_at(address, *type) for address, type in pairs))
             except BaseException as error:
                 errors.append(error)
                 flag[0] = 1
@@ -150,7 +140,7 @@ class CpuExecutable:
 
     def _job(self, is_long: bool, threads: int) -> Job:
         """List the tasks of a call. A long one can be stopped until it first writes the state."""
-        items = self.schedule.region.items
+        items = self.compiled.program
         if not is_long:
             return Job(self._phases(items), self.slots, self.workspace, threads)
         harmless = list(itertools.takewhile(self._leaves_state, items))
@@ -158,18 +148,18 @@ class CpuExecutable:
         final = self._phases(items[len(harmless) :])
         return LongJob(first, final, self.slots, self.workspace, threads)
 
-    def _leaves_state(self, item: Kernel | Region) -> bool:
-        written = [x for kernel in kernels_of(item) for x in kernel.written]
-        return not any(x in self.graph.updates for x in written)
+    def _leaves_state(self, item: CpuLaunch | LaunchLoop) -> bool:
+        kernels = [kernel for launch in launches_in([item]) for kernel in launch.kernels]
+        return not any(x in self.graph.updates for kernel in kernels for x in kernel.written)
 
     def _phases(
-        self, items: list[Kernel | Region], after: Mapping[Kernel, Phase] = {}
+        self, items: list[CpuLaunch | LaunchLoop], after: Mapping[CpuLaunch, Phase] = {}
     ) -> list[Phase]:
-        """Make a phase of each kernel's tasks. `after` may give one more to follow it."""
+        """Make a phase of each launch's tasks. `after` may give one more to follow it."""
         phases: list[Phase] = []
         for item in items:
-            if isinstance(item, Region):
-                phases.append(TaskLoop(item.count, self._phases(item.items, after)))
+            if isinstance(item, LaunchLoop):
+                phases.append(TaskLoop(self._value_of(item.times), self._phases(item.body, after)))
                 continue
             phases.append(self.tasks[item])
             if item in after:
@@ -230,8 +220,8 @@ class CpuExecutable:
             return [PoolTask(entry_address(clock), start=number, stop=0, indices=0)]
 
         # The first reading only warms the clock up, and the second starts the first kernel's time.
-        after = {kernel: stamping(number) for number, kernel in enumerate(self.tasks)}
-        phases = [stamping(0), stamping(0), *self._phases(self.schedule.region.items, after)]
+        after = {launch: stamping(number) for number, launch in enumerate(self.tasks)}
+        phases = [stamping(0), stamping(0), *self._phases(self.compiled.program, after)]
         ordinary = self.job
         self.job = Job(phases, self.slots, self.workspace, ordinary.threads)
         try:
@@ -243,23 +233,10 @@ class CpuExecutable:
         return [float(each) for each in seconds]
 
     def listing(self) -> list[tuple[list[Kernel], str]]:
-        return [
-            ([kernel], source.comment + definition(source))
-            for kernel, source in self.sources.items()
-        ]
+        return self.compiled.listing()
 
     def source(self) -> str:
-        """Print every kernel. One whose code equals an earlier one's only refers to that."""
-        names: dict[str, str] = {}
-        parts = [HEADER]
-        for source in self.sources.values():
-            code = definition(source)
-            if code in names:
-                parts.append(f"{source.comment}# {names[code]} again\n")
-            else:
-                names[code] = f"kernel{len(names)}"
-                parts.append(source.comment + definition(source, names[code]))
-        return "\n\n".join(parts)
+        return self.compiled.source()
 
 
 def _separate(borrowed: list[SharedVariable], updated: set[SharedVariable]) -> None:
@@ -280,16 +257,7 @@ def _separate(borrowed: list[SharedVariable], updated: set[SharedVariable]) -> N
             furthest, end = x, start + value.nbytes
 
 
-def _threads_for(works: Mapping[Kernel, int]) -> dict[Kernel, int]:
-    """How many threads each kernel is worth, given its scalar operations in a call."""
-    most = thread_count() if sum(works.values()) > CALL_WORK else 1
-    return {
-        kernel: max(1, min(most, work // kernel.repeats // TASK_WORK))
-        for kernel, work in works.items()
-    }
-
-
-def _array_at(address: int, x: Variable) -> Array:
-    """View the memory at an address as the value of `x`."""
-    memory = (ctypes.c_char * nbytes(x)).from_address(address)
-    return np.frombuffer(memoryview(memory), x.dtype).reshape(x.static_shape)
+def _array_at(address: int, shape: tuple[int, ...], dtype: str) -> Array:
+    """View the memory at an address as an array."""
+    memory = (ctypes.c_char * (math.prod(shape) * np.dtype(dtype).itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)

@@ -18,9 +18,10 @@ from ..kernel import Kernel
 from ..memory import constants_of
 from ..schedule import Region, Schedule
 from ..static_graph import StaticGraph
-from ..work import Stopwatch, work_of
-from .emulator import Emulator
-from .executable import OPERAND_COST, CpuExecutable
+from ..work import Stopwatch, operations_of
+from .compiled import OPERAND_COST, CompiledKernels
+from .emulator import Emulator, passes_of
+from .executable import CpuExecutable
 
 PATIENCE = 0.05
 """The seconds of emulation, for each kernel, after which a plan is compiled."""
@@ -32,38 +33,45 @@ MULTIPLY_ADDS = 10
 """How many of a product's multiply-adds count as one operation."""
 
 
+def lazy_executable(graph: StaticGraph, spent: Stopwatch) -> LazyExecutable | CpuExecutable:
+    """An executable that is lazy if the plan is small, which depends on its shapes alone."""
+    ordered = replace(graph, ordered=True)
+    schedule = Schedule(ordered, OPERAND_COST)
+    if _is_worth_emulating(schedule.kernels):
+        return LazyExecutable(ordered, schedule, spent)
+    for kernel in schedule.kernels:  # The first call compiles, so sums need no particular order.
+        kernel.ordered = graph.ordered
+    return CpuExecutable(CompiledKernels(graph, schedule))
+
+
+def _is_worth_emulating(kernels: list[Kernel]) -> bool:
+    cost = 0
+    for kernel in kernels:
+        if kernel.call:
+            return False
+        operations = operations_of(kernel) // (MULTIPLY_ADDS if kernel.is_matmul else 1)
+        cost += (operations + PASS * passes_of(kernel)) * kernel.repeats
+    return cost <= SMALL * len(kernels)
+
+
 class LazyExecutable:
     """Emulates a small plan's kernels at first, and compiles them once that has taken long enough.
 
-    Whether a plan is small depends on its shapes alone. If it is, both ways of running it add float
-    terms in order, so the moment of the change has no effect on any result.
+    Both ways of running it add float terms in order, so the moment of the change has no effect on
+    any result.
     """
 
-    def __init__(self, graph: StaticGraph, spent: Stopwatch) -> None:
+    def __init__(self, graph: StaticGraph, schedule: Schedule, spent: Stopwatch) -> None:
         self.spent = spent
-        self.graph = replace(graph, ordered=True)
-        self.schedule = Schedule(self.graph, OPERAND_COST)
-        self.emulators = {kernel: Emulator(kernel) for kernel in self.schedule.kernels}
-        if self._is_worth_emulating():
-            self.patience = PATIENCE * len(self.emulators)
-        else:
-            self.patience = -1  # The first call compiles, so its sums need no particular order.
-            for kernel in self.emulators:
-                kernel.ordered = graph.ordered
-
-    def _is_worth_emulating(self) -> bool:
-        cost = 0.0
-        for kernel, emulator in self.emulators.items():
-            if kernel.call:
-                return False
-            operations = work_of(kernel).operations / (MULTIPLY_ADDS if kernel.is_matmul else 1)
-            cost += operations + PASS * emulator.passes * kernel.repeats
-        return cost <= SMALL * len(self.emulators)
+        self.graph = graph
+        self.schedule = schedule
+        self.emulators = {kernel: Emulator(kernel) for kernel in schedule.kernels}
+        self.patience = PATIENCE * len(self.emulators)
 
     @functools.cached_property
     def compiled(self) -> CpuExecutable:
         """The same kernels, compiled."""
-        return CpuExecutable(self.graph, self.schedule)
+        return CpuExecutable(CompiledKernels(self.graph, self.schedule))
 
     def run(self, arguments: list[Array]) -> list[Array]:
         if self.spent.seconds > self.patience:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from symfx.graph import Variable
+
 from .. import cache
 from ..emitter import KernelSource
 from ..printer import lines_of
@@ -53,7 +55,7 @@ def definition(kernel: KernelSource, name: str = "kernel") -> str:
 
 
 def _key_of(code: KernelSource | Routine, text: str) -> str:
-    kinds = [(name, dtype, isinstance(value, int)) for name, dtype, value in code.parameters]
+    kinds = [(name, dtype, isinstance(value, Variable)) for name, dtype, value in code.parameters]
     return f"cpu_{cache.digest(_toolchain(), text, kinds)}"
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symfx.ir.extent import DynamicDim, ceil_div, which_dynamic
+from symfx.ir.extent import ceil_div, is_dynamic, which_dynamic
 from symfx.ir.index import Index, Load, LoopIndex, Matmul, extent, trip_count
 from symfx.ir.scalar import Scalar
 
@@ -35,15 +35,13 @@ from ..syntax import (
     smaller,
 )
 from . import microkernel
-from .blocking import ROW_GRAIN, ROWS, blocks_of, depth_of
+from .blocking import CACHE_LINE, ROW_GRAIN, ROWS, blocks_of, depth_of
 from .emitter import START, STOP, CpuEmitter
 from .host import register_lanes
 from .microkernel import CHUNK, RUN
 from .tiles import LEAST_SAFE, most_steps, packing_for, tile_for
 from .vectors import step_along
 
-CACHE_LINE = 16
-"""The 32-bit words in a cache line, and in the widest vector."""
 SHORTEST_RUN = 4
 """A left operand with fewer steps in a run is packed."""
 FARTHEST_STEP = 128
@@ -82,7 +80,7 @@ class CpuMatmul:
 
         columns = extent(self.column)
         self.packing = packing_for(matmul.instruction)
-        self.tile = tile_for(self.packing, None if isinstance(columns, DynamicDim) else columns)
+        self.tile = tile_for(self.packing, None if is_dynamic(columns) else columns)
         self.depth = depth_of(code.kernel)
         self.passes = ceil_div(extent(self.k), self.depth)
         steps = self.depth // self.packing.group
@@ -99,12 +97,10 @@ class CpuMatmul:
         """The entries that a list of runs may need."""
         self._routines: dict[str, Routine] = {}
 
-        # With an odd number of lines in a row, a column spreads over the whole cache.
-        pitch = padded(self.blocks.width, CACHE_LINE) | CACHE_LINE
-        rows_of_sums = self.blocks.height if self.passes > 1 else ROWS
+        pitch = self.blocks.pitch
         self.left = code.workspace("left", self.packing.word, (ROWS + CACHE_LINE) * self.line)
         self.right = code.workspace("right", self.packing.word, padded(steps, 32) * pitch)
-        self.sums = code.workspace("sums", matmul.dtype, rows_of_sums * pitch)
+        self.sums = code.workspace("sums", matmul.dtype, self.blocks.kept_rows * pitch)
         self.starts = code.workspace("starts", "int64", ROWS)
         self.runs = code.workspace("runs", "int64", (ROWS if self.is_sparse else 1) * self.room)
         self.pitch = code.argument("pitch", pitch)
@@ -120,7 +116,7 @@ class CpuMatmul:
         step = step_along(lhs.address, self.k, quotients)
         if step is None or not 0 < step <= FARTHEST_STEP:
             return None
-        if quotients and (isinstance(run, DynamicDim) or run < SHORTEST_RUN * group):
+        if quotients and (is_dynamic(run) or run < SHORTEST_RUN * group):
             return None
         index = Index.of(lhs.address)
         if any({self.row, self.k} <= atom.free for atom in index.terms):
@@ -138,7 +134,7 @@ class CpuMatmul:
         code = self.code
         m, n, k = (code.number(extent(axis)) for axis in (self.row, self.column, self.k))
         names = "down", "block_m", "across", "block_n", "block_k", "passes"
-        numbers = *self.blocks, self.depth, self.passes
+        numbers = *self.blocks[:4], self.depth, self.passes
         down, block_m, across, block_n, block_k, passes = map(code.argument, names, numbers)
         if self.k_step is None:
             with code.loop("i", code.number(ROWS)) as i:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from symfx.ir.extent import DynamicDim, ceil_div
+from symfx.ir.extent import ceil_div, is_dynamic
 from symfx.ir.index import RECURRENCE, Fold, Load, Matmul, extent, neutral, trip_count
 from symfx.ir.scalar import Scalar, find
 from symfx.util.dtypes import in_memory
@@ -76,7 +76,7 @@ def _one_loop(code: CpuEmitter) -> KernelSource:
     (axis,) = kernel.axes
     n = extent(axis)
     span = START * GRAIN, smaller(STOP * GRAIN, code.argument("size", n))
-    multiple = GRAIN if not isinstance(n, DynamicDim) and n % GRAIN == 0 else 1
+    multiple = GRAIN if not is_dynamic(n) and n % GRAIN == 0 else 1
     with code.loops(kernel.serial), code.along("i", span, axis, kernel.values, multiple) as i:
         code.bind(axis, i)
         code.emit_epilogue()
@@ -118,7 +118,7 @@ def _transposed_axis(kernel: Kernel) -> Scalar | None:
     if kernel.serial or len(kernel.axes) < 2:
         return None
     *outer, last = kernel.axes
-    if isinstance(kernel.size, DynamicDim) or kernel.size < LARGE or extent(last) % STRIP:
+    if is_dynamic(kernel.size) or kernel.size < LARGE or extent(last) % STRIP:
         return None
     far = [load.address for load in kernel.loads if stride(load.address, last) >= FAR]
     for axis in outer:

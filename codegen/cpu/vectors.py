@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
-from symfx.ir.extent import DynamicDim
+from symfx.ir.extent import is_dynamic
 from symfx.ir.index import Affine, Index, Load, Quotient, extent
 from symfx.ir.scalar import LIBM, Operation, Scalar, walk
 
@@ -28,7 +28,7 @@ def step_along(address: Scalar, axis: Scalar, steady: Collection[Scalar] = ()) -
     terms = Index.of(address).terms
     step = terms.pop(axis, 0)
     is_regular = axis not in walk(terms, skip=steady)
-    return step if is_regular and not isinstance(step, DynamicDim) else None
+    return step if is_regular and not is_dynamic(step) else None
 
 
 def suits_vectors(
@@ -74,8 +74,8 @@ def lanes_for(length: int, count: int | None, multiple: int) -> tuple[int, bool]
     if count is not None and count < 2 * one:
         return count, False
     most = count or length
-    if isinstance(most, DynamicDim) or most < 16 * one:
-        return (one if isinstance(most, DynamicDim) or most >= one else 4), True
+    if is_dynamic(most) or most < 16 * one:
+        return (one if is_dynamic(most) or most >= one else 4), True
     return 2 * one, True
 
 
@@ -85,8 +85,8 @@ def rows_in_a_vector(kernel: Kernel) -> int | None:
         return None
     *_, row, column = kernel.axes
     n = extent(column)
-    is_small = not isinstance(kernel.size, DynamicDim) and kernel.size < LARGE
-    if isinstance(n, DynamicDim) or n % register_lanes() == 0 or is_small:
+    is_small = not is_dynamic(kernel.size) and kernel.size < LARGE
+    if is_dynamic(n) or n % register_lanes() == 0 or is_small:
         return None
     rows = register_lanes() // math.gcd(n, register_lanes())
     if rows * n > MOST_REGISTERS * register_lanes():

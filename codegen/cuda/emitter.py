@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.ir.extent import DynamicDim
+from symfx.ir.extent import is_dynamic
 from symfx.ir.index import Affine, Load, Quotient, extent, trip_count
 from symfx.ir.scalar import Operation, Scalar, find
 from symfx.util.dtypes import in_memory
@@ -33,7 +33,7 @@ TYPICAL = 256
 
 def typical(axes: Sequence[Scalar]) -> int:
     """The number of iterations of nested loops, with `TYPICAL` for each extent that varies."""
-    return math.prod(TYPICAL if isinstance(n, DynamicDim) else n for n in map(extent, axes))
+    return math.prod(TYPICAL if is_dynamic(n) else n for n in map(extent, axes))
 
 
 def floor_power_of_two(n: int) -> int:
@@ -115,7 +115,7 @@ class CudaEmitter(Emitter):
         if kernel.serial or not kernel.axes or any(store.add for store in kernel.stores):
             return False
         last = kernel.axes[-1]
-        if extent(last) % LANES or isinstance(extent(last), DynamicDim):
+        if extent(last) % LANES or is_dynamic(extent(last)):
             return False
         return all(is_adjacent(store.address, last, LANES) for store in kernel.stores)
 

@@ -18,8 +18,8 @@ from numba.cuda.extending import intrinsic  # noqa: E402
 from symfx.ir.scalar import LIBM  # noqa: E402
 from symfx.util.dtypes import DTYPES, in_memory  # noqa: E402
 
-from .definer import LIKE_FIRST, IntrinsicDefiner, c_name, call, float_suffix  # noqa: E402
 from . import microkernel  # noqa: E402
+from .definer import LIKE_FIRST, IntrinsicDefiner, c_name, call, float_suffix  # noqa: E402
 from .emitter import LANES, WARP, WARPS  # noqa: E402
 from .microkernel import F32, F64, I16, I32, I64, instruction, ptx  # noqa: E402
 from .tiles import CHUNK_BYTES, BlockTile  # noqa: E402

@@ -8,20 +8,17 @@ that of every chain that it waits for, so the chains of one level can share a la
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from symfx.graph import Variable
 from symfx.ir.extent import which_dynamic
-from symfx.ir.index import Fold, Index, Load, Matmul, extent, ravel, trip_count
+from symfx.ir.index import Fold, Matmul, extent, trip_count
 from symfx.ir.scalar import Scalar, from_half
 from symfx.util.dtypes import HALF
 
-from ..inlining import footprint
-from ..kernel import Kernel, Store, substitute
+from ..chains import is_local, passed_along
+from ..kernel import Kernel, substitute
 from ..schedule import Region
 from .emitter import THREADS, floor_power_of_two, typical
 from .templates import COLUMNS, BlockMapping
@@ -117,20 +114,12 @@ def _common_mapping(kernels: list[Kernel]) -> BlockMapping | None:
     """Find a way to give each block the same part of all the kernels, if there is a good one."""
     if len(kernels) > LONGEST or any(k.is_matmul or k.serial or k.call for k in kernels):
         return None
-    accesses: dict[Kernel, list[Load | Store]] = {k: [*k.stores, *k.loads] for k in kernels}
-    users: Counter[Variable] = Counter()
-    for own in accesses.values():
-        users.update({access.buffer for access in own})
-
-    # A side reduction is complete only when every block has ended.
-    totals = {reduction.buffer for kernel in kernels for reduction in kernel.side_reductions}
-    if totals.intersection([*users, *(kernel.gate for kernel in kernels)]):
+    passed = passed_along(kernels)
+    if passed is None:
         return None
-    stored = {store.buffer for kernel in kernels for store in kernel.stores}
-    passed = {x for x in stored if users[x] > 1}
     for axes, by_columns in _candidates(kernels):
         mapping = _mapping_by(axes, by_columns, kernels)
-        if mapping and all(_is_local(k, accesses[k], passed, mapping) for k in kernels):
+        if mapping and all(is_local(k, passed, mapping.parts, by_columns) for k in kernels):
             return mapping
     return None
 
@@ -166,25 +155,3 @@ def _mapping_by(axes: list[Scalar], by_columns: bool, kernels: list[Kernel]) -> 
 
 def _count_varying(axes: list[Scalar]) -> int:
     return which_dynamic(map(extent, axes)).count(True)
-
-
-def _is_local(
-    kernel: Kernel, accesses: list[Load | Store], passed: Container[Variable], mapping: BlockMapping
-) -> bool:
-    """Whether each iteration touches only its own part of the buffers that pass along the chain."""
-
-    def part_of(index: Index, size: int) -> Index | None:
-        if size % mapping.parts:
-            return None
-        return index % mapping.parts if mapping.by_columns else index // (size // mapping.parts)
-
-    position = [Index(0, {axis: 1}) for axis in kernel.axes]
-    own = part_of(ravel(position, [extent(axis) for axis in kernel.axes]), kernel.size)
-    if own is None:
-        return False
-    for access in accesses:
-        if access.buffer in passed:
-            part = part_of(Index.of(access.address), math.prod(footprint(access.buffer)))
-            if part is None or not part.same(own):
-                return False
-    return True

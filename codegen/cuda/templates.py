@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from symfx.ir.extent import DynamicDim, ceil_div
+from symfx.ir.extent import ceil_div, is_dynamic
 from symfx.ir.index import RECURRENCE, SHORT, Fold, RunningTotal, neutral, trip_count
 from symfx.util.dtypes import in_memory
 
@@ -167,7 +167,7 @@ def _reduction(code: CudaEmitter, fold: Fold, mapping: BlockMapping | None) -> K
 def _busy_lanes(code: CudaEmitter, fold: Fold, lanes: int) -> str:
     """Spell how many lanes take terms. While a varying number is short, one takes them all in order."""
     terms = trip_count(fold.loops)
-    if isinstance(terms, DynamicDim) and fold.is_float:
+    if is_dynamic(terms) and fold.is_float:
         return code.argument("busy", 1 if terms <= SHORT else lanes).text
     return str(lanes)
 

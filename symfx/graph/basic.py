@@ -14,6 +14,7 @@ from symfx.graph.operators import Operators
 from symfx.graph.origin import Origin, current_origin, inheriting, locate
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
+from symfx.util.traced import TracedDim
 
 Shape = tuple[int | None, ...]
 """The extent of each axis. None is one that is not known until the function is called."""
@@ -68,6 +69,10 @@ def _extent(value: Any) -> int | None:
     """Check one entry of a shape or of a broadcast pattern, and return it as an extent."""
     if isinstance(value, bool):
         return 1 if value else None
+    if isinstance(value, TracedDim):  # An extent of 0 or 1 is a case of its own.
+        if value > 1:
+            return value
+        value = int(value)
     if value is None or (isinstance(value, int) and value >= 0):
         return value
     if isinstance(value, np.integer) and value >= 0:
@@ -160,6 +165,11 @@ class Constant(Variable):
         self.data.flags.writeable = False
         self.varying = varying
         super().__init__(TensorType(self.data.dtype, self.data.shape), name)
+
+    @property
+    def content(self) -> object:
+        """A key that equal constants share. It holds their bytes, as 0.0 == -0.0 and NaN != NaN."""
+        return self.type, self.varying, self.data.tobytes() if self.data.size <= 1024 else id(self)
 
     def __repr__(self) -> str:
         if self.name is not None:

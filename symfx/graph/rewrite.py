@@ -137,9 +137,7 @@ def merging(keep: Collection[Variable] = ()) -> Visitor:
     def canonical(x: Variable) -> Variable:
         if not isinstance(x, Constant) or x in keep:
             return x
-        # Constants are compared by their bytes, because 0.0 == -0.0 and NaN != NaN.
-        content = x.data.tobytes() if x.data.size <= 1024 else id(x)
-        return constants.setdefault((x.type, x.varying, content), x)
+        return constants.setdefault(x.content, x)
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         inputs = [canonical(x) for x in inputs]

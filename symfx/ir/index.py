@@ -16,8 +16,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from symfx.ir.extent import DynamicDim, derived, which_dynamic
+from symfx.ir.extent import derived, is_dynamic
 from symfx.ir.scalar import Argument, Const, Scalar, const, find, interned, maximum, minimum, select
+from symfx.util.traced import (
+    TracedDim,
+    always,
+    always_equal,
+    always_less,
+    current,
+    identity,
+    is_multiple,
+)
 
 if TYPE_CHECKING:
     from symfx.graph import Variable
@@ -225,7 +234,11 @@ class Index:
 
     def __init__(self, offset: int = 0, terms: dict[Scalar, int] | None = None) -> None:
         self.offset = offset
-        self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor}
+        self.terms = {
+            atom: factor
+            for atom, factor in (terms or {}).items()
+            if type(factor) is TracedDim or factor
+        }
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
@@ -246,27 +259,31 @@ class Index:
         """Divide an index that is never negative. Only what cannot be simplified is a `Quotient`."""
         quotient, rest = _split(self, divisor)
         low, high = rest.bounds()
-        if low // divisor == high // divisor:
+        if always_equal(low // divisor, high // divisor):
             return quotient + low // divisor
-        if low < 0:  # A kernel cannot divide a negative rest, so it divides the whole index.
+        if not always_less(
+            -1, low
+        ):  # A kernel cannot divide a negative rest, so it divides the whole index.
             quotient = Index()
             rest = self
             _, high = self.bounds()
 
         # Terms that stay below a factor of the divisor never carry into the quotient.
-        for unit in sorted(rest.terms.values(), reverse=True):
-            if unit > 1 and divisor % unit == 0:
+        for unit in sorted(rest.terms.values(), key=current, reverse=True):
+            if always_less(1, unit) and always(is_multiple, divisor, unit):
                 units, fraction = _split(rest, unit)
                 least, most = fraction.bounds()
-                if 0 <= least and most < unit:
+                if always_less(-1, least) and always_less(most, unit):
                     return quotient + units // (divisor // unit)
 
+        if not rest.terms:
+            return quotient + rest.offset // divisor
         atom, *others = rest.terms
         if isinstance(atom, Quotient) and not others and rest.same(Index(0, {atom: 1})):
             return quotient + Index.of(atom.dividend) // (atom.divisor * divisor)
 
         fields = rest.scalar(), divisor, high // divisor + 1
-        atom = interned(Quotient, *fields, key=(fields, isinstance(divisor, DynamicDim)))
+        atom = interned(Quotient, *fields, key=(fields[0], *map(identity, fields[1:])))
         return quotient + Index(0, {atom: 1})
 
     def __mod__(self, divisor: int) -> Index:
@@ -274,23 +291,30 @@ class Index:
 
     def bounds(self) -> tuple[int, int]:
         """Two values that the index never goes below and above."""
-        spans = [factor * (extent(atom) - 1) for atom, factor in self.terms.items()]
-        low = self.offset + sum(span for span in spans if span < 0)
-        high = self.offset + sum(span for span in spans if span > 0)
+        low = high = self.offset
+        for atom, factor in self.terms.items():
+            if factor < 0:
+                low += factor * (extent(atom) - 1)
+            else:
+                high += factor * (extent(atom) - 1)
         return low, high
 
     def same(self, other: Index) -> bool:
         """Whether two indices have the same offset and the same terms."""
-        return self.offset == other.offset and self.terms == other.terms
+        return (
+            self.terms.keys() == other.terms.keys()
+            and always_equal(self.offset, other.offset)
+            and all(always_equal(factor, other.terms[atom]) for atom, factor in self.terms.items())
+        )
 
     def scalar(self) -> Scalar:
         """The index as an int64 expression."""
         if not self.terms:
             return const(self.offset, "int64")
-        atoms = tuple(sorted(self.terms, key=lambda atom: -abs(self.terms[atom])))
+        atoms = tuple(sorted(self.terms, key=lambda atom: -abs(current(self.terms[atom]))))
         factors = tuple([self.terms[atom] for atom in atoms])
         numbers = (self.offset, *factors)
-        key = (atoms, numbers, which_dynamic(numbers))
+        key = (atoms, *map(identity, numbers))
         return interned(Affine, self.offset, factors, atoms, key=key)
 
     @staticmethod
@@ -303,15 +327,21 @@ class Index:
         """An int64 expression as an index. One that is not affine must lie in `range(bound)`."""
         if isinstance(value, Affine):
             return Index(value.offset, value.terms)
-        if isinstance(value, (Const, Argument)):
-            return Index(derived(int(value.value), value.value))
+        if isinstance(value, Const):
+            return Index(int(value.value))
+        if isinstance(value, Argument):
+            return Index(derived(value.value, value.value))
         assert bound is not None
-        return Index(0, {interned(Bounded, value, bound): 1})
+        return Index(0, {interned(Bounded, value, bound, key=(value, identity(bound))): 1})
 
 
 def _split(index: Index, unit: int) -> tuple[Index, Index]:
     """Write an index as `units * unit + rest`, with the terms that `unit` divides in `units`."""
-    terms = {atom: factor // unit for atom, factor in index.terms.items() if factor % unit == 0}
+    terms = {
+        atom: factor // unit
+        for atom, factor in index.terms.items()
+        if always(is_multiple, factor, unit)
+    }
     units = Index(index.offset // unit, terms)
     return units, index - units * unit
 
@@ -366,7 +396,7 @@ def regroup(position: Position, shape: Sequence[int], other: Sequence[int]) -> l
         size = size * n
         start = len(result)
         for stop in range(start + 1, len(other) + 1):
-            if math.prod(other[start:stop]) == size:
+            if always_equal(math.prod(other[start:stop]), size):
                 result += unravel(flat, other[start:stop])
                 flat = Index()
                 size = 1
@@ -379,10 +409,10 @@ def confine(index: Index, n: int) -> tuple[Index, Scalar]:
     low, high = index.bounds()
     value = index.scalar()
     inside = const(True, "bool")
-    if low < 0:
+    if not always_less(-1, low):
         inside = value >= 0
         value = maximum(value, 0)
-    if high >= n:
+    if not always_less(high, n):
         inside = inside & (value < n)
         value = minimum(value, n - 1)
     return Index.of(value, n), inside
@@ -397,10 +427,10 @@ def broadcast(position: Position, shape: Sequence[int]) -> list[Index]:
 def is_long(terms: int) -> bool:
     """Whether a reduction of so many terms needs a kernel built around it.
 
-    A `DynamicDim` may become long. While it is at most `SHORT`, that kernel must take the terms in
+    A dynamic one may become long. While it is at most `SHORT`, that kernel must take the terms in
     order, as a short fold does.
     """
-    return terms > SHORT or isinstance(terms, DynamicDim)
+    return is_dynamic(terms) or terms > SHORT
 
 
 def neutral(kind: str, dtype: str) -> Scalar:

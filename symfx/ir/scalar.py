@@ -20,8 +20,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symfx.ir.extent import DynamicDim
+from symfx.ir.extent import is_dynamic
 from symfx.util.dtypes import FLOATS, HALF, Array
+from symfx.util.traced import (
+    identity,
+)
 
 
 class Opcode(StrEnum):
@@ -233,7 +236,7 @@ class Argument(Scalar):
 
     __slots__ = ("value",)
 
-    def __init__(self, value: DynamicDim) -> None:
+    def __init__(self, value: int) -> None:
         super().__init__("int64")
         self.value = value
 
@@ -281,17 +284,17 @@ def interned(kind: Callable[..., Scalar], *fields: object, key: object = None) -
 
     `key` stands for the fields where they cannot be hashed, or where their equality is too loose.
     """
-    identity = (kind, fields if key is None else key)
-    found = _interned.get(identity)
+    whole_key = (kind, fields if key is None else key)
+    found = _interned.get(whole_key)
     if found is None:
-        found = _interned[identity] = kind(*fields)
+        found = _interned[whole_key] = kind(*fields)
     return found
 
 
 def const(value: ArrayLike, dtype: str) -> Scalar:
-    """A number or an array as an expression. A `DynamicDim` becomes an argument of the kernel."""
-    if isinstance(value, DynamicDim):
-        return interned(Argument, value).to(dtype)
+    """A number or an array as an expression. A dynamic extent becomes an argument of the kernel."""
+    if is_dynamic(value):
+        return interned(Argument, value, key=identity(value)).to(dtype)
     data: Array = np.asarray(value, dtype)
     if data.ndim:
         return Const(data, dtype)

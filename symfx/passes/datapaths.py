@@ -26,7 +26,7 @@ from symfx.formats import (
 from symfx.formats.accumulator import registers
 from symfx.formats.floats import NAMED
 from symfx.graph import Apply, Constant, Variable
-from symfx.ir.extent import DynamicDim, ceil_div
+from symfx.ir.extent import ceil_div, is_dynamic
 from symfx.passes.fixed_point_analysis import FixedPointType
 from symfx.passes.multipliers import TracedMultiplier, table_of
 from symfx.passes.narrow_operands import NarrowAnalysis, Significance
@@ -368,7 +368,7 @@ def _in_order_through(
 def _stored(x: Variable) -> Variable:
     """A copy of some matrices, whose rows do not all fall into the same few sets of a cache."""
     columns = x.static_shape[-1]
-    if isinstance(columns, DynamicDim) or columns % (4 * CACHE_LINE) or x.static_shape[-2] == 1:
+    if is_dynamic(columns) or columns % (4 * CACHE_LINE) or x.static_shape[-2] == 1:
         return ops.Contiguous()(x)
     wider = ops.Contiguous()(_padded(x, columns + CACHE_LINE))
     return ops.reshape(wider[..., :columns], x.static_shape)

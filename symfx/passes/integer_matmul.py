@@ -120,7 +120,7 @@ class IntegerLowering:
         sums_floats = instruction.sum_dtype == "float32"
         if sums_floats and (terms <= flush_every or (is_float32 and not self.exact)):
             return ops.CodeDot("float32", Summing(terms))
-        if flush_every < min(terms, instruction.least_flush_every):
+        if flush_every < instruction.least_flush_every and flush_every < terms:
             return None
         if sums_floats:  # Its second accumulator is a float32 too.
             fits = is_float32 and terms * largest_term < 2**35

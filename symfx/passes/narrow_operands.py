@@ -20,6 +20,7 @@ from symfx.graph import Apply, Constant, Variable, operands, producer, toposort
 from symfx.graph.rewrite import remake
 from symfx.passes.fixed_point_analysis import FixedPointAnalysis
 from symfx.util.dtypes import FLOATS
+from symfx.util.traced import always_at_most
 
 LEAST_STEP = -133
 """The exponent of the least number of 8 significant bits that a float32's upper half holds."""
@@ -148,7 +149,7 @@ def copies_before(x: Variable) -> list[Apply]:
     nodes = []
     while x.owner is not None and isinstance(op := x.owner.op, ops.Primitive):
         if op.is_view:
-            keeps_all = math.prod(operands(x)[0].static_shape) <= math.prod(x.static_shape)
+            keeps_all = always_at_most(*(math.prod(y.static_shape) for y in (operands(x)[0], x)))
         else:
             keeps_all = isinstance(op, (ops.Pad, ops.Contiguous))
         if not keeps_all:

@@ -12,6 +12,7 @@ from symfx.graph import Apply, Constant, Variable, operands, producer
 from symfx.graph.rewrite import Substitution, copy_node, rebuild, remake
 from symfx.passes.cse import cse
 from symfx.passes.interpreter import evaluate
+from symfx.passes.traced_constants import traced_value
 
 LARGEST_FOLDED = 64
 """A computation on constants of more elements than this is left to the kernels."""
@@ -38,6 +39,8 @@ class Simplifier:
         """The values that are computed from constants alone, and whether one of those varies."""
         self._large: set[Variable] = set()
         """Those of them that are too much work to fold, unless a shape needs them."""
+        self._traced: set[Variable] = set()
+        """Those of the latter that are computed from traced extents."""
 
     def __call__(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         op = node.op
@@ -74,6 +77,11 @@ class Simplifier:
         self, inputs: list[Variable], outputs: Sequence[Variable]
     ) -> Sequence[Variable]:
         self._from_constants.update(dict.fromkeys(outputs, any(map(self._varies, inputs))))
+        if any(isinstance(x, ops.TracedExtent) or x in self._traced for x in inputs):
+            self._large.update(outputs)
+            self._traced.update(outputs)
+            pairs = zip(outputs, map(traced_value, outputs), strict=True)
+            return [y if n is None else ops.extent_constant(n) for y, n in pairs]
         if any(x in self._large or math.prod(x.static_shape) > LARGEST_FOLDED for x in inputs):
             self._large.update(outputs)
             return outputs

@@ -45,6 +45,9 @@ class Plan(ABC):
         self.specialised = specialised
         self.graph = specialised.graph
         self.log = log
+        self.sources = list(self.graph.arguments.values())
+        """The variables whose values `run` takes."""
+        self.resizes_state = bool(specialised.resized)
 
     @abstractmethod
     def run(self, arguments: list[Array]) -> list[Array]:
@@ -67,7 +70,7 @@ class Plan(ABC):
 
     def arguments_from(self, known: Known) -> list[Array]:
         """Pick the values that `run` takes."""
-        return [known[source] for source in self.graph.arguments.values()]
+        return [known[source] for source in self.sources]
 
     def check_masks(self, arguments: list[Array]) -> None:
         """Refuse an argument that an integer accumulator took for a mask, and that is none now."""

@@ -12,7 +12,7 @@ from symfx import ops
 from symfx.graph import Constant, Variable, toposort
 from symfx.graph.rewrite import Graph, leaves
 from symfx.graph.shared import SharedVariable, Width
-from symfx.ir.extent import DynamicDim, derived
+from symfx.ir.extent import DynamicDim, is_dynamic
 from symfx.passes.interpreter import perform
 from symfx.passes.log import PassLog
 from symfx.passes.options import Options
@@ -20,8 +20,11 @@ from symfx.passes.pipeline import run_shape_passes, split_into_stages
 from symfx.passes.staging import Stage, placeholder
 from symfx.runtime.data_parallel import DataParallelPlan
 from symfx.runtime.plan import Known, Plan, make_plan
+from symfx.runtime.resizing import Pattern, ResizedPlan, Sizes
 from symfx.util.dtypes import Array
 from symfx.util.locking import LOCK, DeferredHandlers
+from symfx.util.memory import collecting_afterwards
+from symfx.util.traced import Trace, TracedDim, recording
 
 MOST_PLANS = 256
 """How many plans each stage keeps. The one that was used least recently goes first."""
@@ -29,12 +32,15 @@ MOST_PLANS = 256
 MOST_CUDA_PLANS = 32
 """A GPU keeps fewer, since there each plan has memory of its own."""
 
+MOST_PATTERNS = 8
+"""How many of a stage's latest plans are tried on new sizes."""
+
 VALUE = -1
 """Stands for an axis, where it is a scalar's value that decides a shape."""
 
 
 class Program:
-    """Runs a graph for any shapes. `latest` holds the plans of the latest call, one for each stage."""
+    """Runs a graph for any shapes."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
@@ -42,25 +48,29 @@ class Program:
         compile_body = functools.partial(Program, options=options._replace(finite=None))
         stages = split_into_stages(graph, compile_body, self.log)
         self.planners = [Planner(stage, stages[:i], options) for i, stage in enumerate(stages)]
-        self.latest: list[Plan] = []
+        self._latest: list[Plan | ResizedPlan] = []
         self._repeats: object = None
         """What a call must match to go straight to the latest plan."""
         self._positions: list[int] = []
         """The positions of the arguments that this plan reads."""
+
+    @property
+    def latest(self) -> list[Plan]:
+        """The plans of the latest call, one for each stage, with all that there is to inspect."""
+        with LOCK:
+            return [x.in_full() if isinstance(x, ResizedPlan) else x for x in self._latest]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         with LOCK:
             key = SharedVariable.moves, [array.shape for array in arguments]
             if key == self._repeats:
                 with DeferredHandlers():
-                    return self.latest[0].run([arguments[i] for i in self._positions])
+                    return self._latest[0].run([arguments[i] for i in self._positions])
             known = self.prepare(arguments)
-            plan = self.latest[-1]
+            plan = self._latest[-1]
             outputs = plan(known)
-            if len(self.planners) == 1 and not plan.specialised.resized:
-                self._positions = [
-                    self.graph.inputs.index(x) for x in plan.graph.arguments.values()
-                ]
+            if len(self.planners) == 1 and not plan.resizes_state:
+                self._positions = [self.graph.inputs.index(x) for x in plan.sources]
                 self._repeats = key
             return outputs
 
@@ -82,7 +92,7 @@ class Program:
                     outputs = [placeholder(y) for y in node.outputs]
                 for y, output in zip(node.outputs, outputs, strict=True):
                     known[y] = np.array(output, order="C")
-        self.latest = plans
+        self._latest = plans
         self._repeats = None
         return known
 
@@ -95,8 +105,8 @@ def compiler_for(device: str) -> Callable[[Graph], Program]:
 class Planner:
     """Makes and keeps the plans of one stage.
 
-    An extent is a literal in the kernels until it is seen to change. From then on it is a
-    `DynamicDim`, which they take as an argument.
+    An extent is a literal in the kernels until it is seen to change. From then on they take it as an
+    argument, and a plan becomes a `Pattern` for further sizes.
     """
 
     def __init__(self, stage: Stage, earlier: Sequence[Stage], options: Options) -> None:
@@ -111,60 +121,81 @@ class Planner:
         self.arrays = [x for x in tensors if not isinstance(x, SharedVariable)]
         self.seen: dict[tuple[Variable, int], int | None] = {}
         """The extent that each axis of each leaf has had so far, or None once it has changed."""
-        self._plans: OrderedDict[object, Plan] = OrderedDict()
+        self._plans: OrderedDict[object, Plan | ResizedPlan] = OrderedDict()
         self._moves = -1
         self._state_key = ""
+        self._widths: list[int] = []
+        self._patterns: list[Pattern] = []
 
-    def plan(self, known: Known) -> Plan:
+    def plan(self, known: Known) -> Plan | ResizedPlan:
         """The plan for the shapes of `known` and of the state, and for the current widths."""
         if self._moves != SharedVariable.moves:
             self._moves = SharedVariable.moves
-            facts = [x.bits if isinstance(x, Width) else x.buffer.shape for x in self.shared]
-            self._state_key = repr(facts)  # A string keeps its hash.
+            self._widths = [x.bits for x in self.shared if isinstance(x, Width)]
+            self._state_key = repr([self._widths, *(x.buffer.shape for x in self.shared)])
         key = (
-            self._state_key,
+            self._state_key,  # A string keeps its hash.
             *[known[x].shape for x in self.arrays],
             *[int(known[extent]) for extent in self.extents],
         )
         if key not in self._plans:
-            self._plans[key] = self._make(known)
+            sizes = self._sizes(known)
+            self._plans[key] = self._resized(sizes) or self._make(sizes, known)
             most = MOST_CUDA_PLANS if self.options.device == "cuda" else MOST_PLANS
             if len(self._plans) > most:
                 self._plans.popitem(last=False)
         self._plans.move_to_end(key)
         return self._plans[key]
 
-    def _make(self, known: Known) -> Plan:
-        seen = dict(self.seen)  # It takes effect only if the plan can be made.
+    def _sizes(self, known: Known) -> Sizes:
+        shapes: dict[Variable, tuple[int, ...]] = {x: known[x].shape for x in self.arrays}
+        shapes.update((x, x.buffer.shape) for x in self.shared)
+        sizes = {(x, axis): n for x, shape in shapes.items() for axis, n in enumerate(shape)}
+        return sizes | {(x, VALUE): int(known[x]) for x in self.extents}
 
-        def marked(x: Variable, axis: int, extent: int) -> int:
-            if seen.setdefault((x, axis), extent) == extent:
-                return extent
-            seen[x, axis] = None
-            return derived(extent, DynamicDim(extent))
+    def _resized(self, sizes: Sizes) -> ResizedPlan | None:
+        """An earlier plan for other sizes, if every decision in it holds for these too."""
+        for pattern in self._patterns:
+            if pattern.widths == self._widths and (executable := pattern.executable_for(sizes)):
+                return ResizedPlan(pattern, executable, functools.partial(self._make, sizes))
+        return None
 
-        actual: dict[Variable, tuple[int, ...]] = {x: known[x].shape for x in self.arrays}
-        actual.update((x, x.buffer.shape) for x in self.shared)
-        shapes = {
-            x: [marked(x, axis, extent) for axis, extent in enumerate(shape)]
-            for x, shape in actual.items()
-        }
-        extents = {}
-        for x in self.extents:
-            varies = isinstance(marked(x, VALUE, int(known[x])), DynamicDim)
-            extents[x] = Constant(known[x], x.name, varies)
-            if isinstance(x, SharedVariable):  # It may be updated too.
-                shapes[x] = []
+    def _make(self, sizes: Sizes, known: Known) -> Plan:
+        """Go through all the passes. Of `known`, it matters only which arguments are masks."""
+        options = self.options
+        seen = {place: n if self.seen.get(place, n) == n else None for place, n in sizes.items()}
+        trace = Trace()
+        is_traced = options.device != "numpy" and options.ranks is None
+        marked = dict(sizes)
+        for place, n in sizes.items():
+            if seen[place] is None and abs(n) > 1:
+                marked[place] = trace.size(n) if is_traced else DynamicDim(n)
+
+        tensors = [*self.arrays, *self.shared]
+        shapes = {x: [marked[x, axis] for axis in range(x.ndim)] for x in tensors}
+        extents = {x: _constant_for(x, marked[x, VALUE]) for x in self.extents}
+        shapes.update((x, []) for x in self.extents if isinstance(x, SharedVariable))  # for updates
 
         log = PassLog()
-        specialised = run_shape_passes(self.stage.graph, shapes, extents, known, self.options, log)
         plan: Plan
-        if self.options.ranks is not None and _divides(specialised.graph.roots):
-            plan = DataParallelPlan(specialised, known, log)
-        else:
-            plan = make_plan(specialised, known, self.stage.is_last, log)
+        with recording(trace), collecting_afterwards():
+            specialised = run_shape_passes(self.stage.graph, shapes, extents, known, options, log)
+            if options.ranks is not None and _divides(specialised.graph.roots):
+                plan = DataParallelPlan(specialised, known, log)
+            else:
+                plan = make_plan(specialised, known, self.stage.is_last, log)
+        if trace.sizes and Pattern.suits(plan):
+            pattern = Pattern(plan, trace, marked, self._widths, known)
+            self._patterns = [pattern, *self._patterns[: MOST_PATTERNS - 1]]
         self.seen = seen
         return plan
+
+
+def _constant_for(x: Variable, n: int) -> Constant:
+    """What stands for a value on which shapes depend."""
+    if isinstance(n, TracedDim) and x.dtype == "int64":
+        return ops.TracedExtent(n)
+    return Constant(np.array(int(n), x.dtype), x.name, varying=is_dynamic(n))
 
 
 def _divides(roots: Sequence[Variable]) -> bool:

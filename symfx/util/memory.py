@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -47,3 +49,23 @@ def aligned_copy(value: Array) -> Array:
     result = aligned_empty(value.shape, value.dtype)
     result[...] = value
     return result
+
+
+MANY_OBJECTS = 100_000
+"""So many new objects would soon make Python go through all that it has, in some later call."""
+
+
+@contextmanager
+def collecting_afterwards() -> Iterator[None]:
+    """Put off the collection of garbage. A compiler makes millions of objects, and keeps most."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        young, _, _ = gc.get_count()
+        if young > MANY_OBJECTS:
+            gc.collect()
+        gc.enable()

@@ -11,7 +11,7 @@ import symfx.tensor as T
 from symfx import ops
 from symfx.tensor.signal.pool import pool_2d
 
-from tools.support import ROOT, output_of, run
+from tools.support import run
 
 EXACT = sx.Accumulator(None)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from symfx.graph import Variable
 from symfx.ir.index import neutral
 from symfx.util.dtypes import FLOATS
 
@@ -26,6 +27,7 @@ from ...syntax import (
     Let,
     Literal,
     Name,
+    Nest,
     Parameter,
     Return,
     Routine,
@@ -38,7 +40,7 @@ from .builder import FunctionBuilder, Value, constant, type_of
 from .functions import FUNCTIONS, RETYPING, combine, compare, convert
 
 UNROLLED = 100
-"""A loop with literal bounds is unrolled, if that makes at most so many statements."""
+"""An inner loop with literal bounds is unrolled, if that makes at most so many statements."""
 
 # Without the last two, LLVM keeps to 256 bits on Intel's cores with AVX-512.
 ATTRIBUTES = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
@@ -214,7 +216,8 @@ class Translation:
 
     def _for(self, loop: For) -> None:
         start, stop = self._value(loop.start), self._value(loop.stop)
-        size = sum(1 for _ in statements_in(loop.body))
+        is_innermost = not any(isinstance(statement, Nest) for statement in loop.body)
+        size = sum(1 for _ in statements_in(loop.body)) if self._lanes or is_innermost else UNROLLED
         self._repeat(start, stop, 1, size, lambda i: self._block(loop.body, {loop.counter.text: i}))
 
     def _vector_for(self, loop: VectorFor) -> None:
@@ -307,7 +310,7 @@ def kernel_module(symbol: str, parameters: Sequence[Parameter], body: Sequence[C
     for i, (name, dtype, given) in enumerate(parameters):
         slot = memory.load(builder, Value("%indices", "pointer"), constant(i, "int64"), "int64")
         value = memory.load(builder, Value("%slots", "pointer"), slot, "int64")
-        if dtype and isinstance(given, int):
+        if dtype and not isinstance(given, Variable):
             value = memory.pointer_to(builder, Value("%workspace", "pointer"), value, "uint8")
         elif dtype:
             value = builder.cast("inttoptr", value, "pointer")
