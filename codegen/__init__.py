@@ -9,14 +9,7 @@ from .errors import DeviceError, GuardFailed
 from .instructions import MatmulInstruction, matmul_instruction, matmul_instructions
 from .kernel import Kernel
 from .static_graph import Guard, StaticGraph
-from .targets import (
-    Executable,
-    Resizable,
-    choose_device,
-    executable,
-    free_memory,
-    split_k,
-)
+from .targets import Executable, Resizable, choose_device, executable, free_memory, split_k
 from .threads import thread_count
 from .work import Stopwatch, Work, work_of
 

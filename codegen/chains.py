@@ -8,10 +8,7 @@ from collections.abc import Sequence
 
 from symfx.graph import Variable
 from symfx.ir.index import Index, Load, extent, ravel
-from symfx.util.traced import (
-    always,
-    is_multiple,
-)
+from symfx.util.traced import always, is_multiple
 
 from .inlining import footprint
 from .kernel import Kernel, Store

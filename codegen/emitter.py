@@ -30,9 +30,7 @@ from symfx.ir.index import (
 )
 from symfx.ir.scalar import Argument, Bitcast, Const, Convert, Operation, Scalar
 from symfx.util.dtypes import in_memory
-from symfx.util.traced import (
-    identity,
-)
+from symfx.util.traced import identity
 
 from .kernel import Kernel, SideReduction
 from .printer import as_comment, lines_of
@@ -256,10 +254,10 @@ class Emitter(CodeWriter):
             self.value(value)
         for store in self.kernel.stores:
             target = self.buffer(store.buffer)[self.value(store.address)]
-            value = self.value(store.value).to(target.dtype)
+            new = self.value(store.value).to(target.dtype)
             if store.add:
-                value = target | value if store.value.dtype == "bool" else target + value
-            self.add(Assign(target, value))
+                new = target | new if store.value.dtype == "bool" else target + new
+            self.add(Assign(target, new))
         self.emit_side_reductions()
 
     def emit_side_reductions(self) -> None:

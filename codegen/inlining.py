@@ -99,8 +99,8 @@ def _budgets(
             limits = [budgets.get(x, MAX_COST)]
             if isinstance(op, ops.Contraction):
                 limits.append(operand_cost)
-            elif not always_at_most(visits, size(x)) and not isinstance(op, ops.Pad):  # It is read several times.
-                limits.append(0)
+            elif not always_at_most(visits, size(x)) and not isinstance(op, ops.Pad):
+                limits.append(0)  # It is read several times.
             if x.loops != y.loops:  # It is read in every step of a loop.
                 limits.append(0)
             if op.is_view:

@@ -9,16 +9,7 @@ from typing import NamedTuple
 
 from symfx import ops
 from symfx.graph import Apply, Variable
-from symfx.ir.index import (
-    RECURRENCE,
-    Fold,
-    Index,
-    Load,
-    LoopIndex,
-    Matmul,
-    Quotient,
-    trip_count,
-)
+from symfx.ir.index import RECURRENCE, Fold, Index, Load, LoopIndex, Matmul, Quotient, trip_count
 from symfx.ir.scalar import Scalar, find
 from symfx.util.traced import current
 
@@ -167,7 +158,9 @@ def substitute(
 def stride(address: Scalar, loop: Scalar) -> int:
     """The shortest step that an address takes with a loop, or with a function of it, at the present sizes."""
     terms = Index.of(address).terms
-    return min((abs(current(factor)) for atom, factor in terms.items() if loop in atom.free), default=0)
+    return min(
+        (abs(current(factor)) for atom, factor in terms.items() if loop in atom.free), default=0
+    )
 
 
 def unit_strides(value: Scalar, loop: Scalar) -> int:

@@ -26,12 +26,7 @@ from symfx.ir.index import (
 )
 from symfx.ir.scalar import Scalar, const, find, interned, select
 from symfx.util.dtypes import HALF
-from symfx.util.traced import (
-    always,
-    always_equal,
-    always_less,
-    is_multiple,
-)
+from symfx.util.traced import always, always_equal, always_less, is_multiple
 
 from .inlining import footprint, primitive, size
 from .kernel import ExternalCall, Kernel, SideReduction, Store

@@ -321,7 +321,7 @@ class ConvInputGrad(ConvAdjoint):
         return output, b, a
 
     def _per_result(self, b: Array, shape: Sequence[int]) -> Array:
-        sums = _split(b, 0, self.geometry.groups).sum(1).reshape(-1, *b.shape[2:])
+        sums: Array = _split(b, 0, self.geometry.groups).sum(1).reshape(-1, *b.shape[2:])
         sums = np.flip(sums, tuple(range(1, sums.ndim))) if self.geometry.flip else sums
         for slide, n in zip(self.geometry.slides(b.shape), shape[2:], strict=True):
             period = slide.stride if self._has_phases else 1

@@ -25,10 +25,7 @@ from symfx.ir.index import Position, Reader
 from symfx.ir.scalar import Scalar, select
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
-from symfx.util.traced import (
-    TracedDim,
-    identity,
-)
+from symfx.util.traced import TracedDim, identity
 
 from .base import Primitive
 
@@ -129,8 +126,10 @@ class RunTime(Primitive):
 
 def integer_scalar(n: TensorLike) -> Variable:
     """Convert an integer, which may be symbolic, to an int64 scalar."""
-    if isinstance(n, (int, np.integer, TracedDim)):
-        return extent_constant(n if is_dynamic(n) else int(n))
+    if isinstance(n, (DynamicDim, TracedDim)):
+        return extent_constant(n)
+    if isinstance(n, (int, np.integer)):
+        return extent_constant(int(n))
     x = as_variable(n)
     if x.ndim or x.dtype in dtypes.FLOATS:
         raise TypeError(f"expected an integer scalar, not {x} of type {x.type}")

@@ -10,10 +10,10 @@ from typing import TypeGuard
 import numpy as np
 
 from symfx.graph import Apply, Shape, TensorLike, TensorType, Variable, as_variable, show_shape
-from symfx.ir.index import Index, Position, Reader, broadcast, regroup
+from symfx.ir.index import Index, Position, Reader, broadcast, unravel
 from symfx.ir.scalar import Scalar
 from symfx.util.dtypes import Array
-from symfx.util.traced import are_same
+from symfx.util.traced import always_equal, are_same
 
 from .axes import NEW_AXIS, AxisRule, broadcast_axes
 from .base import AxisLike, Gradients, Pointwise, Primitive, normal_axes
@@ -148,7 +148,7 @@ class Reshape(Shaping, View):
         return [AxisRule({0: NEW_AXIS}, NEW_AXIS, shape=1, op=self)]
 
     def element(self, node: Apply, at: Position, x: Reader, shape: Reader) -> Scalar:
-        return x(regroup(at, node.outputs[0].static_shape, node.inputs[0].static_shape))
+        return x(_regrouped(at, node.outputs[0].static_shape, node.inputs[0].static_shape))
 
 
 @dataclass(frozen=True)
@@ -319,3 +319,21 @@ def broadcast_to(x: TensorLike, shape: ShapeLike) -> Variable:
 def sum_to(x: Variable, shape: ShapeLike) -> Variable:
     """Sum `x` down to `shape`, over the axes along which that shape would be broadcast."""
     return SumTo()(x, shape)
+
+
+def _regrouped(position: Position, shape: Sequence[int], other: Sequence[int]) -> list[Index]:
+    """Find the same element in another shape. Axes that the two shapes do not mix are kept apart."""
+    result: list[Index] = []
+    flat = Index()  # The position among the axes that have no counterpart in `other` yet,
+    size = 1  # and the number of their elements.
+    for index, n in zip(position, shape, strict=True):
+        flat = flat * n + index
+        size = size * n
+        start = len(result)
+        for stop in range(start + 1, len(other) + 1):
+            if always_equal(math.prod(other[start:stop]), size):
+                result += unravel(flat, other[start:stop])
+                flat = Index()
+                size = 1
+                break
+    return result + unravel(flat, other[len(result) :])

@@ -1,1 +1,1 @@
-"""The CPU target: fused, vectorised Numba loops on a pool of threads."""
+"""The CPU target: fused vector loops on a pool of threads."""

@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 from symfx.ir.extent import ceil_div
 from symfx.ir.index import Matmul, extent, trip_count
-from symfx.util.traced import (
-    computed,
-    computed_each,
-)
+from symfx.util.traced import computed, computed_each
 
 from ..kernel import Kernel, lies_along_terms, runs_of
 from ..memory import padded

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from symfx.graph import Constant, Variable
-from symfx.util.traced import (
-    computed,
-)
+from symfx.util.traced import computed
 
 from ..emitter import KernelSource
 from ..kernel import Kernel

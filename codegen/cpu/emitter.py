@@ -17,9 +17,7 @@ from symfx.ir.extent import ceil_div, is_dynamic, which_dynamic
 from symfx.ir.index import RECURRENCE, SHORT, Fold, extent, trip_count
 from symfx.ir.scalar import Operation, Scalar
 from symfx.util.dtypes import in_memory
-from symfx.util.traced import (
-    computed_each,
-)
+from symfx.util.traced import computed_each
 
 from ..emitter import ZERO, Emitter, KernelSource, Span
 from ..kernel import Kernel, runs_of, unit_strides
@@ -124,19 +122,13 @@ class CpuEmitter(Emitter):
         """
         run, quotients = runs_of(axis, values)
         if not quotients:
-            multiple = (
-                1 if any(which_dynamic([extent(axis), block])) else math.gcd(extent(axis), block)
-            )
+            multiple = _common_factor(extent(axis), block)
             with self.along(name, (ZERO, count), axis, values, multiple, known) as counter:
                 self.bind(axis, first + counter)
                 yield counter
             return
         with self.runs(axis, first, count, values, block) as (_, low, span):
-            multiple = (
-                1
-                if any(which_dynamic([extent(axis), block, run]))
-                else math.gcd(extent(axis), block, run)
-            )
+            multiple = _common_factor(extent(axis), block, run)
             with self.along("step", span, axis, values, multiple, [*known, *quotients]) as step:
                 counter = self.let(name, low + step)
                 self.bind(axis, first + counter)
@@ -197,9 +189,8 @@ class CpuEmitter(Emitter):
         *outer, last = fold.loops
         n = extent(last)
         count = None if is_dynamic(n) else n
-        if (
-            fold.is_float and fold.kind == "sum"
-        ):  # The rounding may depend on nothing but the shape.
+        if fold.is_float and fold.kind == "sum":
+            # The rounding may depend on nothing but the shape.
             lanes, has_rest = SUM_LANES, count is None or count % SUM_LANES != 0
         else:
             lanes, has_rest = lanes_for(n, count, 1)
@@ -216,6 +207,11 @@ class CpuEmitter(Emitter):
             atomic = "atomic_add" if reduction.is_count else "atomic_max"
             self.add(Invoke(atomic, [self.buffer(reduction.buffer, reduction.total_dtype), total]))
         return self.source(units, self._workspace_bytes)
+
+
+def _common_factor(*numbers: int) -> int:
+    """The largest number that is known to divide these, in this call and in any later one."""
+    return 1 if any(which_dynamic(numbers)) else math.gcd(*numbers)
 
 
 def _has_whole_runs(length: int, run: int, block: int) -> bool:

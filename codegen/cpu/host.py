@@ -29,7 +29,8 @@ def processor() -> tuple[str, str]:
 def has(feature: str) -> bool:
     """Whether the processor has a feature. Every 64-bit Arm has NEON, though Apple's do not say so."""
     if feature == "neon":
-        return llvm.get_process_triple().startswith(("aarch64", "arm64"))
+        triple: str = llvm.get_process_triple()
+        return triple.startswith(("aarch64", "arm64"))
     _, features = processor()
     return f"+{feature}," in f"{features},"
 

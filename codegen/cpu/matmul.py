@@ -323,9 +323,8 @@ class CpuMatmul:
         with code.loop("k", terms.steps) as k:
             code.bind(self.k, terms.base + k * group, "k")
             values = [part.value]
-            for n in range(
-                1, group
-            ):  # Beyond the depth, the last term is read again and masked out.
+            # Beyond the depth, the last term is read again and masked out.
+            for n in range(1, group):
                 later = LoopIndex(extent(self.k))
                 values.append(substitute(part.value, self.k, later))
                 code.bind(later, terms.base + smaller(k * group + n, terms.depth - 1), "k")

@@ -10,6 +10,7 @@ A list of runs holds their number, and then `(first, stop, shift)` for each.
 from __future__ import annotations
 
 import functools
+import operator
 
 from ..emitter import ZERO, CodeWriter
 from ..syntax import (
@@ -127,7 +128,7 @@ def find_runs(word: str, rows_in_tile: int, by_rows: bool) -> Routine:
             found = code.declare("found", Literal(False, "bool"))
             lane = Name("lane", "int64")
             words = [corner[pitch * line + lane] for line in range(lines)]
-            test = Accumulate(found, "sum", functools.reduce(Expr.__or__, words).ne(0))
+            test = Accumulate(found, "sum", functools.reduce(operator.or_, words).ne(0))
             code.add(VectorFor(lane, ZERO, Literal(lanes, "int64"), lanes, False, body=[test]))
             with code.nested(If(found)):
                 # A chunk starts a new run, unless it continues the last one.

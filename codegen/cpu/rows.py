@@ -10,11 +10,7 @@ from collections.abc import Container, Sequence
 from symfx.graph import Variable
 from symfx.ir.index import RECURRENCE, Fold, Load, extent, trip_count
 from symfx.ir.scalar import Scalar, find
-from symfx.util.traced import (
-    always,
-    always_equal,
-    is_multiple,
-)
+from symfx.util.traced import always, always_equal, is_multiple
 
 from ..chains import is_local, passed_along
 from ..emitter import ZERO, KernelSource

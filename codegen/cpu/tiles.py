@@ -7,6 +7,7 @@ the products of the terms in two words to a sum.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ class Packing(NamedTuple):
         wide = [
             term.view(f"u{self.term}").to(self.word) << n * bits for n, term in enumerate(terms)
         ]
-        return functools.reduce(Expr.__or__, wide)
+        return functools.reduce(operator.or_, wide)
 
 
 def _add_wide_product(total: Expr, a: Expr, b: Expr) -> Expr:

@@ -261,9 +261,7 @@ class Index:
         low, high = rest.bounds()
         if always_equal(low // divisor, high // divisor):
             return quotient + low // divisor
-        if not always_less(
-            -1, low
-        ):  # A kernel cannot divide a negative rest, so it divides the whole index.
+        if not always_less(-1, low):  # A kernel cannot divide a negative rest, only the whole.
             quotient = Index()
             rest = self
             _, high = self.bounds()
@@ -384,24 +382,6 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
         position.append(index)
         flat = flat - index * stride
     return position
-
-
-def regroup(position: Position, shape: Sequence[int], other: Sequence[int]) -> list[Index]:
-    """Find the same element in another shape. Axes that the two shapes do not mix are kept apart."""
-    result: list[Index] = []
-    flat = Index()  # The position among the axes that have no counterpart in `other` yet,
-    size = 1  # and the number of their elements.
-    for index, n in zip(position, shape, strict=True):
-        flat = flat * n + index
-        size = size * n
-        start = len(result)
-        for stop in range(start + 1, len(other) + 1):
-            if always_equal(math.prod(other[start:stop]), size):
-                result += unravel(flat, other[start:stop])
-                flat = Index()
-                size = 1
-                break
-    return result + unravel(flat, other[len(result) :])
 
 
 def confine(index: Index, n: int) -> tuple[Index, Scalar]:

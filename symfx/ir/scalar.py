@@ -20,11 +20,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symfx.ir.extent import is_dynamic
+from symfx.ir.extent import DynamicDim
 from symfx.util.dtypes import FLOATS, HALF, Array
-from symfx.util.traced import (
-    identity,
-)
+from symfx.util.traced import TracedDim, identity
 
 
 class Opcode(StrEnum):
@@ -293,7 +291,7 @@ def interned(kind: Callable[..., Scalar], *fields: object, key: object = None) -
 
 def const(value: ArrayLike, dtype: str) -> Scalar:
     """A number or an array as an expression. A dynamic extent becomes an argument of the kernel."""
-    if is_dynamic(value):
+    if isinstance(value, (DynamicDim, TracedDim)):
         return interned(Argument, value, key=identity(value)).to(dtype)
     data: Array = np.asarray(value, dtype)
     if data.ndim:

@@ -226,13 +226,12 @@ def move_scales_out(
             return outputs
         a, b = (_factored(op, position, inputs[position]) for position in range(2))
         factors = [own.factor for own in (a, b) if own.factor is not None]
-        if not factors or not narrow.instruction_for(
-            visited(a.value), visited(b.value), instructions
-        ):
+        if not factors:
             return outputs
-        if (
-            len(factors) == 2
-        ):  # The smaller comes first, so that the larger cannot overflow in vain.
+        if not narrow.instruction_for(visited(a.value), visited(b.value), instructions):
+            return outputs
+        if len(factors) == 2:
+            # The smaller comes first, so that the larger cannot overflow in vain.
             factors = [ops.minimum(*factors), ops.maximum(*factors)]
         return [math.prod(factors, start=op(a.value, b.value, *inputs[2:]))]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping
 
@@ -21,6 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
     "or": lambda a, b: a or b,
     "not": operator.not_,
 }
+_FOLDS: dict[str, Callable[[list[int]], int]] = dict(sum=sum, prod=math.prod, max=max, min=min)
 
 
 class _Untraceable(Exception):
@@ -86,10 +88,9 @@ def _value(scalar: Scalar, counters: Mapping[Scalar, int]) -> int:
 
 
 def _folded(fold: Fold, counters: Mapping[Scalar, int]) -> int:
-    combine = {"sum": operator.add, "prod": operator.mul, "max": max, "min": min}.get(fold.kind)
+    combine = _FOLDS.get(fold.kind)
     if combine is None or fold in fold.free or fold.dtype != "int64":
         raise _Untraceable
     positions = itertools.product(*(range(extent(loop)) for loop in fold.loops))
     bindings = ({**counters, **dict(zip(fold.loops, at, strict=True))} for at in positions)
-    total: int = functools.reduce(combine, (_value(fold.term, each) for each in bindings))
-    return total
+    return combine([_value(fold.term, each) for each in bindings])

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +26,7 @@ _recording: ContextVar[Trace | None] = ContextVar("recording", default=None)
 _Integer = int if TYPE_CHECKING else object
 
 
+@Integral.register
 class TracedDim(_Integer):  # type: ignore[misc, valid-type, unused-ignore]
     """A dynamic integer that belongs to a `Trace`. It behaves as its `value` does.
 
@@ -32,7 +34,7 @@ class TracedDim(_Integer):  # type: ignore[misc, valid-type, unused-ignore]
     """
 
     __slots__ = ("trace", "number", "value", "samples", "key")
-    __array_ufunc__ = None  # A NumPy integer on the left of an operator leaves the work to this.
+    __array_priority__ = 1  # A NumPy integer on the left of an operator leaves the work to this.
 
     def __init__(self, trace: Trace, value: int, samples: tuple[int, ...]) -> None:
         self.trace = trace
@@ -49,8 +51,17 @@ class TracedDim(_Integer):  # type: ignore[misc, valid-type, unused-ignore]
 
     __int__ = __index__
 
-    def __float__(self) -> float:
-        return float(int(self))
+    def __getattr__(self, name: str) -> Any:
+        """An int's other methods, such as `bit_length`, read the plain value."""
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"an extent has no attribute {name!r}")
+        return getattr(int(self), name)
+
+    def __round__(self, digits: Any = None) -> int:
+        return round(int(self), digits)
+
+    def __invert__(self) -> int:
+        return -1 - self
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(int(self), dtype)
@@ -94,9 +105,9 @@ def _traced(function: Callable[..., Any], how: str, is_reflected: bool) -> Calla
     return method
 
 
-for _name in "add sub mul floordiv mod truediv pow lshift rshift and or xor".split():
+for _name in "add sub mul floordiv mod truediv divmod pow lshift rshift and or xor".split():
     _how = "apply" if _name in ("add", "sub", "mul", "floordiv", "mod") else ""
-    _function = getattr(operator, f"__{_name}__")
+    _function = getattr(operator, f"__{_name}__", divmod)
     setattr(TracedDim, f"__{_name}__", _traced(_function, _how, is_reflected=False))
     setattr(TracedDim, f"__r{_name}__", _traced(_function, _how, is_reflected=True))
 for _name in "eq ne lt le gt ge".split():

@@ -14,6 +14,7 @@ GROUPS = {
     "cases": ["cases", "codegen/test_cache.py", "inspection", "system/test_constants.py"],
     "codes": ["passes", "codegen/test_launches.py"],
     "kernels": ["codegen/test_kernels.py", "formats/test_rounding.py", "tensor/test_random.py"],
+    "rows": ["codegen/test_vectors.py"],
     "loops": ["tensor/test_scan.py", "tensor/test_language.py", "autodiff/test_derivatives.py"],
     "library": ["tensor/test_library.py"],
     "floats": ["formats/test_floats.py"],

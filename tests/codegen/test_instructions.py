@@ -178,7 +178,8 @@ def test_exact_mode_keeps_the_scales_in_the_sum():
     int8 = sx.number_format("int8")
     exact = sx.Precision(int8, None, int8, placement="operands", accumulator=sx.Accumulator(None))
     f = sx.function([x], x @ w, precision=exact, device="cpu")
-    f(np.ones((8, 8)))
+    with pytest.warns(RuntimeWarning, match="cannot be exact"):
+        f(np.ones((8, 8)))
     lowered = f.passes["lower_to_integers"].toposort()
     assert "move_scales_out" not in f.passes
     assert not any(isinstance(node.op, ops.NarrowDot) for node in lowered)

@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,7 +10,7 @@ from numpy.testing import assert_array_equal
 import symfx as sx
 import symfx.tensor as T
 
-from tools.support import INTEGER_ROUNDINGS, small_model
+from tools.support import INTEGER_ROUNDINGS, run, small_model
 
 CODES = sx.Fixed(6, 3)
 ACCUMULATORS = [
@@ -159,3 +160,47 @@ def test_a_narrow_accumulator_in_a_loop_whose_body_reshapes(device):
     f = sx.function([rows], states, precision=precision, device=device, lazy=True)
     # 6 * 3 saturates at 7, and then -1 * 3 is added.
     assert f(np.zeros((2, 2))).tolist() == [[6, -1], [4, 7]]
+
+
+@pytest.mark.parametrize("register", ["float16", "bfloat16", "float32"])
+def test_narrow_floats_are_rounded_once_into_a_float_register(register, target):
+    """Their sums may pass through float32. The terms reach from below a subnormal to overflow."""
+    e5m2, rng = ml_dtypes.float8_e5m2, np.random.default_rng(0)
+    a, b = (
+        (rng.normal(size=shape) * 2.0 ** rng.integers(-6, 3, shape)).astype(e5m2).astype("float32")
+        for shape in [(5, 24), (24, 19)]
+    )
+    a[0], a[1] = a[0] * 2.0**-8, a[1] * 2.0**10
+    b[:, 0], b[:, 1] = b[:, 0] * 2.0**-8, b[:, 1] * 2.0**10
+    a, b = (x.astype(e5m2).astype("float32") for x in (a, b))
+    format, accumulator = sx.float_format("float8_e5m2"), sx.float_format(register)
+    found = run(sx.Product(format, format, accumulator), a, b, device=target)
+    expected = np.zeros(found.shape, "float32")
+    for k in range(len(b)):
+        for i, j in zip(*np.nonzero(np.isfinite(expected)), strict=True):
+            total = add(Fraction(float(expected[i, j])), (a[i, k], b[k, j]), accumulator)
+            expected[i, j] = total if abs(total) <= accumulator.largest else float(total) * np.inf
+    assert_array_equal(found, expected)
+    assert np.isinf(expected).any() == (register == "float16")
+
+
+@pytest.mark.parametrize("bits", [8, 20, 21, 22, 23, 24, 25, 31])
+def test_sums_that_touch_each_end_of_a_saturating_register(bits, target):
+    """Only a sum that passes an end counts as an overflow, and it does though it comes back."""
+    half = 2 ** (bits - 1)
+    ends = [[half - 1], [-half], [half, -half], [-half - 1, half], [half, -3 * half, half + 5]]
+    step = 2 ** (bits // 2)
+    steps = [step, 1] * 3
+    terms = np.array([[*row, 0, 0][:3] for row in ends])
+    digits = np.trunc(terms / step), np.fmod(terms, step)
+    a = np.float32(np.stack(digits, -1).reshape(len(ends), -1))
+    wide = sx.Fixed(bits // 2 + 4, 0)
+    x, w = T.matrix("x"), sx.shared(np.float32(steps)[:, None], "W")
+    precision = sx.Precision(sx.Recipe(sx.Product(wide, wide, sx.Accumulator(bits))))
+    found = sx.function([x], x @ w, precision=precision, device=target)(a)
+    totals, overflowed = np.zeros(len(a), "int64"), np.zeros(len(a), bool)
+    for term in (np.int64(a) * steps).T:
+        overflowed |= (totals + term >= half) | (totals + term < -half)
+        totals = np.clip(totals + term, -half, half - 1)
+    assert_array_equal(found[:, 0], np.float32(totals))
+    assert precision.products["W.forward"].overflows == overflowed.mean() == 0.6

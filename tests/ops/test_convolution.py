@@ -163,3 +163,16 @@ def test_padding_meets_a_value_that_is_not_finite(stride, device):
         expected[1] = expected[1][1:5, 1:5]
     for found, right in zip(run(build, x, w, g, device=device), expected, strict=True):
         assert_array_equal(found[0, 0], right)
+
+
+@pytest.mark.parametrize(("size", "stride", "pad"), [(3, 2, 1), (16, 16, 0), (1, 2, 0), (4, 3, 2)])
+def test_a_strided_input_gradient_multiplies_no_zeros_between_its_steps(size, stride, pad):
+    x, w = np.ones((2, 4, 48, 48), "float32"), np.ones((8, 4, size, size), "float32")
+    images, filters, g = T.tensor4(), T.tensor4(), T.tensor4()
+    y = T.nnet.conv2d(images, filters, border_mode=pad, subsample=(stride, stride))
+    f = sx.function([images, filters, g], sx.grad(None, images, known_grads={y: g}), device="cpu")
+    side = (48 + 2 * pad - size) // stride + 1
+    f(x, w, np.ones((2, 8, side, side)))
+    products = [node for node in f.passes["expand"].toposort() if isinstance(node.op, sx.ops.Dot)]
+    terms = sum(np.prod(node.outputs[0].static_shape) * node.op.terms(node) for node in products)
+    assert 0 < terms <= 2 * side * side * w.size

@@ -244,9 +244,8 @@ class Translation:
             self._repeat(start, stop, loop.lanes, UNROLLED, in_vectors)
             return
         count = builder.binary("sub", stop, start)
-        end = builder.binary(
-            "sub", stop, builder.binary("srem", count, constant(loop.lanes, "int64"))
-        )
+        rest = builder.binary("srem", count, constant(loop.lanes, "int64"))
+        end = builder.binary("sub", stop, rest)
         self._repeat(start, end, loop.lanes, UNROLLED, in_vectors)
         body: list[Code] = loop.body
         if inner:
@@ -273,12 +272,8 @@ class Translation:
         body(index)
         builder.do(f"br label %{bottom}")
         builder.start(bottom)
-        again = compare(
-            "lt",
-            builder,
-            builder.emit(f"add nsw {index.typed}, {step}", "int64", 0, following),
-            stop,
-        )
+        advanced = builder.emit(f"add nsw {index.typed}, {step}", "int64", 0, following)
+        again = compare("lt", builder, advanced, stop)
         builder.do(f"br {again.typed}, label %{top}, label %{after}")
         builder.start(after)
 
