@@ -6,7 +6,6 @@ python benchmarks/scale.py [tenfold] [plans]
 import multiprocessing
 import os
 import pickle
-import statistics
 import struct
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import numpy as np
 
 import symfx as sx
 import symfx.tensor as T
-from symfx import data, optim
+from symfx import data, nn, optim
 from symfx.cli import main as command
 
 
@@ -104,16 +103,62 @@ def recurrent_step(layers):
     return sx.function([xs], cost, optim.sgd(cost, params), device="cpu")
 
 
+def seconds_of(step, x):
+    start = time.perf_counter()
+    step(x)
+    return time.perf_counter() - start
+
+
 def planning_times(depths):
-    """For each depth, the median time of a call with a new length. The depths take turns."""
-    steps = [recurrent_step(depth) for depth in depths]
-    times = [[] for _ in depths]
-    for length in range(4, 18):
-        for step, own in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step(np.ones((length, 4, 8), "float32"))
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own[3:]) for own in times]  # The first lengths compile.
+    """For each depth, the median time of a function's first call. The depths take turns."""
+    x = np.ones((10, 4, 8), "float32")
+    turns = [[seconds_of(recurrent_step(depth), x) for depth in depths] for _ in range(6)]
+    return np.median(turns[1:], axis=0)  # The first turn compiles.
+
+
+def weights(*shape):
+    return sx.shared(np.float32(np.random.default_rng(0).normal(0, 0.05, shape)))
+
+
+def attention_step(width=64, heads=4):
+    xs = T.tensor3("xs")
+    params = [weights(width, width) for _ in range(4)]
+    x = xs.swapaxes(0, 1)
+    split = x.shape[0], x.shape[1], heads, width // heads
+    q, k, v = ((x @ w).reshape(split).swapaxes(1, 2) for w in params[:3])
+    place = T.arange(x.shape[1])
+    scores = T.switch(place[:, None] >= place, q @ k.swapaxes(2, 3) / 4, np.float32(-1e9))
+    y = (T.nnet.softmax(scores) @ v).swapaxes(1, 2).reshape(x.shape) @ params[3]
+    cost = T.sqr(y - x).mean()
+    mxfp8 = sx.number_format("mxfp8")
+    precision = sx.Precision(mxfp8, None, mxfp8, placement="operands")
+    return sx.function([xs], cost, optim.adam(cost, params), precision=precision, device="cpu")
+
+
+def blstm_step(width=64, layers=5):
+    xs = hs = T.tensor3("xs")
+    params = []
+    for _ in range(layers):
+        W_f, W_b = (weights(width, 2 * width) for _ in range(2))
+        V_f, V_b = (weights(width // 2, 2 * width) for _ in range(2))
+        params += [W_f, W_b, V_f, V_b]
+        hs, _ = nn.blstm(hs @ W_f, hs @ W_b, V_f, V_b)
+    cost = T.sqr(hs).mean()
+    return sx.function([xs], cost, optim.adam(cost, params), device="cpu")
+
+
+def cost_of_new_lengths(build):
+    """The most seconds that one of ten further lengths adds to its step, and what they compile."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["SYMFX_CACHE_DIR"] = cache
+        step = build()
+        lengths = 40, 64, 17, 23, 32, 50, 77, 96, 100, 128, 131, 200
+        first, second, *further = (np.ones((n, 8, 64), "float32") for n in lengths)
+        step(first)
+        step(second)
+        kernels = len(list(Path(cache).rglob("*")))
+        added = max(seconds_of(step, x) - seconds_of(step, x) for x in further)
+        return added, len(list(Path(cache).rglob("*"))) - kernels
 
 
 def memory_of_new_batch_sizes(count):
@@ -130,10 +175,18 @@ def memory_of_new_batch_sizes(count):
 def plans():
     with new_processes() as pool:
         few, many = pool.submit(planning_times, [2, 16]).result()
+        builders = {
+            "an attention block in `mxfp8`": attention_step,
+            "five BLSTM layers": blstm_step,
+        }
+        lengths = list(pool.map(cost_of_new_lengths, builders.values()))
         added = pool.submit(memory_of_new_batch_sizes, 40).result()
     print("| Work | Cost |\n|---|---|")
     times = f"{few:.2f} s and {many:.2f} s ({many / few:.1f}×)"
     print(f"| Planning a training step of 2 and of 16 stacked loops | {times} |")
+    for label, (seconds, kernels) in zip(builders, lengths, strict=True):
+        cost = f"At most {1e3 * seconds:.0f} ms each, and {kernels} kernels compiled"
+        print(f"| Ten further sequence lengths for {label} | {cost} |")
     print(f"| 40 new batch sizes of a 512 × 512 layer, on 16 threads | {added:.1f} MB |")
 
 

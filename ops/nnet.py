@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from symfx.graph import Apply, TensorLike, Variable, as_variable
-from symfx.ir.elementary import precise_exp, precise_quotient
-from symfx.ir.scalar import evaluator
+from symfx.ir.elementary import nearest_int64, precise_exp, precise_quotient
+from symfx.ir.scalar import Scalar, evaluator
 from symfx.util import dtypes
 from symfx.util.checks import check_integer
 from symfx.util.dtypes import Array
 
 from .axes import AxisRule, kept_axes
-from .base import ArrayOrVariable, Gradients, Primitive, known_shape, normal_axes
+from .base import ArrayOrVariable, Gradients, Pointwise, Primitive, known_shape, normal_axes
 from .casts import cast, rounds_once
 from .creation import arange
-from .elemwise import Elemwise, clip, eq, exp, expm1, isinf, log, minimum, rectify, round, switch
+from .elemwise import Elemwise, clip, eq, exp, expm1, isinf, log, minimum, rectify, switch
 from .shapes import lengths
 from .views import reshape, shape_padleft
 
@@ -35,6 +35,17 @@ _precise_quotient = Elemwise(
 
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772
+
+
+@dataclass(frozen=True)
+class NearestInt64(Pointwise):
+    """Rounds float32 values from 0 to 2**50 to int64, faster than a cast does."""
+
+    def dtypes(self, *inputs: str) -> Sequence[str]:
+        return ["int64"]
+
+    def formula(self, x: Scalar) -> Scalar:
+        return nearest_int64(x)
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,7 @@ class Softmax(Normalising):
         # No term is above 1, and a long axis takes fewer fraction bits, so the sum fits in int64.
         frac_bits = 40 if length < 2**22 else 28
         scale = 2.0**frac_bits
-        total = round(e * scale).astype("int64").sum(self.axis, keepdims=True)
+        total = NearestInt64()(e * scale).sum(self.axis, keepdims=True)
         # One float cannot hold the sum, so a second holds what the first rounds off.
         high = total.astype(x.dtype)
         low = (total - high.astype("int64")).astype(x.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from symfx.ir.extent import ceil_div
+from symfx.ir.extent import ceil_div, is_dynamic
 from symfx.ir.index import Matmul, extent, trip_count
 from symfx.util.traced import computed, computed_each
 
@@ -16,8 +16,8 @@ from .tiles import block_words, most_steps, packing_for
 
 ROWS = 48
 """The rows of a strip, which are a multiple of every tile's."""
-ROW_GRAIN = 24
-"""The rows of a block are a multiple of this, which is a multiple of every tile's too."""
+MANY_ROWS = 1000
+"""From so many rows, blocks of whole strips divide evenly enough among the threads."""
 CACHE_LINE = 16
 """The 32-bit words in a cache line, and in the widest vector."""
 WIDEST = 1280
@@ -45,6 +45,11 @@ def _depth(terms: int, limit: int, run: int, group: int) -> int:
     return padded(ceil_div(terms, passes), unit)
 
 
+def row_grain(rows: int) -> int:
+    """What the rows of a block are a multiple of. Half a strip holds whole tiles too."""
+    return ROWS if not is_dynamic(rows) and rows >= MANY_ROWS else ROWS // 2
+
+
 class Blocks(NamedTuple):
     """The result has `down` by `across` blocks of `height` by `width`, in each of its matrices."""
 
@@ -64,11 +69,19 @@ def blocks_of(kernel: Kernel, steps: int, passes: int, tile_columns: int, thread
     """Cut the result of a product, whose passes have so many steps."""
     *stack, row, column = kernel.axes
     shape = trip_count(stack), extent(row), extent(column)
-    return Blocks(*computed_each(_blocks, *shape, steps, passes, tile_columns, threads))
+    grains = row_grain(extent(row)), tile_columns
+    return Blocks(*computed_each(_blocks, *shape, steps, passes, *grains, threads))
 
 
 def _blocks(
-    stacked: int, rows: int, columns: int, steps: int, passes: int, tile_columns: int, threads: int
+    stacked: int,
+    rows: int,
+    columns: int,
+    steps: int,
+    passes: int,
+    grain: int,
+    tile_columns: int,
+    threads: int,
 ) -> Blocks:
     """Cut the longer side for the threads, since each block loads the shorter one again."""
     widest = min(block_words() // steps, WIDEST)
@@ -78,9 +91,9 @@ def _blocks(
         tallest = 2**30 // widest  # A thread counts in an int32.
     if rows > columns:
         across, width = pieces(columns, widest, 1, 1, tile_columns)
-        down, height = pieces(rows, tallest, stacked * across, threads, ROW_GRAIN)
+        down, height = pieces(rows, tallest, stacked * across, threads, grain)
     else:
-        down, height = pieces(rows, tallest, 1, 1, ROW_GRAIN)
+        down, height = pieces(rows, tallest, 1, 1, grain)
         across, width = pieces(columns, widest, stacked * down, threads, tile_columns)
     # With an odd number of lines in a row, a column spreads over the whole cache.
     pitch = padded(width, CACHE_LINE) | CACHE_LINE

@@ -35,7 +35,7 @@ from ..syntax import (
     smaller,
 )
 from . import microkernel
-from .blocking import CACHE_LINE, ROW_GRAIN, ROWS, blocks_of, depth_of
+from .blocking import CACHE_LINE, ROWS, blocks_of, depth_of, row_grain
 from .emitter import START, STOP, CpuEmitter
 from .host import register_lanes
 from .microkernel import CHUNK, RUN
@@ -136,6 +136,7 @@ class CpuMatmul:
         names = "down", "block_m", "across", "block_n", "block_k", "passes"
         numbers = *self.blocks[:4], self.depth, self.passes
         down, block_m, across, block_n, block_k, passes = map(code.argument, names, numbers)
+        grain = row_grain(extent(self.row))
         if self.k_step is None:
             with code.loop("i", code.number(ROWS)) as i:
                 code.add(Assign(self.starts[i], i * (self.line if self.by_rows else 1)))
@@ -158,9 +159,7 @@ class CpuMatmul:
                 with code.loop("strip", parts_of(height, ROWS)) as strip:
                     first_row = code.let("first_row", top + strip * ROWS)
                     count = code.let("rows", smaller(height - strip * ROWS, ROWS))
-                    rows = OperandSlice(
-                        self.matmul.lhs, self.row, first_row, count, ROW_GRAIN, True
-                    )
+                    rows = OperandSlice(self.matmul.lhs, self.row, first_row, count, grain, True)
                     kept = choose(passes.ne(1), strip * ROWS * self.pitch, 0)
                     sums = code.let("own", self.sums.shifted(kept))
                     self._multiply(rows, columns, terms, sums)

@@ -13,6 +13,7 @@ import functools
 import operator
 
 from ..emitter import ZERO, CodeWriter
+from ..memory import padded
 from ..syntax import (
     Accumulate,
     Assign,
@@ -116,7 +117,8 @@ def find_runs(word: str, rows_in_tile: int, by_rows: bool) -> Routine:
     left = code.argument("left", dtype=word)
     runs = code.argument("runs", dtype="int64")
     room, pitch, rows, steps = map(code.argument, ("room", "pitch", "rows", "steps"))
-    lanes, lines = (CHUNK, rows_in_tile) if by_rows else (rows_in_tile, CHUNK)
+    # A whole vector of rows is quicker to test. Those beyond the tile can only lengthen a run.
+    lanes, lines = (CHUNK, rows_in_tile) if by_rows else (padded(rows_in_tile, 8), CHUNK)
 
     with code.loop("tile", parts_of(rows, rows_in_tile)) as tile:
         own = code.let("own", runs.shifted(tile * room))

@@ -312,14 +312,13 @@ class Job:
         self._drive(self._pointers[thread])
 
     def _run_with_workers(self) -> None:
-        self._wake_workers()
-        self.work(0)
+        _start_workers(self.threads - 1)
+        self._wake_and_lead()
 
-    def _wake_workers(self) -> None:
-        while len(_inboxes) < self.threads - 1:
-            _start_worker()
+    def _wake_and_lead(self) -> None:
         for inbox in _inboxes[: self.threads - 1]:
             inbox.put(self)
+        self.work(0)
 
 
 class LongJob(Job):
@@ -349,13 +348,14 @@ class LongJob(Job):
         finished = threading.Event()
 
         def lead() -> None:
-            self.work(0)
+            # A worker that the main thread woke could end up on the core that this one gets.
+            self._wake_and_lead()
             finished.set()
 
         leader = threading.Thread(target=lead, name="symfx-0", daemon=True)
         try:
             with uninterrupted():
-                self._wake_workers()
+                _start_workers(self.threads - 1)
                 leader.start()
             finished.wait()
         except BaseException:
@@ -372,6 +372,11 @@ _inboxes: list[queue.SimpleQueue[Job]] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_inboxes.clear)
+
+
+def _start_workers(count: int) -> None:
+    while len(_inboxes) < count:
+        _start_worker()
 
 
 def _start_worker() -> None:

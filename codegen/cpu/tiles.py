@@ -158,5 +158,8 @@ def most_steps() -> int:
 
 
 def block_words() -> int:
-    """How much of a product's right operand, or of its sums, suits the second-level cache."""
-    return 160 * 1024 if has("avx512bw") else 80 * 1024
+    """How much of a product's right operand, or of its sums, a block holds.
+
+    Tiles of AVX-512 need it in the second-level cache. For slower ones the third is quick enough.
+    """
+    return 160 * 1024 if has("avx512bw") else 272 * 1024

@@ -83,17 +83,41 @@ def exp(x: Scalar) -> Scalar:
 def precise_exp(x: Scalar) -> Scalar:
     """The exponential of a float32 up to 0, of which 99% of results are correctly rounded.
 
-    It works in fixed point, with 32 fraction bits. NaN gives 0.
+    It works in fixed point, with 32 fraction bits. NaN gives 0. Each conversion and each factor
+    has 32 bits, since AVX2 has no instructions for wider ones.
     """
-    x = select(x > EXP_UNDERFLOW, x, EXP_UNDERFLOW)
-    n = apply("rint", x * (1 / math.log(2))).to("int32")
+    is_zero = ~(x > EXP_UNDERFLOW)
+    x = select(is_zero, 0, x)
+    whole = apply("rint", x * (1 / math.log(2)))
+    n = whole.to("int32")
+
     # x = n * log(2) + r. The rest r is found with 40 fraction bits, and then rounded to 32.
-    r = (x * 2.0**40).to("int64") - n.to("int64") * round(math.log(2) * 2**40)
-    r = (r + 2**7) >> 8
-    total = const(0, "int64")
-    for k in range(9, -1, -1):  # This sums the Taylor series, and rounds each product.
-        total = ((total * r + 2**31) >> 32) + round(2**32 / math.factorial(k))
-    return times_power_of_two(total.to(x.dtype), n - 32)
+    nearly = (x - whole * LN2_HIGH) * 2.0**32
+    upper = nearly.to("int32")
+    lower = ((nearly - upper.to(x.dtype)) * 2**8).to("int32")
+    excess_upper, excess_lower = divmod(round(-LN2_LOW * 2**40), 2**8)
+    r = upper + n * excess_upper + ((lower + n * excess_lower + 2**7) >> 8)
+    r = r.to("int64")
+
+    # Horner's rule sums the Taylor series, and rounds each product. The coefficients 1/2, 1 and 1
+    # are too large for a factor, so they stay out of `total`, and their products with r are shifts.
+    total = const(round(2**32 / math.factorial(9)), "int64")
+    for k in range(8, 2, -1):
+        total = (total * r + (2**31 + (round(2**32 / math.factorial(k)) << 32))) >> 32
+    total = (total * r + 2**31) >> 32
+    total = (total * r + ((r << 31) + 2**31)) >> 32
+    total = ((total * r + ((r << 32) + 2**31)) >> 32).to("int32")
+
+    # Both halves convert exactly, so the result is rounded once.
+    e = ((total & -(2**16)).to(x.dtype) + 2.0**32) + (total & (2**16 - 1)).to(x.dtype)
+    return times_power_of_two(select(is_zero, 0, e), n - 32)
+
+
+def nearest_int64(x: Scalar) -> Scalar:
+    """Round a float32 from 0 to 2**50 to an int64, by way of two int32, which AVX2 can convert."""
+    upper = (x * 2.0**-20).to("int32")
+    lower = apply("rint", x - upper.to(x.dtype) * 2.0**20).to("int32")
+    return (upper.to("int64") << 20) + lower.to("int64")
 
 
 def precise_quotient(x: Scalar, high: Scalar, low: Scalar) -> Scalar:

@@ -41,6 +41,8 @@ from .functions import FUNCTIONS, RETYPING, combine, compare, convert
 
 UNROLLED = 100
 """An inner loop with literal bounds is unrolled, if that makes at most so many statements."""
+VECTOR_WEIGHT = 3
+"""The statements of a vector loop count so many times, since they are slower to compile."""
 
 # Without the last two, LLVM keeps to 256 bits on Intel's cores with AVX-512.
 ATTRIBUTES = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
@@ -241,7 +243,8 @@ class Translation:
             self._lanes = 0
 
         if not loop.has_rest:
-            self._repeat(start, stop, loop.lanes, UNROLLED, in_vectors)
+            size = min(UNROLLED, VECTOR_WEIGHT * sum(1 for _ in statements_in(loop.body)))
+            self._repeat(start, stop, loop.lanes, size, in_vectors)
             return
         count = builder.binary("sub", stop, start)
         rest = builder.binary("srem", count, constant(loop.lanes, "int64"))
