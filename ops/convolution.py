@@ -34,7 +34,7 @@ __all__ = ["Conv", "ConvFilterGrad", "ConvInputGrad", "Convolving", "Geometry"]
 MANY_CHANNELS = 16
 """From this many channels in a group, a cell of a window is a long enough run in memory."""
 
-MUCH_PADDING = 0.25
+MUCH_PADDING = 1 / 8
 """From this share of a product's terms, the zeros around the images are worth skipping."""
 
 

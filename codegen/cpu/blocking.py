@@ -18,6 +18,11 @@ ROWS = 48
 """The rows of a strip, which are a multiple of every tile's."""
 MANY_ROWS = 1000
 """From so many rows, blocks of whole strips divide evenly enough among the threads."""
+STEPS_ACROSS = 128
+"""The steps of a pass whose left operand lies across its terms.
+
+Each tile then reads a part of every line of the strip, so that must stay in the first-level cache.
+"""
 CACHE_LINE = 16
 """The 32-bit words in a cache line, and in the widest vector."""
 WIDEST = 1280
@@ -29,17 +34,18 @@ def depth_of(kernel: Kernel) -> int:
     matmul = kernel.main_reduction
     assert isinstance(matmul, Matmul)
     k = matmul.reduction_loop
-    run = 1
+    run, steps = 1, STEPS_ACROSS
     if lies_along_terms(matmul.lhs, kernel.axes[-2], k):
         run, _ = runs_of(k, [matmul.lhs])
+        steps = most_steps()
     group = packing_for(matmul.instruction).group
-    return computed(_depth, extent(k), matmul.summing.flush_every, run, group)
+    return computed(_depth, extent(k), matmul.summing.flush_every, run, steps, group)
 
 
-def _depth(terms: int, limit: int, run: int, group: int) -> int:
+def _depth(terms: int, limit: int, run: int, steps: int, group: int) -> int:
     if terms <= limit:
         limit += group - 1  # The zeros that complete the last word do not count.
-    most = min(most_steps() * group, max(group, limit))
+    most = min(steps * group, max(group, limit))
     unit = math.lcm(run if run <= most // 2 else 1, group)  # Short runs are not cut.
     passes = ceil_div(terms, most // unit * unit)
     return padded(ceil_div(terms, passes), unit)

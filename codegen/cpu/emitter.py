@@ -84,11 +84,12 @@ class CpuEmitter(Emitter):
         values: Sequence[Scalar],
         multiple: int = 1,
         steady: Collection[Scalar] = (),
+        most: int | None = None,
     ) -> Iterator[Name]:
         """Open a loop that computes `values` along an axis, in vectors if that suits them.
 
-        The caller binds the axis. The number of iterations is a multiple of `multiple`, and the
-        `steady` expressions cost nothing in them.
+        The caller binds the axis. The number of iterations is a multiple of `multiple`, up to `most`
+        or else the axis's extent. The `steady` expressions cost nothing in them.
         """
         start, stop = span
         counter = Name(name, "int64")
@@ -96,7 +97,7 @@ class CpuEmitter(Emitter):
         if isinstance(start, Literal) and isinstance(stop, Literal):
             count = int(stop.value - start.value)
         if count != 1 and suits_vectors(axis, values, self.kernel.stores, steady):
-            lanes, has_rest = lanes_for(extent(axis), count, multiple)
+            lanes, has_rest = lanes_for(extent(axis) if most is None else most, count, multiple)
             with self.vectors(VectorFor(counter, start, stop, lanes, has_rest)):
                 yield counter
         else:
@@ -129,7 +130,8 @@ class CpuEmitter(Emitter):
             return
         with self.runs(axis, first, count, values, block) as (_, low, span):
             multiple = _common_factor(extent(axis), block, run)
-            with self.along("step", span, axis, values, multiple, [*known, *quotients]) as step:
+            steady = [*known, *quotients]
+            with self.along("step", span, axis, values, multiple, steady, run) as step:
                 counter = self.let(name, low + step)
                 self.bind(axis, first + counter)
                 yield counter

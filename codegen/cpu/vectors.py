@@ -75,7 +75,7 @@ def lanes_for(length: int, count: int | None, multiple: int) -> tuple[int, bool]
         return count, False
     most = count or length
     if is_dynamic(most) or most < 16 * one:
-        return (one if is_dynamic(most) or most >= one else 4), True
+        return (one if is_dynamic(most) or most >= 2 * one else 4), True
     return 2 * one, True
 
 
