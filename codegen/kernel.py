@@ -156,11 +156,10 @@ def substitute(
 
 
 def stride(address: Scalar, loop: Scalar) -> int:
-    """The shortest step that an address takes with a loop, or with a function of it, at the present sizes."""
+    """The shortest step that an address takes with a loop, or a function of it, at the present sizes."""
     terms = Index.of(address).terms
-    return min(
-        (abs(current(factor)) for atom, factor in terms.items() if loop in atom.free), default=0
-    )
+    steps = [abs(current(factor)) for atom, factor in terms.items() if loop in atom.free]
+    return min(steps, default=0)
 
 
 def unit_strides(value: Scalar, loop: Scalar) -> int:

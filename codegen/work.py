@@ -30,7 +30,7 @@ class Work(NamedTuple):
     operations: int
     """A product's multiply-adds; otherwise, the scalar operations of the innermost loop."""
     kind: str | None
-    """What a product's operands are: "int8", wider "codes", or their float. It is None for other kernels."""
+    """What a product's operands are: "int8", wider "codes", or their float; else None."""
 
 
 def work_of(kernel: Kernel) -> Work:
@@ -48,13 +48,8 @@ def work_of(kernel: Kernel) -> Work:
     if isinstance(kernel.main_reduction, Matmul):
         name = kernel.main_reduction.instruction
         kind = name if name in ("float32", "float64", "bfloat16", "int8") else "codes"
-    return Work(
-        kernel.label,
-        shape,
-        int(moved * kernel.repeats),
-        int(operations_of(kernel) * kernel.repeats),
-        kind,
-    )
+    operations = int(operations_of(kernel) * kernel.repeats)
+    return Work(kernel.label, shape, int(moved * kernel.repeats), operations, kind)
 
 
 def operations_of(kernel: Kernel) -> int:

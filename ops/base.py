@@ -236,7 +236,7 @@ def common_extent(extents: Sequence[int | None]) -> int | None:
         distinct = " and ".join(map(str, dict.fromkeys(known)))
         raise ValueError(f"the extents {distinct} must be equal")
     # If one of them changes between calls, so does the result.
-    return max(known, key=lambda n: is_dynamic(n), default=None)
+    return max(known, key=is_dynamic, default=None)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -30,8 +30,8 @@ from symfx.util.traced import TracedDim, identity
 from .base import Primitive
 
 __all__ = [
-    "Pack", "RunTime", "ShapeLike", "ShapeOf", "TracedExtent", "as_shape", "extent_constant", "lengths",
-    "product_of", "run_time", "shape", "size",
+    "Pack", "RunTime", "ShapeLike", "ShapeOf", "TracedExtent", "as_shape", "extent_constant",
+    "lengths", "product_of", "run_time", "shape", "size",
 ]  # fmt: skip
 
 ShapeLike: TypeAlias = int | Variable | Array | Sequence[int | Variable]

@@ -24,6 +24,8 @@ from symfx.util.traced import always_at_most
 
 LEAST_STEP = -133
 """The exponent of the least number of 8 significant bits that a float32's upper half holds."""
+MODERATE = 40
+"""Scales move out of a sum only if the exponents of the remaining values lie within this."""
 
 
 @dataclass(frozen=True)
@@ -230,6 +232,8 @@ def move_scales_out(
             return outputs
         if not narrow.instruction_for(visited(a.value), visited(b.value), instructions):
             return outputs
+        if not all(_is_moderate(narrow[own.value]) for own in (a, b)):
+            return outputs
         if len(factors) == 2:
             # The smaller comes first, so that the larger cannot overflow in vain.
             factors = [ops.minimum(*factors), ops.maximum(*factors)]
@@ -237,6 +241,16 @@ def move_scales_out(
 
     has_scales = any(_has_scales(node) for node in toposort(graph.roots))
     return graph.rewritten(visit) if instructions and has_scales else graph
+
+
+def _is_moderate(found: Significance | None) -> bool:
+    """Whether no sum of products of such values can overflow or underflow a float32."""
+    return (
+        found is not None
+        and -MODERATE <= found.least
+        and found.most <= MODERATE
+        and not found.scales
+    )
 
 
 def _has_scales(node: Apply) -> bool:

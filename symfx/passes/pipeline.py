@@ -61,7 +61,7 @@ def run_graph_passes(
     rounding = Rounding(graph, precision, draft)  # This analysis finds the sites.
     graph = log.add("quantize", insert_quantizers(graph, rounding.sites))
     rounding.note_loops(graph)
-    graph = log.add_if_changed("tie_draws", graph, tie_draws(graph))
+    graph = log.add_if_changed("tie_draws", graph, tie_draws(graph, rounding.sites))
     graph = log.add("grad", differentiate(graph, rounding.sites))
     graph = log.add("givens", apply_givens(graph))
     graph = log.add_if_changed("recipes", graph, apply_recipes(graph, rounding.sites))

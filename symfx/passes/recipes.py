@@ -27,7 +27,17 @@ def apply_recipes(graph: Graph, sites: SiteTable) -> Graph:
                 edge = ops.Edge(op.summed(position, x.ndim), op.groups(position), "sum")
                 if (rotation := placed.product.rotation) is not None:
                     x = ops.Rotate(rotation, edge.axes[0], edge.groups)(x)
+                x = _drawn_like(inputs[position], x)
                 inputs[position] = site.forward(x, not op.is_of_higher_order, edge)
         return remake(node, inputs)
 
     return graph.rewritten(visit)
+
+
+def _drawn_like(operand: Variable, x: Variable) -> Variable:
+    """Pass an operand's `StepDraw` on to `x`, which is made of it and which the quantizer reads."""
+    node = operand.owner
+    if x is operand or node is None or not isinstance(node.op, ops.StepDraw):
+        return x
+    drawn: Variable = node.op(x, *node.inputs[1:])
+    return drawn

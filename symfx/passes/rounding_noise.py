@@ -16,6 +16,7 @@ from symfx import ops
 from symfx.graph import Apply, TensorType, Variable, operands, producer, toposort
 from symfx.graph.rewrite import Graph, remake
 from symfx.graph.shared import SharedVariable, Transient
+from symfx.precision.table import SiteTable
 
 STREAM = 2**31
 """Philox's counter word for rounding. Random variables count theirs up from 0."""
@@ -103,17 +104,31 @@ def _steps_of(inputs: list[Variable]) -> list[Variable]:
     )
 
 
-def tie_draws(graph: Graph) -> Graph:
-    """Give a `StepDraw` to the stochastic quantizers of the loops that a gradient computes again."""
+def tie_draws(graph: Graph, sites: SiteTable) -> Graph:
+    """Give a `StepDraw` to what is rounded stochastically in the loops that a gradient computes again.
+
+    That includes the operands that a recipe will round later.
+    """
     loops = [ops.Loop.of(node) for node in ops.scans(graph.roots)]
     irregular = {loop.step for loop in loops if ops.is_irregular(loop)}
     if not irregular:
         return graph
 
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        is_untied = isinstance(node.op, ops.Quantize) and _draw_of(node) is node
-        if is_untied and _seed_of(node, 0) is not None and irregular & node.inputs[0].loops:
-            inputs[0] = ops.StepDraw()(inputs[0], *_steps_of(inputs))
+        op = node.op
+        if isinstance(op, ops.Quantize):
+            is_untied = _draw_of(node) is node and _seed_of(node, 0) is not None
+            if is_untied and irregular & node.inputs[0].loops:
+                inputs[0] = ops.StepDraw()(inputs[0], *_steps_of(inputs))
+        elif isinstance(op, ops.NamedProduct) and (placed := sites.recipe_for(op)):
+            for position, site in zip(op.positions, placed.sites, strict=True):
+                x = inputs[position]
+                if (
+                    site.format
+                    and site.format.stochastic
+                    and irregular & node.inputs[position].loops
+                ):
+                    inputs[position] = ops.StepDraw()(x, *_steps_of([x]))
         return remake(node, inputs)
 
     return graph.rewritten(visit)

@@ -173,6 +173,13 @@ def test_scales_that_cancel_do_not_overflow():
     assert_allclose(found, np.full((2, 2), 64e7), rtol=1e-6)
 
 
+@pytest.mark.parametrize("element", [sx.Float(6, 3, bias=3), sx.Fixed(8, -52)], ids=str)
+def test_a_scale_stays_in_the_sum_if_the_bare_elements_would_overflow(element):
+    a = np.ones((2, 4096), "float32")
+    found, _ = rounded_product(sx.Scaled(element), a, a.T.copy())
+    assert_allclose(found, np.full((2, 2), 4096), rtol=1e-4)
+
+
 def test_exact_mode_keeps_the_scales_in_the_sum():
     x, w = T.matrix(), sx.shared(np.ones((8, 8), "float32"), "W")
     int8 = sx.number_format("int8")

@@ -216,3 +216,21 @@ def test_dynamic_fixed_point_is_calibrated_for_each_operand(device):
 def test_bad_recipes(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("rotation", [None, sx.Hadamard(4)])
+def test_the_gradient_of_a_loop_that_the_host_steps_meets_the_same_draws(rotation):
+    """The result is linear in `v`, so at ones it is its own gradient."""
+    xs, v, W = T.tensor3("xs"), T.vector("v"), sx.shared(np.eye(64, dtype=F), "W")
+
+    def step(x):
+        y = (x @ W) * v
+        return sx.ifelse(x.sum() > 0, y, -y)
+
+    ys, _ = sx.scan(step, xs)
+    noisy = sx.Product(sx.Fixed(4, 0, rounding="stochastic"), None, rotation=rotation)
+    precision = sx.Precision(sx.Recipe(noisy))
+    f = sx.function([xs, v], [ys, sx.grad(ys.sum(), v)], precision=precision, device="cpu")
+    found, slope = f(np.full((4, 1, 64), 0.4), np.ones(64))
+    assert_array_equal(slope, found.sum((0, 1)))
+    assert not np.array_equal(found[0], found[1])
