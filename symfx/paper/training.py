@@ -17,6 +17,7 @@ from tqdm import tqdm
 import symfx as sx
 from symfx import codegen
 from symfx.data import Dataset
+from symfx.ir.extent import ceil_div
 from symfx.paper import protocol
 from symfx.paper.feed import Feed
 from symfx.paper.model import Network
@@ -33,10 +34,6 @@ SAVE_SECONDS = 600
 """The time between checkpoints within a long epoch."""
 
 T = TypeVar("T")
-
-
-def _divide_up(count: int, size: int) -> int:
-    return (count + size - 1) // size
 
 
 class Run:
@@ -237,7 +234,7 @@ class Run:
         whole = len(part) // batch * batch
         counted = part[:whole] if whole and self.task.data else part
         # A short last batch is filled with rows from the start, so that every batch has one shape.
-        shape = _divide_up(len(counted), batch), batch
+        shape = ceil_div(len(counted), batch), batch
         batches = np.resize(np.asarray(counted, "int32"), shape)
         found = np.concatenate([self.network.predict(rows) for rows in self.feed.rows(batches)])
         return float(np.mean(found[: len(counted)] != self.data.labels[counted]))

@@ -129,7 +129,8 @@ def test_self_attention_with_rotary_positions(device):
 
 
 def test_adamw_with_clipping_and_a_schedule(device):
-    starts = [RNG.normal(size=shape) for shape in [(3, 2), (2,)]]
+    rng = np.random.default_rng(0)
+    starts = [rng.normal(size=shape) for shape in [(3, 2), (2,)]]
     params, t = [sx.shared(x) for x in starts], T.scalar()
     grads, norm = optim.clip_by_global_norm(sx.grad(sum((p**4).sum() for p in params), params), 9)
     rate = optim.warmup_cosine_schedule(t, 0.25, 2, 6, 0.125)

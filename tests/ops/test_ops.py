@@ -62,6 +62,7 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.NarrowDot, ops.BlockValues}  # see test_instructions.py
     elsewhere |= {ops.Accumulated, ops.OrderedDot}  # see test_accumulators.py
     elsewhere |= {ops.TensorCoreDot, ops.Binade, ops.Unmark, ops.Elements}  # see test_datapaths.py
+    elsewhere |= {ops.nnet.NearestInt64}  # a part of softmax
     elsewhere |= {ops.Rotate}  # see test_recipes.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
     elsewhere |= {ops.NamedProduct, ops.AsData}  # see test_layers.py and test_library.py

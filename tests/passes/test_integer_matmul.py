@@ -140,9 +140,9 @@ def test_the_analysis_can_be_turned_off(monkeypatch):
 
 
 def test_a_new_width_changes_the_kernels_only_with_the_container():
-    (f, call), a = product(8, "cpu"), codes(20, 9, 9)
+    (f, call), a = product(9, "cpu"), codes(20, 9, 9)
     sources = []
-    for bits in (8, 11, 20):
+    for bits in (9, 11, 20):
         for site in f.precision.sites.values():
             site.bits, site.range = bits, bits - 4
         top = 2 ** (bits - 1) - 1
