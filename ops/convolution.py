@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from symfx.graph import Apply, Shape, TensorLike, Variable, as_variable, show_shape
-from symfx.ir.extent import ceil_div, which_dynamic
+from symfx.ir.extent import ceil_div
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
+from symfx.util.traced import computed
 
 from .axes import AxisRule
 from .base import ArrayOrVariable, Gradients, common_extent, known_shape
@@ -93,21 +94,21 @@ def _channels_last(x: Variable) -> Variable:
     return x.transpose(0, *range(2, x.ndim), 1)
 
 
-def _share_of_padding(x: Variable, pad: Pad, slides: Sequence[Slide]) -> float:
-    """The share of the windows' cells that lie on zeros, in padded images with the channels last.
+def _has_much_padding(x: Variable, pad: Pad, slides: Sequence[Slide]) -> bool:
+    """Whether many of the windows' cells lie on zeros, in padded images with the channels last."""
 
-    It is 0 if their size varies, so that one layout serves all sizes.
-    """
-    space = x.static_shape[1:-1]
-    if any(which_dynamic(space)):
-        return 0.0
-    filled = 1.0
-    for n, (before, step, length), slide in zip(space, pad.places[1:], slides, strict=False):
-        windows = np.arange(slide._replace(pad=0).whole(length)) * slide.stride
-        places = windows[:, None] + np.arange(slide.size) * slide.dilation - before
-        is_element = (places >= 0) & (places < n * step) & (places % step == 0)
-        filled *= is_element.sum() / max(1, is_element.size)
-    return 1 - filled
+    def decide(*sizes: int) -> bool:
+        filled = 1.0
+        for axis, slide in enumerate(slides):
+            n, before, step, length = sizes[4 * axis : 4 * axis + 4]
+            windows = np.arange(slide._replace(pad=0).whole(length)) * slide.stride
+            places = windows[:, None] + np.arange(slide.size) * slide.dilation - before
+            is_element = (places >= 0) & (places < n * step) & (places % step == 0)
+            filled *= is_element.sum() / max(1, is_element.size)
+        return bool(1 - filled >= MUCH_PADDING)
+
+    axes = zip(x.static_shape[1:-1], pad.places[1:-1], strict=True)
+    return bool(computed(decide, *itertools.chain(*((n, *place) for n, place in axes))))
 
 
 def _split(x: ArrayOrVariable, axis: int, groups: int) -> ArrayOrVariable:
@@ -183,7 +184,7 @@ class Convolving(Contraction):
         space = range(1, channel_axis)
         padded = pad(x)
         has_many_channels = x.static_shape[-1] >= MANY_CHANNELS * groups
-        batch_last = has_many_channels and _share_of_padding(x, pad, slides) >= MUCH_PADDING
+        batch_last = has_many_channels and _has_much_padding(x, pad, slides)
         order = [*space, 0] if batch_last else [0, *space]
 
         stored = Contiguous()(padded.transpose(*order, channel_axis))

@@ -182,6 +182,16 @@ def test_a_resized_plan_gives_the_bits_of_one_made_for_that_size(planned):
             assert_array_equal(got, want)
 
 
+def test_earlier_image_sizes_change_no_bit_of_a_convolution():
+    """Small images have much padding, and their products take the terms in another order."""
+    x, w = T.tensor4("x"), sx.shared(normal(20, 16, 3, 3), "W")
+    slope = sx.grad(T.sqr(T.nnet.conv2d(x, w, border_mode=1)).sum(), w)
+    f = sx.function([x], slope, device="cpu")
+    for height, width in [(6, 5), (30, 40), (7, 9), (33, 21), (5, 8)]:
+        images = normal(12, 16, height, width)
+        assert_array_equal(f(images), sx.function([x], slope, device="cpu")(images))
+
+
 def test_a_resized_plan_explains_a_failure_and_shows_its_own_shapes():
     x, rows, total = T.matrix("x"), T.ivector("rows"), sx.shared(np.float32(0), "total")
     f = sx.function([x, rows], updates=[(total, total + x[rows].sum())], device="cpu")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from symfx.ir.elementary import nearest_int64, precise_exp
-from symfx.ir.scalar import evaluate
+from symfx.ir.scalar import evaluator
 
 
 def exp_in_python_integers(x):
@@ -20,11 +20,11 @@ def exp_in_python_integers(x):
 
 def test_the_exponential_equals_its_series_in_unbounded_integers():
     x = np.float32(-(2.0 ** np.random.default_rng(0).uniform(-30, 6.7, 5000)))
-    assert_array_equal(evaluate(precise_exp, x), list(map(exp_in_python_integers, x)))
+    assert_array_equal(evaluator(precise_exp)(x), list(map(exp_in_python_integers, x)))
     ends = np.float32([0, -105, -1e9, -np.inf, np.nan])
-    assert_array_equal(evaluate(precise_exp, ends), [1, 0, 0, 0, 0])
+    assert_array_equal(evaluator(precise_exp)(ends), [1, 0, 0, 0, 0])
 
 
 def test_rounding_by_halves_equals_numpys():
     x = np.float32([0, 0.5, 1.5, 2**20 + 0.5, 2**21 - 0.5, 2**50, *(1.37 ** np.arange(100))])
-    assert_array_equal(evaluate(nearest_int64, x), np.rint(x).astype("int64"))
+    assert_array_equal(evaluator(nearest_int64)(x), np.rint(x).astype("int64"))
