@@ -60,7 +60,7 @@ def kernel_facts(function):
             {
                 "extents": [loop.extent for loop in (*k.axes, *k.inner_loops)],
                 "blocks": r.units,
-                "source": "\n".join(r.body),
+                "source": r.text,
             }
             for k, r in zip(kernels, launch.sources, strict=True)
             if k.is_matmul
