@@ -63,7 +63,7 @@ def test_eight_processes_share_a_cache_that_is_then_read_only_and_corrupt(tmp_pa
 
     with ThreadPoolExecutor(8) as pool:
         assert {(x[0], x[2]) for x in pool.map(lambda _: start(), range(8))} == {("25.0", 0)}
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".bin", ".bin", ".py", ".py"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".bin", ".bin"]
 
     if os.geteuid() == 0 and not shutil.which("setpriv"):
         pytest.skip("root writes to a read-only folder, unless setpriv takes that right away")
