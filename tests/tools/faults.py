@@ -135,10 +135,11 @@ def keep_whole_words(right, packing, count):
     return right(packing, count + packing.group)
 
 
-def drop_rest(right, *args):
-    """Say that vectors cover a loop, so that they run beyond its end."""
-    lanes, _ = right(*args)
-    return lanes, False
+def drop_rest(right, emitter, loop):
+    """End a loop with its last whole vector."""
+    if loop.has_rest:
+        loop.stop = loop.stop - (loop.stop - loop.start) % loop.lanes
+    return right(emitter, loop)
 
 
 class DropBarrier(ast.NodeTransformer):
@@ -237,8 +238,8 @@ FAULTS = [
         on_cuda=True,
     ),
     Fault(
-        "the CPU's last vector reaches beyond its loop",
-        {"symfx.codegen.cpu.emitter.lanes_for": drop_rest},
+        "the CPU skips the iterations that fill no vector",
+        {"symfx.codegen.cpu.emitter.CpuEmitter.vectors": drop_rest},
         ["codegen/test_kernels.py"],
     ),
     Fault(
