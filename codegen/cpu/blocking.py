@@ -19,7 +19,7 @@ ROWS = 48
 MANY_ROWS = 1000
 """From so many rows, blocks of whole strips divide evenly enough among the threads."""
 STEPS_ACROSS = 128
-"""The steps of a pass whose left operand lies across its terms.
+"""The steps of a pass whose left operand is transposed in memory, as in a weight's gradient.
 
 Each tile then reads a part of every line of the strip, so that must stay in the first-level cache.
 """
@@ -30,7 +30,10 @@ WIDEST = 1280
 
 
 def depth_of(kernel: Kernel) -> int:
-    """The terms of one pass. Passes are even, and cannot overflow a register."""
+    """How many terms of a product's sum one pass adds.
+
+    The passes are of about equal length, and none can overflow the instruction's accumulator.
+    """
     matmul = kernel.main_reduction
     assert isinstance(matmul, Matmul)
     k = matmul.reduction_loop
@@ -52,7 +55,7 @@ def _depth(terms: int, limit: int, run: int, steps: int, group: int) -> int:
 
 
 def row_grain(rows: int) -> int:
-    """What the rows of a block are a multiple of. Half a strip holds whole tiles too."""
+    """The unit in which a product's rows are cut into blocks: a strip, or for few rows half of one."""
     return ROWS if not is_dynamic(rows) and rows >= MANY_ROWS else ROWS // 2
 
 
