@@ -4,6 +4,7 @@ python benchmarks/networks.py [--device cuda] [--network transformer] [--format 
 """
 
 import argparse
+import functools
 import statistics
 import time
 
@@ -15,12 +16,16 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import optim
 
+
+def by_recipe(name):
+    """As in Transformer Engine, attention multiplies in bfloat16."""
+    return sx.Precision(sx.recipe(name), attention=sx.recipe("bfloat16"))
+
+
 FORMATS = {
     "float32": lambda: None,
-    "fp8": lambda: sx.Precision(sx.number_format("fp8"), gradients=sx.number_format("fp8_e5m2")),
-    "mxfp8": lambda: sx.Precision(sx.number_format("mxfp8")),
-    "int8": lambda: sx.Precision(sx.number_format("int8")),
-    "dfxp": lambda: sx.Precision(sx.DynamicFixed(10), sx.DynamicFixed(12)),
+    **{name: functools.partial(by_recipe, name) for name in ("fp8", "mxfp8", "nvfp4", "int8")},
+    "dfxp": lambda: sx.Precision(sx.DynamicFixed(10), sx.DynamicFixed(12), sx.DynamicFixed(10)),
 }
 
 
@@ -133,16 +138,19 @@ class ResNet:
 NETWORKS = {"transformer": Transformer, "resnet": ResNet}
 
 
-def symfx_step(network, number_format, device):
+def symfx_function(network, number_format, device):
     """The step returns its loss. As in PyTorch's step, the batch is on the device already."""
     weights = {name: sx.shared(value, name) for name, value in network.weights.items()}
     batch = [T.TensorType(array.dtype, array.shape)() for array in network.batch]
     givens = {x: sx.shared(array) for x, array in zip(batch, network.batch, strict=True)}
     loss, updates = network.in_symfx(weights, *batch)
-    precision = FORMATS[number_format]()
-    step = sx.function([], loss, updates, givens, precision, device)
+    return sx.function([], loss, updates, givens, FORMATS[number_format](), device)
+
+
+def symfx_step(network, number_format, device):
+    step = symfx_function(network, number_format, device)
     if number_format == "dfxp":
-        with precision.calibrating():
+        with step.precision.calibrating():
             step()
     return step
 

@@ -5,16 +5,19 @@
 around that code, and an executable that binds the kernels to memory and runs them.
 """
 
+from .cuda.toolchain import versions
+from .devices import choose_device, gpu_count, hardware, visible_gpus
 from .errors import DeviceError, GuardFailed
 from .instructions import MatmulInstruction, matmul_instruction, matmul_instructions
 from .kernel import Kernel
 from .static_graph import Guard, StaticGraph
-from .targets import Executable, Resizable, choose_device, executable, free_memory, split_k
+from .targets import Executable, Resizable, executable, free_memory, from_dlpack, split_k
 from .threads import thread_count
-from .work import Stopwatch, Work, work_of
+from .work import KernelRecord, Stopwatch, Work, work_of
 
 __all__ = [
-    "DeviceError", "Executable", "Guard", "GuardFailed", "Kernel", "MatmulInstruction",
-    "Resizable", "StaticGraph", "Stopwatch", "Work", "choose_device", "executable", "free_memory",
-    "matmul_instruction", "matmul_instructions", "split_k", "thread_count", "work_of",
+    "DeviceError", "Executable", "Guard", "GuardFailed", "Kernel", "KernelRecord",
+    "MatmulInstruction", "Resizable", "StaticGraph", "Stopwatch", "Work", "choose_device",
+    "executable", "free_memory", "from_dlpack", "gpu_count", "hardware", "matmul_instruction",
+    "matmul_instructions", "split_k", "thread_count", "versions", "visible_gpus", "work_of",
 ]  # fmt: skip

@@ -7,21 +7,20 @@ the update that follow it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from symfx.graph import Apply, TensorType, Variable
 
 from .inlining import cost_of, size
 from .lowering import Lowering, Storage
+from .policy import FusionPolicy
 from .statements import Statement, StatementKind
 
 MAX_COST = 200
 """The most that one kernel computes for each element, in the units of `Primitive.cost`."""
 MAX_BUFFERS = 40
 """The most buffers that fusion lets one kernel read and write."""
-RECENT_READERS = 2
-"""How many of a buffer's latest readers a new reader tries to join."""
 
 Reads = dict[Variable, bool]
 """The buffers that are read, and whether each is *aligned*: read only at the position visited."""
@@ -60,16 +59,14 @@ class Fusion:
     write to one is not ordered here: `UpdatePlacer` does that once all readers are known.
     """
 
-    def __init__(
-        self, storage: Storage, state: Container[Variable], no_epilogue: Callable[[Apply], bool]
-    ) -> None:
+    def __init__(self, storage: Storage, state: Container[Variable], policy: FusionPolicy) -> None:
         self.storage = storage
         self.state = state
         self.groups: list[Group] = []
         self.writer: dict[Variable, Group] = {}
         """The latest group to write each temporary."""
         self.readers: dict[Variable, list[Group]] = {}
-        self._no_epilogue = no_epilogue
+        self._policy = policy
         self._fusable: set[Variable] = set()  # complete at each position as soon as it is visited
         self._scalar_groups: dict[Apply, Group] = {}  # for scalar nodes with several outputs
 
@@ -149,7 +146,7 @@ class Fusion:
                 continue
             if x in self._fusable:
                 producers.append(self.writer[x])
-            recent = self.readers.get(x, [])[-RECENT_READERS:]
+            recent = self.readers.get(x, [])[-self._policy.recent_readers :]
             siblings += [group for group in recent if group.reads[x]]
         if count == 1:
             shared = [node for node in trial.nodes if node in self._scalar_groups]
@@ -178,7 +175,7 @@ class Fusion:
         if statement.buffer not in self.state and statement.kind is not StatementKind.GUARD:
             self.writer.update(dict.fromkeys(statement.written, group))
         if statement.kind is StatementKind.COMPUTE:
-            group.no_epilogue = self._no_epilogue(statement.node)
+            group.no_epilogue = self._policy.no_epilogue(statement.node)
             self._fusable.add(statement.buffer)
 
     def _note_reads(self, group: Group, reads: Reads) -> None:

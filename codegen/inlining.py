@@ -15,12 +15,12 @@ from symfx.ir.index import is_long
 from symfx.util.dtypes import HALF
 from symfx.util.traced import always_at_most
 
+from .policy import FusionPolicy
+
 MAX_COST = 120
 """The most that is inlined into one stored value, in the units of `Primitive.cost`."""
 CHEAP = 24
 """What a scalar may cost and still be recomputed by each reader, outside its loops."""
-TRIVIAL = 4
-"""What a tensor may cost and still be recomputed by each reader, from one that is stored anyway."""
 HALVES_IN_A_LINE = 64
 """How many float16 codes fill a line of 128 bytes."""
 
@@ -44,19 +44,25 @@ def primitive(node: Apply) -> ops.Primitive:
     return node.op
 
 
+def viewed(x: Variable) -> Variable:
+    """The tensor of which `x` is a view, or else `x`."""
+    while x.owner is not None and primitive(x.owner).is_view:
+        x = x.owner.inputs[0]
+    return x
+
+
 def cost_of(nodes: Iterable[Apply]) -> int:
     """Roughly how many scalar operations it takes to compute one element of each node."""
     return sum(primitive(node).cost for node in nodes)
 
 
-def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -> set[Variable]:
+def choose_stored(results: Sequence[Variable], policy: FusionPolicy, fused: bool) -> set[Variable]:
     """Choose to store what would otherwise be computed more than once, or make a kernel too large.
 
-    `operand_cost` is what the target will recompute while it loads an operand of a product. Without
-    `fused`, only views are inlined.
+    Without `fused`, only views are inlined.
     """
     nodes = toposort(results, follow=value_inputs)
-    budgets, uses = _budgets(nodes, results, operand_cost)
+    budgets, uses = _budgets(nodes, results, policy.operand_cost)
     roots = set(results)
     stored: set[Variable] = set()
     inlined: dict[Variable, frozenset[Apply]] = {}  # the nodes that a reader of each would compute
@@ -69,7 +75,7 @@ def choose_stored(results: Sequence[Variable], operand_cost: int, fused: bool) -
         cost = cost_of(members)
         for y in node.outputs:
             budget = budgets.get(y, MAX_COST)
-            if uses[y] > 1 and (y in roots or not _is_trivial(y, members, uses)):
+            if uses[y] > 1 and (y in roots or not _is_trivial(y, members, uses, policy)):
                 budget = 0
             if size(y) == 1:
                 budget = max(budget, CHEAP)
@@ -109,22 +115,28 @@ def _budgets(
     return budgets, uses
 
 
-def _is_trivial(y: Variable, members: frozenset[Apply], uses: Counter[Variable]) -> bool:
-    """Whether the nodes that compute `y` take a few operations on one temporary, which has others.
+def _is_trivial(
+    y: Variable, members: frozenset[Apply], uses: Counter[Variable], policy: FusionPolicy
+) -> bool:
+    """Whether the nodes that compute `y` take a few operations on one temporary that is stored anyway.
 
     Smaller tensors, such as a row's mean, do not count.
     """
     arithmetic = [node for node in members if not primitive(node).is_view]
-    is_pointwise = all(isinstance(node.op, ops.Pointwise) for node in arithmetic)
-    if not is_pointwise or cost_of(arithmetic) > TRIVIAL:
+    if policy.is_bound_by_memory:
+        arithmetic = [node for node in arithmetic if size(node.outputs[0]) > 1]
+    if cost_of(arithmetic) > policy.trivial_cost:
         return False
     read = {x for node in members for x in value_inputs(node) if x.owner not in members}
     large = [x for x in read if always_at_most(size(y), size(x))]
-    if len(large) != 1:
+    if policy.is_bound_by_memory and not large:
+        return all(primitive(node).terms(node) == 1 for node in arithmetic)
+    if len(large) != 1 or not all(isinstance(node.op, ops.Pointwise) for node in arithmetic):
         return False
     (source,) = large
-    is_as_narrow = np.dtype(source.dtype).itemsize <= np.dtype(y.dtype).itemsize
-    return source.owner is not None and uses[source] > 1 and is_as_narrow
+    if source.owner is None or np.dtype(source.dtype).itemsize > np.dtype(y.dtype).itemsize:
+        return False
+    return uses[source] > 1 or policy.no_epilogue(source.owner)
 
 
 def _inline_operands(

@@ -137,6 +137,17 @@ class Kernel:
             return self.call.buffers
         return self.written + [load.buffer for load in self.loads]
 
+    def replace_main_reduction(self, new: Fold | Matmul) -> None:
+        """Make the epilogue take its value from another main reduction."""
+        old = self.main_reduction
+        assert old is not None
+        memo: dict[Scalar, Scalar] = {}
+        self.main_reduction = new
+        self.stores = [x._replace(value=substitute(x.value, old, new, memo)) for x in self.stores]
+        self.side_reductions = [
+            x._replace(value=substitute(x.value, old, new, memo)) for x in self.side_reductions
+        ]
+
 
 def substitute(
     root: Scalar, old: Scalar, new: Scalar, memo: dict[Scalar, Scalar] | None = None

@@ -6,22 +6,23 @@ The graph is pure. Only here does an update become a write in place.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import networkx as nx
 
 from symfx import ops
-from symfx.graph import Apply, TensorType, Variable, producer
+from symfx.graph import TensorType, Variable, producer, toposort
 from symfx.util.settings import config
 from symfx.util.traced import recording
 
 from .fusion import Fusion, Group, new_buffer
-from .inlining import choose_stored, size
+from .inlining import choose_stored, size, viewed
 from .kernel import Kernel
 from .lowering import Storage, lower
 from .ordering import choose_orders
+from .policy import FusionPolicy
 from .statements import Statement, StatementKind, StatementList, scatter_in_place
 from .static_graph import StaticGraph
 from .verify import verify_kernel
@@ -54,34 +55,27 @@ class _LoopBody(NamedTuple):
 
 
 class Schedule:
-    """Fuses a static graph into kernels, and orders them so that updates can be in place.
+    """Fuses a static graph into kernels, and orders them so that updates can be in place."""
 
-    `operand_cost` is what the target will recompute while it loads an operand of a product.
-    `no_epilogue(node)` keeps a product unfused, so that cuBLAS can take it.
-    """
-
-    def __init__(
-        self,
-        graph: StaticGraph,
-        operand_cost: int,
-        no_epilogue: Callable[[Apply], bool] = lambda _: False,
-    ) -> None:
+    def __init__(self, graph: StaticGraph, policy: FusionPolicy) -> None:
         self.outputs = [new_buffer(x) for x in graph.outputs]
         """The buffers that receive the graph's outputs."""
         self.flag = TensorType("int32")("failed")
         """An int32 that is 0, or the number of a guard that fired, counted from 1."""
         graph, in_place = scatter_in_place(graph)
         self._graph = graph
-        self._no_epilogue = no_epilogue
+        self._policy = policy
         self._bodies: dict[Group, _LoopBody] = {}
 
         # 1. Inline: choose the tensors that get memory.
-        stored = choose_stored(graph.roots, operand_cost, graph.fused)
+        stored = choose_stored(graph.roots, policy, graph.fused)
         self._storage = Storage(stored)
         # 2. List the statements that fill that memory.
         self._statements = StatementList(graph, stored, in_place, self.outputs, self.flag)
         self._may_fail = _kinds_that_may_fail(self._statements)
         # 3. Choose the order of each temporary's axes.
+        for node in filter(policy.no_epilogue, toposort(graph.roots)):  # The library needs C order.
+            self._storage.orders |= {x: tuple(range(x.ndim)) for x in map(viewed, node.inputs)}
         choose_orders(self._statements.all, self._storage)
         # 4. Fuse the statements into groups.
         fusion = self._fuse(None, graph.updates)
@@ -107,7 +101,7 @@ class Schedule:
 
     def _fuse(self, step: Variable | None, state: Container[Variable]) -> Fusion:
         """Group the statements of a call, or of the body of the loop that has this step."""
-        fusion = Fusion(self._storage, state, self._no_epilogue)
+        fusion = Fusion(self._storage, state, self._policy)
         for statement in self._statements.within[step]:
             if statement.kind is StatementKind.LOOP:
                 self._fuse_loop(statement, fusion)

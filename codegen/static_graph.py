@@ -50,6 +50,8 @@ class StaticGraph:
     """Whether every target must add up float terms in the same order."""
     fused: bool = True
     """Whether several ops may share a kernel."""
+    outputs_on_device: bool = False
+    """Whether a GPU keeps the outputs, instead of copying them to the host."""
 
     @property
     def roots(self) -> list[Variable]:

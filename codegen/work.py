@@ -33,9 +33,32 @@ class Work(NamedTuple):
     """What a product's operands are: "int8", wider "codes", or their float; else None."""
 
 
+class KernelRecord(NamedTuple):
+    """What one kernel would do in a call. The counts of a loop's kernel cover all its steps."""
+
+    label: str
+    """The names of its ops."""
+    bytes: int
+    """The bytes that it reads, plus those that it writes."""
+    operations: int
+    """A product's multiply-adds; otherwise, the scalar operations of the innermost loop."""
+    instruction: str | None
+    """The type as which a product multiplies its operands, such as "bfloat16"; otherwise None."""
+    blocks: int | None
+    """The blocks of threads that it has on CUDA. It is None on the CPU, and if a library decides."""
+
+
+def record_of(kernel: Kernel, blocks: int | None = None) -> KernelRecord:
+    """Describe a kernel to its user."""
+    work = work_of(kernel)
+    matmul = kernel.main_reduction
+    instruction = matmul.instruction if isinstance(matmul, Matmul) else None
+    return KernelRecord(work.label, work.bytes, work.operations, instruction, blocks)
+
+
 def work_of(kernel: Kernel) -> Work:
     """Estimate the memory traffic and the arithmetic of a kernel."""
-    moved = _bytes_touched(kernel.loads) + _bytes_touched(kernel.stores)
+    moved = bytes_moved(kernel)
     terms = trip_count(kernel.inner_loops)
 
     shape = "x".join(str(int(extent(axis))) for axis in kernel.axes) or "1"
@@ -55,6 +78,11 @@ def work_of(kernel: Kernel) -> Work:
 def operations_of(kernel: Kernel) -> int:
     """A product's multiply-adds in one run; otherwise, the scalar operations of the innermost loop."""
     return kernel.size * trip_count(kernel.inner_loops) * _operations_per_term(kernel)
+
+
+def bytes_moved(kernel: Kernel) -> int:
+    """The bytes that one run reads, plus those that it writes."""
+    return _bytes_touched(kernel.loads) + _bytes_touched(kernel.stores)
 
 
 def _bytes_touched(accesses: Sequence[Load | Store]) -> int:

@@ -98,7 +98,6 @@ def _start(
     compiler: str, jobs: Sequence[CompileJob], stack: ExitStack
 ) -> subprocess.Popen[bytes] | None:
     """Start a worker, if that is possible. It is killed if `stack` unwinds before it ends."""
-    path = [str(Path(symfx.__file__).parent.parent), *filter(None, sys.path)]
     command = [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"]
     try:
         orders = stack.enter_context(tempfile.TemporaryFile(buffering=0))
@@ -109,13 +108,25 @@ def _start(
             stdin=orders,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+            env=_environment(),
         )
     except OSError:
         return None
     stack.enter_context(process)
     stack.callback(process.kill)
     return process
+
+
+def _environment() -> dict[str, str]:
+    """The environment in which another Python finds the modules that this one does."""
+    path = [str(Path(symfx.__file__).parent.parent), *filter(None, sys.path)]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+
+
+def run_apart(module: str, args: Sequence[str], data: bytes) -> subprocess.CompletedProcess[bytes]:
+    """Run a module as a program, with `data` as its standard input."""
+    command = [sys.executable, "-P", "-m", module, *args]
+    return subprocess.run(command, input=data, capture_output=True, env=_environment())
 
 
 def serve() -> None:

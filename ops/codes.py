@@ -7,18 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from symfx.graph import Apply, TensorLike, Variable
-from symfx.ir.elementary import times_power_of_two
+from symfx.ir.elementary import exponent_of, times_power_of_two
 from symfx.ir.index import Position, Reader, Summing, product
 from symfx.ir.scalar import Scalar, from_half, select, to_half
-from symfx.util.dtypes import HALF, NO_CODE, POISON, Array
+from symfx.util.dtypes import FLOATS, HALF, NO_CODE, POISON, Array
 
 from .base import Pointwise
 from .elemwise import trunc
 from .products import Dot
 
 __all__ = [
-    "CodeDot", "Decode", "Encode", "JoinLimbs", "NarrowDot", "limb_products", "limbs",
+    "CodeDot", "Decode", "Encode", "JoinLimbs", "NarrowDot", "ShiftToTop", "limb_products", "limbs",
 ]  # fmt: skip
+
+BFLOAT16_NAN = 0x7FC0
 
 LIMB_BITS = 16
 """A code that is too wide for an exact float64 product is split into limbs of this many bits."""
@@ -31,8 +33,9 @@ STICKY_BITS = 24
 
 @dataclass(frozen=True)
 class Encode(Pointwise):
-    """Gives the whole number `x * 2**frac_bits` as a code of int16, `HALF`, int64 or float64.
+    """Gives the whole number `x * 2**frac_bits` as a code of int16, `HALF`, int64 or a float.
 
+    For `HALF` and "bfloat16", it may be any number that those floats hold, and gives its bits.
     Integers cannot hold NaN or infinity, so these become `NO_CODE` in int16 and `POISON` in int64.
     """
 
@@ -43,14 +46,16 @@ class Encode(Pointwise):
         return 3
 
     def dtypes(self, *inputs: str) -> Sequence[str]:
-        return [self.dtype]
+        return [HALF if self.dtype == "bfloat16" else self.dtype]
 
     def formula(self, x: Scalar, frac_bits: Scalar) -> Scalar:
         code = times_power_of_two(from_half(x) if x.dtype == HALF else x, frac_bits)
         if self.dtype == HALF:
             return to_half(code.to("float32"))
-        if self.dtype == "float64":
-            return code.to("float64")
+        if self.dtype == "bfloat16":
+            return select(code.eq(code), code.view("int32") >> 16, BFLOAT16_NAN).to(HALF)
+        if self.dtype in FLOATS:
+            return code.to(self.dtype)
         finite = abs(code) < math.inf
         if self.dtype == "int64":
             return select(finite, code, POISON).to("int64")
@@ -77,6 +82,19 @@ class Decode(Pointwise):
     def formula(self, code: Scalar, frac_bits: Scalar) -> Scalar:
         value = times_power_of_two(code.to(self.dtype), -frac_bits)
         return select(code < POISON // 2, value, math.nan) if self.poisoned else value
+
+
+@dataclass(frozen=True)
+class ShiftToTop(Pointwise):
+    """Gives the largest `shift` for which a float32 `peak * 2**shift` surely lies below `2**top`."""
+
+    top: int
+
+    def dtypes(self, *inputs: str) -> Sequence[str]:
+        return ["int32"]
+
+    def formula(self, peak: Scalar) -> Scalar:
+        return self.top - 1 - exponent_of(peak)
 
 
 def limbs(codes: Variable) -> list[Variable]:
@@ -141,12 +159,17 @@ class CodeDot(Dot):
     dtype: str
     how: Summing
 
+    are_whole: bool = True
+    """Whether the codes are whole numbers. If not, they are floats of the instruction's type."""
+
     def make_node(self, a: TensorLike, b: TensorLike) -> Apply:
         plain = super().make_node(a, b)
         return self.node(plain.inputs, self.dtype, plain.outputs[0].type.shape)
 
     def compute(self, node: Apply, a: Array, b: Array) -> Array:
         def widened(codes: Array) -> Array:
+            if self.how.instruction == "bfloat16":
+                return (codes.astype("uint32") << 16).view("float32").astype("float64")
             numbers = codes.view("float16") if codes.dtype == HALF else codes
             return numbers.astype("float64")
 
@@ -163,7 +186,7 @@ class CodeDot(Dot):
         )
 
     def __str__(self) -> str:
-        return f"CodeDot{{{self.dtype}}}"
+        return f"CodeDot{{{self.dtype if self.are_whole else self.how.instruction}}}"
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, overload
 
+import numpy as np
+
 from symfx.graph import Apply, TensorLike, Variable, as_variable
-from symfx.ir.index import COMBINE, Reader, loops
+from symfx.ir.index import COMBINE, Index, Position, Reader, loops
+from symfx.ir.scalar import Scalar, select
 from symfx.util.dtypes import Array
 
 from .axes import AxisRule, kept_axes
@@ -18,7 +21,7 @@ from .indexing import Scatter, set_subtensor
 from .reductions import UFUNCS, total_dtype
 from .shapes import lengths
 
-__all__ = ["Cumulative", "cumprod", "cumsum", "flatnonzero", "nonzero"]
+__all__ = ["Cumulative", "RunSums", "cumprod", "cumsum", "flatnonzero", "nonzero"]
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,34 @@ class Cumulative(Primitive):
         return f"Cum{self.kind}{{{self.axis}}}"
 
 
+@dataclass(frozen=True)
+class RunSums(Primitive):
+    """Gives the cumulative sums along the last axis but one, which is short. Only the compiler makes it.
+
+    Each element adds up its own terms, so all are independent.
+    """
+
+    @property
+    def cost(self) -> int:
+        return 32
+
+    def make_node(self, x: Variable) -> Apply:
+        return self.node([x], x.dtype, x.type.shape)
+
+    def compute(self, node: Apply, x: Array) -> Array:
+        return np.add.accumulate(x, -2, x.dtype)
+
+    def terms(self, node: Apply) -> int:
+        return node.inputs[0].static_shape[-2]
+
+    def element(self, node: Apply, at: Position, x: Reader) -> Scalar:
+        *before, place, after = at
+        total = x([*before, Index(), after])
+        for term in range(1, self.terms(node)):
+            total = select(place.scalar() < term, total, total + x([*before, Index(term), after]))
+        return total
+
+
 def _cumulative(kind: str, x: TensorLike, axis: int | None) -> Variable:
     x = as_variable(x)
     if axis is None:
@@ -86,7 +117,8 @@ def _cumulative(kind: str, x: TensorLike, axis: int | None) -> Variable:
 def cumsum(x: TensorLike, axis: int | None = None) -> Variable:
     """The cumulative sums along an axis, or by default of the flattened tensor.
 
-    Floats are added in order, in their own dtype. Integers and booleans widen as in `sum`.
+    Floats are added in their own dtype and in order, but a GPU adds a long axis run by run, unless
+    the precision is exact. Integers and booleans widen as in `sum`.
     """
     return _cumulative("sum", x, axis)
 

@@ -22,7 +22,7 @@ from .creation import zeros
 from .views import broadcast_to, reshape, restore_axes
 from .windows import Pad
 
-__all__ = ["BlockScales", "Peak", "Recall", "ScaleOfPeak", "scale_of"]
+__all__ = ["BlockScales", "Peak", "Recall", "ScaleOfPeak", "WholePeak", "scale_of"]
 
 USUAL_BLOCK = 32
 """The length of a block in the MX formats."""

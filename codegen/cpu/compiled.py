@@ -14,6 +14,7 @@ from symfx.util.traced import computed
 from ..emitter import KernelSource
 from ..kernel import Kernel
 from ..memory import nbytes
+from ..policy import FusionPolicy
 from ..schedule import Region, Schedule
 from ..static_graph import StaticGraph
 from ..threads import thread_count
@@ -24,7 +25,7 @@ from .templates import emit_kernel
 
 HEADER = "# The CPU's kernels. A loop over `vectors` does `lanes` iterations at once.\n"
 
-OPERAND_COST = 24
+POLICY = FusionPolicy(operand_cost=24)
 """A product loads each operand about once, so it may as well round it then."""
 TASK_WORK = 100_000
 """The scalar operations of a kernel that make it worth using another core."""

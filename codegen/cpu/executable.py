@@ -21,6 +21,7 @@ from symfx.util.traced import current
 from ..errors import GuardFailed
 from ..kernel import ExternalCall, Kernel
 from ..memory import MemoryLayout
+from ..work import KernelRecord, record_of
 from .arena import ARENA
 from .compiled import CompiledKernels, CpuLaunch, LaunchLoop, launches_in
 from .pool import ENTRY, Job, LongJob, Phase, PoolTask, TaskLoop, entry_address
@@ -231,6 +232,9 @@ class CpuExecutable:
             self.job = ordinary
         seconds = np.bincount(numbers[2:], weights=np.diff(times[1:]), minlength=len(self.tasks))
         return [float(each) for each in seconds]
+
+    def records(self) -> list[KernelRecord]:
+        return [record_of(kernel) for kernel in self.compiled.schedule.kernels]
 
     def listing(self) -> list[tuple[list[Kernel], str]]:
         return self.compiled.listing()

@@ -18,8 +18,8 @@ from ..kernel import Kernel
 from ..memory import constants_of
 from ..schedule import Region, Schedule
 from ..static_graph import StaticGraph
-from ..work import Stopwatch, operations_of
-from .compiled import OPERAND_COST, CompiledKernels
+from ..work import KernelRecord, Stopwatch, operations_of, record_of
+from .compiled import POLICY, CompiledKernels
 from .emulator import Emulator, passes_of
 from .executable import CpuExecutable
 
@@ -36,7 +36,7 @@ MULTIPLY_ADDS = 10
 def lazy_executable(graph: StaticGraph, spent: Stopwatch) -> LazyExecutable | CpuExecutable:
     """An executable that is lazy if the plan is small, which depends on its shapes alone."""
     ordered = replace(graph, ordered=True)
-    schedule = Schedule(ordered, OPERAND_COST)
+    schedule = Schedule(ordered, POLICY)
     if _is_worth_emulating(schedule.kernels):
         return LazyExecutable(ordered, schedule, spent)
     for kernel in schedule.kernels:  # The first call compiles, so sums need no particular order.
@@ -112,6 +112,9 @@ class LazyExecutable:
 
     def listing(self) -> list[tuple[list[Kernel], str]]:
         return self.compiled.listing()
+
+    def records(self) -> list[KernelRecord]:
+        return [record_of(kernel) for kernel in self.schedule.kernels]
 
     def timed(self, arguments: list[Array]) -> list[float]:
         return self.compiled.timed(arguments)

@@ -11,24 +11,27 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.graph import Apply, Variable, operands, producer
-from symfx.ir.index import Index, Load, Matmul, extent
+from symfx.graph import Apply, Variable
+from symfx.ir.index import Index, Load, Matmul, extent, loops
 from symfx.ir.scalar import Scalar
-from symfx.util.dtypes import HALF
 
 from ..errors import DeviceError
-from ..inlining import size
+from ..inlining import size, viewed
 from ..kernel import Kernel
-from .device import DeviceArray, get_device
+from ..lowering import Lowering, Storage
+from .arrays import DeviceArray
+from .device import get_device
+from .toolchain import TOOLKITS, installed_toolkit
 
 LARGE = 2**30
 """The multiply-adds from which the library's speed outweighs fusing an epilogue."""
 WORKSPACE = 32 * 2**20
 """The bytes that cuBLAS is given, since it may not allocate while a graph is captured."""
 
-DATA_TYPES = {"float32": 0, "float64": 1, HALF: 2}  # cudaDataType
+DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 COMPUTE_TYPES = {"float32": 68, "float64": 70}  # cublasComputeType_t, without TF32
 DEFAULT_ALGORITHM = -1  # cublasGemmAlgo_t
+ALLOCATION_FAILED = 3  # cublasStatus_t
 
 
 class Cublas:
@@ -45,40 +48,53 @@ class Cublas:
 
     def call(self, name: str, *args: object) -> None:
         """Call a function of the library, and raise if it fails."""
-        if status := getattr(self.library, name)(*args):
+        status = getattr(self.library, name)(*args)
+        if status == ALLOCATION_FAILED:
+            raise MemoryError(f"the GPU is out of memory in {name}")
+        if status:
             raise DeviceError(f"{name} failed with status {status}")
 
 
 @functools.cache
-def _cublas() -> Cublas | None:
+def _library() -> ctypes.CDLL | None:
     """Load the library, or warn once that it is missing."""
     from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
     try:
-        return Cublas(ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path))
+        return ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
     except (DynamicLibNotFoundError, OSError):
-        message = "cuBLAS would run this large product faster: pip install 'symfx[cublas]'"
+        extra = (installed_toolkit() or TOOLKITS[0]).cublas_extra
+        message = f"cuBLAS would run this large product faster: pip install 'symfx[{extra}]'"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return None
+
+
+@functools.cache
+def handle() -> Cublas:
+    """The library's handle. Making it allocates, so the first call must come before any capture."""
+    library = _library()
+    assert library is not None
+    return Cublas(library)
 
 
 def suits(node: Apply) -> bool:
     """Whether to give a product's kernel no epilogue, so that `gemm_of` may take it."""
     op = node.op
     y = node.outputs[0]
-    if not isinstance(op, ops.Dot) or y.ndim != 2 or size(y) * op.terms(node) < LARGE:
+    if not isinstance(op, ops.Dot) or size(y) * op.terms(node) < LARGE:
         return False
     if isinstance(op, ops.CodeDot) and op.how.flush_every < op.terms(node):
         return False
-    return all(map(_is_plain, node.inputs)) and _cublas() is not None
+    if y.dtype not in COMPUTE_TYPES or node.inputs[0].dtype != node.inputs[1].dtype:
+        return False
+    return all(map(_is_plain, node.inputs)) and _library() is not None
 
 
-def _is_plain(matrix: Variable) -> bool:
-    """Whether a matrix is no view, apart from a transpose."""
-    if isinstance(producer(matrix), ops.DimShuffle):
-        matrix = operands(matrix)[0]
-    op = producer(matrix)
-    return not (isinstance(op, ops.Primitive) and op.is_view)
+def _is_plain(x: Variable) -> bool:
+    """Whether `x` is one matrix with evenly spaced lines, if the tensor that it views is in C order."""
+    nest, position = loops(x.static_shape)
+    load = Lowering(Storage({viewed(x)}), []).read(x, position)
+    return len(nest) == 2 and _operand(load, *nest) is not None
 
 
 class GemmOperand(NamedTuple):
@@ -87,10 +103,12 @@ class GemmOperand(NamedTuple):
     buffer: Variable
     transposed: bool
     pitch: int
+    offset: int = 0
 
-    def arguments(self, addresses: Mapping[Variable, int]) -> tuple[ctypes.c_void_p, int, int]:
+    def arguments(self, addresses: Mapping[Variable, int], type: str) -> tuple[object, int, int]:
         """The pointer, the type and the leading dimension."""
-        return ctypes.c_void_p(addresses[self.buffer]), DATA_TYPES[self.buffer.dtype], self.pitch
+        start = addresses[self.buffer] + self.offset * np.dtype(self.buffer.dtype).itemsize
+        return ctypes.c_void_p(start), DATA_TYPES[type], self.pitch
 
 
 class Gemm(NamedTuple):
@@ -100,11 +118,16 @@ class Gemm(NamedTuple):
     left: GemmOperand
     right: GemmOperand
 
+    @property
+    def buffers(self) -> list[Variable]:
+        """The buffers whose addresses it needs."""
+        return self.kernel.buffers
+
     def launch(self, addresses: Mapping[Variable, int]) -> None:
         """Queue the product. cuBLAS is column-major, so it is asked for the transpose."""
-        cublas = _cublas()
+        cublas = handle()
         matmul = self.kernel.main_reduction
-        assert cublas is not None and isinstance(matmul, Matmul)
+        assert isinstance(matmul, Matmul)
         rows, columns = map(extent, self.kernel.axes)
         (store,) = self.kernel.stores
         result = GemmOperand(store.buffer, transposed=False, pitch=columns)
@@ -119,10 +142,10 @@ class Gemm(NamedTuple):
             rows,
             extent(matmul.reduction_loop),
             alpha.ctypes,
-            *self.right.arguments(addresses),
-            *self.left.arguments(addresses),
+            *self.right.arguments(addresses, matmul.instruction),
+            *self.left.arguments(addresses, matmul.instruction),
             beta.ctypes,
-            *result.arguments(addresses),
+            *result.arguments(addresses, matmul.dtype),
             COMPUTE_TYPES[matmul.dtype],
             DEFAULT_ALGORITHM,
         )
@@ -146,10 +169,10 @@ def _operand(value: Scalar, down: Scalar, across: Scalar) -> GemmOperand | None:
     if not isinstance(value, Load):
         return None
     index = Index.of(value.address)
-    if index.offset or index.terms.keys() != {down, across}:
+    if index.terms.keys() != {down, across}:
         return None
     if index.terms[across] == 1 and index.terms[down] >= extent(across):
-        return GemmOperand(value.buffer, transposed=False, pitch=index.terms[down])
+        return GemmOperand(value.buffer, False, index.terms[down], index.offset)
     if index.terms[down] == 1 and index.terms[across] >= extent(down):
-        return GemmOperand(value.buffer, transposed=True, pitch=index.terms[across])
+        return GemmOperand(value.buffer, True, index.terms[across], index.offset)
     return None

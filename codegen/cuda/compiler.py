@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from cuda.core import Linker, LinkerOptions, ObjectCode
-
 from .. import cache
+from .assembler import assemble
 from .emitter import THREADS
 from .intrinsics import cuda
 
@@ -20,12 +19,7 @@ def to_ptx(key: str, source: str, major: int, minor: int) -> str:
 
 
 def compile_kernel(key: str, source: str, major: int, minor: int) -> bytes:
-    """Compile source to an entry for the cache: the kernel's symbol, a newline, and its cubin.
-
-    A driver would refuse PTX from a newer toolkit, so it is assembled here.
-    """
+    """Compile source to an entry for the cache: the kernel's symbol, a newline, and its cubin."""
     ptx = to_ptx(key, source, major, minor)
-    options = LinkerOptions(arch=f"sm_{major}{minor}")
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     (symbol,) = re.findall(r"\.entry (\w+)", ptx)
-    return f"{symbol}\n".encode() + bytes(linker.link("cubin").code)
+    return f"{symbol}\n".encode() + assemble(ptx.encode(), f"sm_{major}{minor}")

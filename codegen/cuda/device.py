@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
-import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -34,14 +32,16 @@ class Device:
     """One GPU. All work goes to one stream, and the host waits only to read.
 
     It is the first visible one; or under MPI, the ranks of a machine take them in turn.
+
+    The driver may be called only within `with device:`. That makes the GPU's context current, and
+    afterwards puts back the one that the thread had, from which PyTorch takes its current device.
     """
 
     def __init__(self) -> None:
         api("cuInit", 0)
-        ordinal = mpi_env.local_rank() % api("cuDeviceGetCount")
+        ordinal = self.ordinal = mpi_env.local_rank() % api("cuDeviceGetCount")
         self._process = os.getpid()
         self._context = api("cuDevicePrimaryCtxRetain", ordinal)
-        self.activate()
 
         def attribute(name: str) -> int:
             which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -53,30 +53,50 @@ class Device:
         minor = attribute("COMPUTE_CAPABILITY_MINOR")
         self.capability = (major, minor)
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        """The most shared memory that a block may have."""
         flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
-        self.stream = api("cuStreamCreate", flags)
-        self.upload_stream = api("cuStreamCreate", flags)
+        with self:
+            self.stream = api("cuStreamCreate", flags)
+            self.upload_stream = api("cuStreamCreate", flags)
         self.unchecked: dict[Callable[[], None], None] = {}
         """For each launch that may have failed unseen, a function that raises if it did."""
 
-    def activate(self) -> None:
-        """Make the context current in the calling thread."""
+    def __enter__(self) -> Device:
         if os.getpid() != self._process:
             raise DeviceError("CUDA does not survive a fork; start processes with 'spawn'")
-        api("cuCtxSetCurrent", self._context)
+        api("cuCtxPushCurrent", self._context)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def wait(self) -> None:
+        """Wait until the work that is queued has been done."""
+        api("cuStreamSynchronize", self.stream)
 
     def upload(self, address: int, array: Array, stream: driver.CUstream | None = None) -> None:
-        """Queue a copy to the device. The driver has read the array when this returns."""
+        """Queue a copy to the device. The driver has read the array when this returns.
+
+        It reads ordinary memory at once, but page-locked memory only when the stream gets there.
+        """
         if array.size:
             stream = stream or self.stream
             api("cuMemcpyHtoDAsync", address, address_of(array), array.nbytes, stream)
+            if _is_page_locked(array):
+                api("cuStreamSynchronize", stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy of `size` bytes within the device."""
+        if size:
+            api("cuMemcpyDtoDAsync", target, source, size, self.stream)
 
     def download(self, address: int, shape: Sequence[int], dtype: str) -> Array:
         """Copy an array from the device, once the work that is queued has been done."""
         array = np.empty(shape, dtype)
         if array.size:
             api("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
-            api("cuStreamSynchronize", self.stream)
+            self.wait()
         return array
 
     def clear(self, address: int, size: int) -> None:
@@ -95,46 +115,21 @@ class Device:
 
         def release() -> None:
             if os.getpid() == self._process:
-                driver.cuCtxSetCurrent(self._context)
+                driver.cuCtxPushCurrent(self._context)
                 getattr(driver, function)(handle)
+                driver.cuCtxPopCurrent()
 
         weakref.finalize(owner, release).atexit = False
+
+
+def _is_page_locked(array: Array) -> bool:
+    """Whether the driver knows an array's memory, as it does that of PyTorch's pinned tensors."""
+    which = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, _ = driver.cuPointerGetAttribute(which, address_of(array))
+    return not status
 
 
 @functools.cache
 def get_device() -> Device:
     """Return this process's GPU, which is set up on first use."""
-    if importlib.util.find_spec("numba_cuda") is None:
-        raise ImportError("No module named 'numba_cuda'")
     return Device()
-
-
-class DeviceArray:
-    """An array in the GPU's memory, which is freed with this object."""
-
-    def __init__(self, shape: Sequence[int], dtype: str) -> None:
-        self.shape = tuple(shape)
-        self.dtype = dtype
-        self.device = get_device()
-        self.device.activate()
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        self.address = int(api("cuMemAlloc", max(1, size)))  # The driver refuses a size of 0.
-        self.device.release_with(self, "cuMemFree", self.address)
-
-    @staticmethod
-    def of(value: Array) -> DeviceArray:
-        """Make a copy on the device of an array on the host."""
-        array = DeviceArray(value.shape, value.dtype.name)
-        array.write(value)
-        return array
-
-    def read(self) -> Array:
-        """Copy the value to the host. This reports any earlier call that has failed unseen."""
-        self.device.activate()
-        self.device.raise_earlier_failure()
-        return self.device.download(self.address, self.shape, self.dtype)
-
-    def write(self, value: Array) -> None:
-        """Queue a copy of a new value, of the same shape and dtype."""
-        self.device.activate()
-        self.device.upload(self.address, value)

@@ -11,7 +11,7 @@ import numpy as np
 
 from symfx.graph import Variable
 from symfx.ir.extent import is_dynamic
-from symfx.ir.index import Affine, Load, Quotient, extent, trip_count
+from symfx.ir.index import Affine, Fold, Load, Quotient, extent, trip_count
 from symfx.ir.scalar import Operation, Scalar, find
 from symfx.util.dtypes import in_memory
 
@@ -19,7 +19,7 @@ from ..emitter import Emitter, KernelSource, from_memory
 from ..kernel import Kernel
 from ..memory import padded
 from ..printer import text_of
-from ..syntax import Name, Verbatim
+from ..syntax import Assign, Name, Verbatim
 
 THREADS = 256
 """The threads of every block, so that any kernels can share a launch."""
@@ -109,66 +109,117 @@ class CudaEmitter(Emitter):
         self.line(f"{name} = shared_{dtype}({self.shared_bytes})")
         self.shared_bytes += padded(count * np.dtype(dtype).itemsize, 16)
 
+    def has_lanes(self, loop: Scalar) -> bool:
+        """Whether a loop's iterations form whole vectors."""
+        return not is_dynamic(extent(loop)) and extent(loop) % LANES == 0
+
     def has_vectors(self) -> bool:
-        """Whether `emit_vector_epilogue` can do the kernel."""
+        """Whether `emit_vector_epilogue` can do the kernel, and should."""
         kernel = self.kernel
         if kernel.serial or not kernel.axes or any(store.add for store in kernel.stores):
             return False
         last = kernel.axes[-1]
-        if extent(last) % LANES or is_dynamic(extent(last)):
-            return False
-        return all(is_adjacent(store.address, last, LANES) for store in kernel.stores)
+        if any(last in fold.free for fold in find(Fold, kernel.values, self._main())):
+            return False  # A warp's loads within the fold would lie four times as far apart.
+        is_wide = all(is_adjacent(store.address, last, LANES) for store in kernel.stores)
+        return self.has_lanes(last) and is_wide
+
+    def _main(self) -> list[Scalar]:
+        return [] if self.kernel.main_reduction is None else [self.kernel.main_reduction]
 
     def emit_vector_epilogue(self, first: str) -> None:
         """Print the epilogue for `LANES` values of the last axis from `first`, with wide accesses.
 
-        Lanes pass through registers in rotation, so the source holds the scalar code once, and needs
-        no indexed array. A main reduction's values are `total_0` and so on.
+        A main reduction's values are `total_0` and so on.
         """
         kernel = self.kernel
-        loads = self._vector_loads()
-        inputs: dict[Scalar, str] = {load: self.fresh("read") for load in loads}
+        last = kernel.axes[-1]
+        loads = find(Load, kernel.values, self._main())
+        wide = [
+            load
+            for load in loads
+            if load.free.issubset(kernel.axes) and is_adjacent(load.address, last, LANES)
+        ]
+        inputs = self._load_lanes(wide, last, first) | dict.fromkeys(self._main(), "total")
         results = [lane_names(self.fresh("result")) for _ in kernel.stores]
-        if kernel.main_reduction is not None:
-            inputs[kernel.main_reduction] = "total"
-
-        with self.block("", {kernel.axes[-1]: first}):
-            for load in loads:
-                access = f"{self.spell(load.buffer)}, {self.spell(load.address)}"
-                self.line(f"{', '.join(lane_names(inputs[load]))} = load_lanes({access})")
+        with self.block("", {last: first}):
             addresses = [self.spell(store.address) for store in kernel.stores]
         for lanes, store in zip(results, kernel.stores, strict=True):
             self.line(f"{' = '.join(lanes)} = {in_memory(store.value.dtype)}(0)")
-        self._rotate_lanes(first, inputs, results)
+        with self._each_lane(last, first, inputs):
+            self.emit_side_reductions()
+            for lanes, store in zip(results, kernel.stores, strict=True):
+                new = f"{in_memory(store.value.dtype)}({self.spell(store.value)})"
+                self.line(f"{', '.join(lanes)} = {', '.join(lanes[1:])}, {new}")
         for lanes, store, address in zip(results, kernel.stores, addresses, strict=True):
             self.line(f"store_lanes({self.spell(store.buffer)}, {address}, {', '.join(lanes)})")
 
-    def _vector_loads(self) -> list[Load]:
-        """The epilogue's loads that can take all their lanes at once."""
-        kernel = self.kernel
-        skipped = [] if kernel.main_reduction is None else [kernel.main_reduction]
-        return [
-            load
-            for load in find(Load, kernel.values, skipped)
-            if load.free.issubset(kernel.axes) and is_adjacent(load.address, kernel.axes[-1], LANES)
-        ]
+    def take_in_order(self, fold: Fold, total: Name) -> None:
+        """A short fold along adjacent elements loads them as vectors."""
+        *outer, last = fold.loops
+        is_wide = any(is_adjacent(load.address, last, LANES) for load in find(Load, [fold.term]))
+        if not (is_wide and self.has_lanes(last)):
+            super().take_in_order(fold, total)
+            return
+        with self.loops(outer, prefix="k"):
+            with self.loop(self.fresh("k"), extent(last) // LANES) as counter:
+                self.bind(last, counter * LANES, "k")
+                self.take_terms(fold, total, LANES)
 
-    def _rotate_lanes(
-        self, first: str, inputs: dict[Scalar, str], results: list[list[str]]
-    ) -> None:
-        """Print a loop that takes each input's first lane, and appends a lane to each result."""
-        with self.block(f"for lane in range({LANES}):"):
-            self.bind(self.kernel.axes[-1], verbatim(f"{first} + lane"))
+    def take_terms(self, fold: Fold, total: Name, count: int) -> None:
+        """Take into `total` one term or `LANES`, from the one to which the fold's loops are bound.
+
+        All their loads come first, so that they are under way together.
+        """
+        if count == 1:
+            self.add(Assign(total, self.next_total(fold, total)))
+            return
+        last = fold.loops[-1]
+        first = self.spell(last)
+        inner = find(Fold, [fold.term])
+        loads = [load for load in find(Load, [fold.term], inner) if last in load.free]
+        with self._each_lane(last, first, self._load_lanes(loads, last, first)):
+            self.add(Assign(total, self.next_total(fold, total)))
+
+    def _load_lanes(self, loads: list[Load], loop: Scalar, first: str) -> dict[Scalar, str]:
+        """Load the lanes of each of `loads`, at once if they are adjacent, and return their names."""
+        names: dict[Scalar, str] = {load: self.fresh("read") for load in loads}
+        apart = [load for load in loads if not is_adjacent(load.address, loop, LANES)]
+        for lane in range(LANES):
+            with self._with_loop_at(loop, f"{first} + {lane}" if lane else first):
+                for load in loads if lane == 0 else apart:
+                    buffer, address = self.spell(load.buffer), self.spell(load.address)
+                    lanes = lane_names(names[load])
+                    if load in apart:
+                        self.line(f"{lanes[lane]} = {buffer}[{address}]")
+                    else:
+                        self.line(f"{', '.join(lanes)} = load_lanes({buffer}, {address})")
+        return names
+
+    @contextmanager
+    def _with_loop_at(self, loop: Scalar, text: str, header: str = "") -> Iterator[None]:
+        """Open a block in which a loop has another value. What was computed from it is forgotten."""
+        outer = [scope.names for scope in self.scopes]
+        for scope in self.scopes:
+            scope.names = {x: name for x, name in scope.names.items() if loop not in x.free}
+        with self.block(header, {loop: text}):
+            yield
+        for scope, names in zip(self.scopes, outer, strict=True):
+            scope.names |= names
+
+    @contextmanager
+    def _each_lane(self, loop: Scalar, first: str, inputs: dict[Scalar, str]) -> Iterator[None]:
+        """Open a loop over the lanes from `first`, in which `inputs` are their loaded values.
+
+        Lanes pass through registers in rotation, so the source holds the scalar code once, and needs
+        no indexed array.
+        """
+        lane = self.fresh("lane")
+        with self._with_loop_at(loop, f"{first} + {lane}", f"for {lane} in range({LANES}):"):
             for value, name in inputs.items():
-                self.bind(
-                    value,
-                    from_memory(verbatim(f"{name}_0", in_memory(value.dtype)), value.dtype),
-                    "t",
-                )
-            self.emit_side_reductions()
-            for lanes, store in zip(results, self.kernel.stores, strict=True):
-                new = f"{in_memory(store.value.dtype)}({self.spell(store.value)})"
-                self.line(f"{', '.join(lanes)} = {', '.join(lanes[1:])}, {new}")
+                element = verbatim(f"{name}_0", in_memory(value.dtype))
+                self.bind(value, from_memory(element, value.dtype), "t")
+            yield
             for lanes in map(lane_names, inputs.values()):
                 self.line(f"{', '.join(lanes[:-1])} = {', '.join(lanes[1:])}")
 

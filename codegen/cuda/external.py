@@ -12,6 +12,7 @@ from symfx.graph import Variable
 from symfx.ir.extent import ceil_div
 
 from ..kernel import Kernel
+from .arrays import cuda_array_interface
 from .device import get_device
 from .emitter import THREADS
 
@@ -21,6 +22,11 @@ class UserLaunch(NamedTuple):
 
     kernel: Kernel
 
+    @property
+    def buffers(self) -> list[Variable]:
+        """The buffers whose addresses it needs."""
+        return self.kernel.buffers
+
     def launch(self, addresses: Mapping[Variable, int]) -> None:
         """Queue the kernel. Unless its op says otherwise, each element of its first output gets a thread."""
         from .intrinsics import cuda  # This imports Numba, which is slow.
@@ -29,12 +35,7 @@ class UserLaunch(NamedTuple):
         assert call is not None
         arrays = []
         for x, buffer in zip(call.tensors, call.buffers, strict=True):
-            interface = {
-                "shape": tuple(map(int, x.static_shape)),
-                "typestr": np.dtype(x.dtype).str,
-                "data": (addresses[buffer], False),
-                "version": 3,
-            }
+            interface = cuda_array_interface(addresses[buffer], x.static_shape, x.dtype)
             arrays.append(cuda.from_cuda_array_interface(interface, sync=False))
 
         op = call.op

@@ -27,6 +27,8 @@ from .tiles import CHUNK_BYTES, BlockTile  # noqa: E402
 define = IntrinsicDefiner(intrinsic, types)
 GLOBAL, SHARED = 1, 3  # address spaces
 I8 = ir.IntType(8)
+GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
+"""The fraction of the golden ratio, in 64 bits."""
 
 
 def _float_instruction(
@@ -117,6 +119,69 @@ def _copy_chunk(
 def _store_shared(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     kind = {I16: "b16", F32: "f32", F64: "f64"}[value.type]
     ptx(builder, f"st.shared.{kind} [$0], $1;", [], builder.trunc(address, I32), value)
+
+
+def _copy_chunk_now(
+    builder: ir.IRBuilder, target: ir.Value, pointer: ir.Value, index: ir.Value, size: ir.Value
+) -> None:
+    """Copy a chunk to shared memory through registers; or if `size` is 0, fill it with zeros."""
+    kind = ir.VectorType(I32, CHUNK_BYTES // 4)
+    chunk = builder.load(
+        builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer()), align=CHUNK_BYTES
+    )
+    chunk = builder.select(builder.icmp_signed(">", size, I64(0)), chunk, kind(None))
+    words = [builder.extract_element(chunk, I32(i)) for i in range(kind.count)]
+    ptx(builder, "st.shared.v4.b32 [$0], {$1, $2, $3, $4};", [], target, *words)
+
+
+def _from_later_thread(builder: ir.IRBuilder, value: ir.Value, distance: ir.Value) -> ir.Value:
+    """The value of the thread that comes `distance` later in the warp, all of which must be here."""
+    bits = builder.bitcast(value, {F32: I32, F64: I64}.get(value.type, value.type))
+    whole = builder.zext(bits, I64)
+    text = f"shfl.sync.down.b32 $0, $1, $2, {WARP - 1}, -1;"
+    moved = I64(0)
+    for shift in range(0, bits.type.width, 32):
+        word = builder.trunc(builder.lshr(whole, I64(shift)), I32)
+        (word,) = ptx(builder, text, [I32], word, builder.trunc(distance, I32))
+        moved = builder.or_(moved, builder.shl(builder.zext(word, I64), I64(shift)))
+    return builder.bitcast(builder.trunc(moved, bits.type), value.type)
+
+
+def _ballot(builder: ir.IRBuilder, condition: ir.Value) -> ir.Value:
+    """A bit for each thread of the warp, which is set if its `condition` holds."""
+    text = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
+    (votes,) = ptx(builder, text, [I32], builder.zext(condition, I32))
+    return builder.zext(votes, I64)
+
+
+def _lowest_bit(builder: ir.IRBuilder, votes: ir.Value) -> ir.Value:
+    """The place of the lowest bit that is set, among 32."""
+    reversed_votes = instruction(builder, "brev.b32", I32, builder.trunc(votes, I32))
+    return builder.zext(instruction(builder, "clz.b32", I32, reversed_votes), I64)
+
+
+def _hashed(builder: ir.IRBuilder, key: ir.Value, count: ir.Value) -> ir.Value:
+    """A number below `count`, over which evenly spaced keys spread evenly: Fibonacci hashing."""
+    mixed = builder.lshr(builder.mul(key, I64(GOLDEN_RATIO)), I64(32))
+    return builder.lshr(builder.mul(mixed, count), I64(32))
+
+
+def _device(function: Any) -> Any:
+    """Make a device function that is always inlined. `cuda.jit` would open a context to do so."""
+
+    def resolve(typing: Any, *args: Any) -> Any:
+        signature = types.none(*map(types.unliteral, args))
+
+        def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+            values = [builder.extract_value(arguments[0], i) for i in range(len(args))]
+            compiled = context.compile_subroutine(builder, function, signature)
+            body = compiled.library.get_function(compiled.fndesc.mangled_name)
+            body.attributes.add("alwaysinline")
+            return context.call_internal(builder, compiled.fndesc, signature, values)
+
+        return types.none(types.StarArgTuple.from_types(signature.args)), lower
+
+    return intrinsic(resolve)
 
 
 def _in_32_bits(name: str, builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
@@ -217,6 +282,11 @@ _NAMES = {
     "shared_start": define(lambda b: b.ptrtoint(_workspace(b), I64), types.int64),
     "store_shared": define(_store_shared),
     "copy_chunk": define(_copy_chunk),
+    "copy_chunk_now": define(_copy_chunk_now),
+    "from_later_thread": define(_from_later_thread, LIKE_FIRST),
+    "ballot": define(_ballot, types.int64),
+    "lowest_bit": define(_lowest_bit, types.int64),
+    "hashed": define(_hashed, types.int64),
     "commit_copies": _statement("cp.async.commit_group;"),
     **{f"wait_for_copies_but_{n}": _statement(f"cp.async.wait_group {n};") for n in range(3)},
     "wait_for_previous_kernel": _statement("griddepcontrol.wait;"),
@@ -226,7 +296,7 @@ _NAMES = {
     "publish_max": define(partial(_publish, "max")),
     "inner_loops": _inner_loops,
     "cuda": cuda,
-    "device": cuda.jit(device=True, forceinline=True),
+    "device": _device,
 }
 globals().update(_NAMES)
 __all__ = list(_NAMES)

@@ -10,6 +10,8 @@ from ..emitter import KernelSource
 from ..printer import indented
 
 HEADER = "from symfx.codegen.cuda.intrinsics import *\n"
+WORD = 8
+"""The bytes of an entry in a launch's table, and of the largest total of a side reduction."""
 
 ChainSource = Sequence[KernelSource]
 """The kernels that a block runs one after the other."""
@@ -25,6 +27,7 @@ class FusedLaunch:
     """
 
     def __init__(self, chains: Sequence[ChainSource], starts_early: bool) -> None:
+        self.starts_early = starts_early
         self.sources = [source for chain in chains for source in chain]
         self.shared_bytes = max(source.scratch for source in self.sources)
         self.table: list[Variable | int] = []

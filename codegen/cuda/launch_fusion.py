@@ -8,6 +8,7 @@ that of every chain that it waits for, so the chains of one level can share a la
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
@@ -18,17 +19,16 @@ from symfx.ir.scalar import Scalar, from_half
 from symfx.util.dtypes import HALF
 
 from ..chains import is_local, passed_along
-from ..kernel import Kernel, substitute
+from ..kernel import Kernel
 from ..schedule import Region
 from .emitter import THREADS, floor_power_of_two, typical
-from .templates import COLUMNS, BlockMapping
+from .mapping import BLOCK_WORK, COLUMNS, BlockMapping
+from .reduction import in_two_stages
 
 LONGEST = 12
 """The most kernels in a chain."""
-BLOCK_WORK = 2**15
-"""How many terms one block does in about the time of a launch."""
-BUSY = 100
-"""How many blocks keep a GPU busy."""
+THREAD_WORK = 32
+"""The most terms that a chain gives each thread, by giving its block several parts."""
 THIN = 16
 """A product with fewer columns or terms than this would not fill a tile."""
 THIN_WORK = 2**20
@@ -37,51 +37,63 @@ THIN_WORK = 2**20
 
 @dataclass(eq=False)
 class Chain:
-    """Kernels that each block runs one after the other; or in their place, a `loop`."""
+    """Kernels that each block runs one after the other; or in their place, a loop."""
 
     level: int
     kernels: list[Kernel]
     mapping: BlockMapping | None = None
     """Which iterations each block does, if there are several kernels."""
-    loop: Region | None = None
+    times: int = 1
+    body: Sequence[list[Chain]] = ()
+    """The levels of a loop."""
 
     @property
     def all_kernels(self) -> list[Kernel]:
         """The chain's own kernels, or those of its loop."""
-        return self.loop.kernels if self.loop else self.kernels
+        within = [chain.all_kernels for chains in self.body for chain in chains]
+        return list(itertools.chain(self.kernels, *within))
 
 
-def fuse_launches(region: Region) -> list[list[Chain]]:
+def fuse_launches(region: Region, multiprocessors: int) -> list[list[Chain]]:
     """Group a region's kernels into chains, and return the chains of each level in order."""
     predecessors = {item: list(region.order.pred[item]) for item in region.order}
     chains: dict[Kernel | Region, Chain] = {}
+    first_stages = []
     for item in TopologicalSorter(predecessors).static_order():
-        chains[item] = _chain_for(item, [chains[earlier] for earlier in predecessors[item]])
+        earlier = [chains[other] for other in predecessors[item]]
+        level = max((chain.level for chain in earlier), default=-1)
+        if isinstance(item, Region):
+            body = fuse_launches(item, multiprocessors)
+            chains[item] = Chain(level + 1, [], times=item.count, body=body)
+        elif item.is_empty:  # It only passes the order on.
+            chains[item] = Chain(level, [])
+        else:
+            _reduce_if_thin(item)
+            latest = {chain for chain in earlier if chain.level == level}
+            chain = _joined(item, latest, multiprocessors)
+            if chain is None and (first := in_two_stages(item, multiprocessors)):
+                level += 1
+                first_stages.append(Chain(level, [first]))
+            chains[item] = chain or Chain(level + 1, [item])
 
     levels: dict[int, list[Chain]] = {}
-    for chain in dict.fromkeys(chains[item] for item in region.items):
+    for chain in dict.fromkeys([*(chains[item] for item in region.items), *first_stages]):
         levels.setdefault(chain.level, []).append(chain)
     # Blocks start in order, so the long ones come first.
     return [sorted(levels[level], key=_is_short) for level in sorted(levels)]
 
 
-def _chain_for(item: Kernel | Region, earlier: Sequence[Chain]) -> Chain:
-    """Append a kernel to the latest of the chains that it waits for, or start one a level higher."""
-    level = max((chain.level for chain in earlier), default=-1)
-    if isinstance(item, Region):
-        return Chain(level + 1, [], loop=item)
-    if item.is_empty:  # It only passes the order on.
-        return Chain(level, [])
-    _reduce_if_thin(item)
-    latest = {chain for chain in earlier if chain.level == level}
-    if len(latest) == 1:
-        (chain,) = latest
-        mapping = _common_mapping([*chain.kernels, item]) if chain.kernels else None
-        if mapping is not None:
-            chain.kernels.append(item)
-            chain.mapping = mapping
-            return chain
-    return Chain(level + 1, [item])
+def _joined(kernel: Kernel, latest: set[Chain], multiprocessors: int) -> Chain | None:
+    """Append a kernel to the latest of the chains that it waits for, if that is one and suits it."""
+    if len(latest) != 1:
+        return None
+    (chain,) = latest
+    mapping = _common_mapping([*chain.kernels, kernel], multiprocessors) if chain.kernels else None
+    if mapping is None:
+        return None
+    chain.kernels.append(kernel)
+    chain.mapping = mapping
+    return chain
 
 
 def _is_short(chain: Chain) -> bool:
@@ -98,19 +110,18 @@ def _reduce_if_thin(kernel: Kernel) -> None:
     flushes = matmul.summing.flush_every < extent(matmul.reduction_loop)
     if flushes or not (is_thin and is_small):
         return
-    lhs, rhs = (from_half(x) if x.dtype == HALF else x for x in (matmul.lhs, matmul.rhs))
-    fold = kernel.main_reduction = Fold("sum", lhs * rhs, matmul.loops, is_main=True)
-    memo: dict[Scalar, Scalar] = {}
-    kernel.stores = [
-        store._replace(value=substitute(store.value, matmul, fold, memo)) for store in kernel.stores
-    ]
-    kernel.side_reductions = [
-        reduction._replace(value=substitute(reduction.value, matmul, fold, memo))
-        for reduction in kernel.side_reductions
-    ]
+    lhs, rhs = (_as_number(x, matmul.instruction) for x in (matmul.lhs, matmul.rhs))
+    kernel.replace_main_reduction(Fold("sum", lhs * rhs, matmul.loops, is_main=True))
 
 
-def _common_mapping(kernels: list[Kernel]) -> BlockMapping | None:
+def _as_number(operand: Scalar, instruction: str) -> Scalar:
+    """The value of an operand, which tensor cores would take as bits."""
+    if instruction == "bfloat16":
+        return (operand.to("int32") << 16).view("float32")
+    return from_half(operand) if operand.dtype == HALF else operand
+
+
+def _common_mapping(kernels: list[Kernel], multiprocessors: int) -> BlockMapping | None:
     """Find a way to give each block the same part of all the kernels, if there is a good one."""
     if len(kernels) > LONGEST or any(k.is_matmul or k.serial or k.call for k in kernels):
         return None
@@ -118,7 +129,7 @@ def _common_mapping(kernels: list[Kernel]) -> BlockMapping | None:
     if passed is None:
         return None
     for axes, by_columns in _candidates(kernels):
-        mapping = _mapping_by(axes, by_columns, kernels)
+        mapping = _mapping_by(axes, by_columns, kernels, multiprocessors)
         if mapping and all(is_local(k, passed, mapping.parts, by_columns) for k in kernels):
             return mapping
     return None
@@ -137,7 +148,9 @@ def _candidates(kernels: list[Kernel]) -> Iterator[tuple[list[Scalar], bool]]:
     yield [], False
 
 
-def _mapping_by(axes: list[Scalar], by_columns: bool, kernels: list[Kernel]) -> BlockMapping | None:
+def _mapping_by(
+    axes: list[Scalar], by_columns: bool, kernels: list[Kernel], multiprocessors: int
+) -> BlockMapping | None:
     """Make a part of each iteration of `axes`, unless a few blocks would have too much to do."""
     if any(_count_varying(kernel.axes) > _count_varying(axes) for kernel in kernels):
         return None  # A block's work would have no bound.
@@ -146,9 +159,11 @@ def _mapping_by(axes: list[Scalar], by_columns: bool, kernels: list[Kernel]) -> 
     part_work = max(kernel.size // parts * typical(kernel.inner_loops) for kernel in kernels)
     if by_columns:
         each = COLUMNS
-    else:  # A block takes up to four terms for each thread, while enough blocks remain.
-        each = floor_power_of_two(min(4 * THREADS // max(1, part_work), typical_parts // BUSY))
-    if each * part_work > BLOCK_WORK and typical_parts // each < BUSY:
+    else:  # A block takes several parts, while enough blocks remain.
+        most = THREAD_WORK * THREADS // max(1, part_work)
+        each = floor_power_of_two(min(most, typical_parts // (2 * multiprocessors)))
+    work = max(kernel.size // parts * trip_count(kernel.inner_loops) for kernel in kernels)
+    if min(each, parts) * work > BLOCK_WORK and parts // each < 2 * multiprocessors:
         return None
     return BlockMapping(parts, each, by_columns)
 

@@ -1,18 +1,20 @@
-"""Finding kernels' machine code: in this process, on disk, or by compiling it."""
+"""Loading kernels' machine code, from this process, the disk or the compiler; and launching it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 from cuda.bindings import driver
 
 from .. import cache
 from ..workers import CompileJob, compile_all
 from .device import api, get_device
+from .emitter import THREADS
 from .launch import HEADER, FusedLaunch
+from .toolchain import versions
 
 TOOLCHAIN_FILES = ("compiler.py", "intrinsics.py", "microkernel.py", "tiles.py", "definer.py")
 """The files that give generated source its meaning."""
@@ -26,9 +28,9 @@ _functions: dict[str, driver.CUfunction] = {}  # that this process has loaded
 def _toolchain() -> str:
     """Hash everything but its source that decides a kernel's machine code."""
     files = cache.fingerprint(Path(__file__).parent / name for name in TOOLCHAIN_FILES)
-    tools = [version(name) for name in ("numba", "numba-cuda", "cuda-bindings")]
     device = get_device()
-    return cache.digest(files, tools, device.name, device.capability, api("cuDriverGetVersion"))
+    driver_version = api("cuDriverGetVersion")
+    return cache.digest(files, versions(), device.name, device.capability, driver_version)
 
 
 def job_of(launch: FusedLaunch) -> CompileJob:
@@ -55,3 +57,23 @@ def _load(code: bytes, shared_bytes: int) -> driver.CUfunction:
     attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     api("cuFuncSetAttribute", function, attribute, shared_bytes)
     return function
+
+
+def launch_kernel(
+    function: driver.CUfunction, launch: FusedLaunch, table: int, follows_launch: bool
+) -> None:
+    """Queue a launch. One that starts early, after another, waits for that by itself."""
+    early = driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = THREADS, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
+    config.hStream = get_device().stream
+    config.attrs = [early]
+    config.numAttrs = 1 if launch.starts_early and follows_launch else 0
+    # The driver takes a list of pointers to the kernel's arguments, and copies them at once.
+    argument = np.array([table], "int64")
+    pointers = np.array([argument.ctypes.data], "int64")
+    api("cuLaunchKernelEx", config, function, pointers.ctypes.data, 0)

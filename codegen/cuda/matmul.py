@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symfx.ir.extent import ceil_div
+from symfx.ir.extent import ceil_div, is_dynamic
 from symfx.ir.index import Load, Matmul, extent, trip_count
 from symfx.ir.scalar import Scalar
 
@@ -18,10 +18,11 @@ from ..emitter import KernelSource
 from ..kernel import lies_along_terms
 from .device import get_device
 from .emitter import LANES, THREADS, CudaEmitter, is_adjacent, lane_names, typical, verbatim
-from .tiles import CARRY, PLAIN_SHARED_BYTES, SHARED_BYTES, Panel, choose_shape, choose_tile
+from .tiles import CARRY, FEWEST_STAGES, SHARED_BYTES, Panel, Problem, choose_tile
 
-FEWEST_STAGES = 2
 MOST_STAGES = 4
+SPARE_BYTES = 2048
+"""The shared memory that is left for the epilogue's side reductions."""
 
 
 class _Operand(NamedTuple):
@@ -45,23 +46,25 @@ class CudaMatmul:
         *self.stack, self.row, self.column = code.kernel.axes
         self.k = matmul.reduction_loop
 
-        dtype = matmul.lhs.dtype
         m, n, k = (typical([axis]) for axis in (self.row, self.column, self.k))
         flush_every = matmul.summing.flush_every
-        flushes = flush_every < extent(self.k)
-        shape = choose_shape(dtype, m, n, k, multiprocessors / typical(self.stack), small=flushes)
         along_terms = (
             lies_along_terms(matmul.lhs, self.row, self.k),
             lies_along_terms(matmul.rhs, self.column, self.k),
         )
-        self.tile = choose_tile(dtype, shape, k, along_terms, flush_every if flushes else None)
+        flushes = flush_every if flush_every < extent(self.k) else None
+        problem = Problem(matmul.instruction, m, n, k, along_terms, flushes)
+        device = get_device()
+        self.has_async_copy = device.capability >= (8, 0)
+        shared_bytes = min(SHARED_BYTES, device.shared_bytes - SPARE_BYTES)
+        tile = choose_tile(problem, multiprocessors / typical(self.stack), shared_bytes)
+        self.tile = tile._replace(in_halves=device.capability < (8, 0))
         self.name = "tile_" + "_".join(str(int(x) if isinstance(x, int) else x) for x in self.tile)
 
-        self.has_async_copy = get_device().capability >= (8, 0)
-        shared_bytes = SHARED_BYTES if self.has_async_copy else PLAIN_SHARED_BYTES
-        fitting = shared_bytes // self.tile.stage_bytes
-        useful = ceil_div(k, self.tile.depth) + 1
-        self.stages = max(FEWEST_STAGES, min(MOST_STAGES, fitting, useful))
+        fitting = shared_bytes // tile.stage_bytes
+        useful = ceil_div(k, tile.depth) + 1
+        most = MOST_STAGES if self.has_async_copy else FEWEST_STAGES
+        self.stages = min(most, fitting, useful)
 
     def emit(self) -> KernelSource:
         """Print the kernel."""
@@ -69,7 +72,6 @@ class CudaMatmul:
         tile = self.tile
         m, n, k = (code.spell(extent(axis)) for axis in (self.row, self.column, self.k))
         code.shared("sums", tile.sum_dtype, tile.planes * tile.rows * tile.pitch)
-        # The stages use the same memory, before the sums do.
         code.shared_bytes = max(code.shared_bytes, self.stages * tile.stage_bytes)
         code.line(f"down = quotient({m} + {tile.rows - 1}, {tile.rows})")
         code.line(f"across = quotient({n} + {tile.columns - 1}, {tile.columns})")
@@ -117,7 +119,7 @@ class CudaMatmul:
         self.code.line(f"stage = shared_start() + {offset}")
 
     def _copy(self, operand: _Operand) -> None:
-        """Fill an operand's panel: in whole chunks that arrive later, where its layout allows that.
+        """Fill an operand's panel: in whole chunks, where its layout allows that.
 
         The panel's rows follow the `slow` loop, and the elements within one follow the `fast` loop.
         """
@@ -127,7 +129,8 @@ class CudaMatmul:
         starts = {operand.axis: operand.start, self.k: f"step * {self.tile.depth}"}
         slow, fast = (operand.axis, self.k) if operand.panel.along_terms else (self.k, operand.axis)
         is_plain = isinstance(value, Load) and is_adjacent(value.address, fast, chunk)
-        width = chunk if is_plain and self.has_async_copy else 1
+        is_whole = not is_dynamic(extent(fast)) and extent(fast) % chunk == 0
+        width = chunk if is_plain and (self.has_async_copy or is_whole) else 1
         across = operand.panel.chunks * chunk // width
         count = operand.panel.rows * across
 
@@ -159,7 +162,8 @@ class CudaMatmul:
         with code.block("", names):
             source = f"{code.spell(load.buffer)}, select(left > 0, {code.spell(load.address)}, 0)"
             size = f"larger(0, smaller(left, {self.tile.chunk})) * {itemsize}"
-            code.line(f"copy_chunk(target, {source}, {size})")
+            copy = "copy_chunk" if self.has_async_copy else "copy_chunk_now"
+            code.line(f"{copy}(target, {source}, {size})")
 
     def _copy_element(self, value: Scalar, names: dict[Scalar, str]) -> None:
         """Compute one element, or zero if none is `left`, and store it in the chunk at `target`."""

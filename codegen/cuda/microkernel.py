@@ -11,21 +11,14 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from symfx.util.dtypes import HALF
-
 from .definer import float_suffix
 from .emitter import THREADS, WARP
-from .tiles import CARRY, CHUNK_BYTES, BlockTile, Panel
+from .tiles import CARRY, CHUNK_BYTES, TENSOR_TYPES, BlockTile, Panel
 
 I16, I32, I64 = map(ir.IntType, (16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 LETTERS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
 """The letter by which inline assembly asks for a register of each type."""
-
-MMA = (
-    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-    " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-)
 
 
 def ptx(
@@ -112,7 +105,7 @@ def multiply(
 ) -> ir.Value:
     """Add the terms of one stage to a thread's sums, and return the new sums."""
     cells = [builder.extract_value(sums, i) for i in range(count_of_sums(tile))]
-    step = _on_tensor_cores if tile.dtype == HALF else _by_multiply_adds
+    step = _on_tensor_cores if tile.on_tensor_cores else _by_multiply_adds
     step(tile, builder, cells, UInt32(builder, stage), UInt32(builder, thread))
     for i, cell in enumerate(cells):
         sums = builder.insert_value(sums, cell, i)
@@ -132,7 +125,7 @@ def _warp_corner(tile: BlockTile, thread: UInt32) -> tuple[UInt32, UInt32, UInt3
 def _on_tensor_cores(
     tile: BlockTile, builder: ir.IRBuilder, cells: list[ir.Value], stage: UInt32, thread: UInt32
 ) -> None:
-    """Update the cells with `MMA`. Positions count squares of 8 by 8, which `ldmatrix` loads."""
+    """Update the cells with `mma`. Positions count squares of 8 by 8, which `ldmatrix` loads."""
     left, right = tile.panels
     height, width = tile.warp_shape
     top, first, group = _warp_corner(tile, thread)
@@ -160,10 +153,28 @@ def _on_tensor_cores(
         for j in range(0, width // 8, 2):
             columns = fragment(right, first + high, group * 2 + low, j, k)
             for b, a in itertools.product((columns[:2], columns[2:]), rows):
-                cells[at : at + 4] = ptx(builder, MMA, [F32] * 4, *a, *b, *cells[at : at + 4])
+                cells[at : at + 4] = _mma(tile, builder, a, b, cells[at : at + 4])
                 at += 4
         if tile.carry_every and (number % tile.carry_every == 0 or number == len(slices)):
             _carry(builder, cells)
+
+
+def _mma(
+    tile: BlockTile,
+    builder: ir.IRBuilder,
+    a: list[ir.Value],
+    b: list[ir.Value],
+    sums: list[ir.Value],
+) -> list[ir.Value]:
+    """Add to a warp's 16 by 8 sums the product of 16 by 16 and 16 by 8 operands."""
+    kind = TENSOR_TYPES[tile.instruction]
+    for left, right in [(a[:2], b[:1]), (a[2:], b[1:])] if tile.in_halves else [(a, b)]:
+        numbers = itertools.count()
+        groups = [[f"${next(numbers)}" for _ in own] for own in (sums, left, right, sums)]
+        registers = ", ".join(f"{{{', '.join(group)}}}" for group in groups)
+        name = f"mma.sync.aligned.m16n8k{8 * len(right)}.row.col.f32.{kind}.{kind}.f32"
+        sums = ptx(builder, f"{name} {registers};", [F32] * 4, *left, *right, *sums)
+    return sums
 
 
 def _fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -184,23 +195,27 @@ def _carry(builder: ir.IRBuilder, cells: list[ir.Value]) -> None:
 
 
 def _thread_lines(tile: BlockTile, thread: UInt32) -> tuple[list[UInt32], list[UInt32], UInt32]:
-    """A thread's four rows, its four columns and its group. Neighbours read different banks."""
+    """A thread's rows, its columns and its group. Neighbours read different banks."""
 
-    def lines(place: UInt32, count: int, panel: Panel) -> list[UInt32]:
-        return [place + i * count if panel.along_terms else place * 4 + i for i in range(4)]
+    def lines(place: UInt32, count: int, own: int, panel: Panel) -> list[UInt32]:
+        if panel.along_terms:
+            return [place + i * count for i in range(own)]
+        return [place * 4 + (i // 4 * 4 * count + i % 4) for i in range(own)]
 
     left, right = tile.panels
-    down = tile.rows // 4
-    across = tile.columns // 4
+    height, width = tile.thread_shape
+    down = tile.rows // height
+    across = tile.columns // width
     row = thread // across % down
     column = thread % across
-    return lines(row, down, left), lines(column, across, right), thread // (across * down)
+    group = thread // (across * down)
+    return lines(row, down, height, left), lines(column, across, width, right), group
 
 
 def _by_multiply_adds(
     tile: BlockTile, builder: ir.IRBuilder, cells: list[ir.Value], stage: UInt32, thread: UInt32
 ) -> None:
-    """Update a thread's 4 by 4 cells, with one chunk of `n` terms at a time."""
+    """Update a thread's cells, with one chunk of `n` terms at a time."""
     left, right = tile.panels
     rows, columns, group = _thread_lines(tile, thread)
     n = tile.chunk
@@ -212,7 +227,7 @@ def _by_multiply_adds(
         return ptx(builder, text, [cells[0].type] * n, _address(panel, stage, row, place))
 
     def block(panel: Panel, own: list[UInt32], k: UInt32) -> list[Sequence[ir.Value]]:
-        """Load the thread's four values for each term of the chunk numbered `k`."""
+        """Load the thread's values for each term of the chunk numbered `k`."""
         if panel.along_terms:
             return list(zip(*(chunk(panel, i, k) for i in own), strict=True))
         return [[x for i in own[::n] for x in chunk(panel, k * n + t, i // n)] for t in range(n)]
@@ -220,16 +235,17 @@ def _by_multiply_adds(
     for k in range(0, tile.depth // n, tile.splits):
         a = block(left, rows, group + k)
         b = block(right, columns, group + k)
-        for t, i, j in itertools.product(range(n), range(4), range(4)):
-            cells[4 * i + j] = _fma(builder, a[t][i], b[t][j], cells[4 * i + j])
+        for t, i, j in itertools.product(range(n), range(len(rows)), range(len(columns))):
+            at = i * len(columns) + j
+            cells[at] = _fma(builder, a[t][i], b[t][j], cells[at])
 
 
 def _cell_places(tile: BlockTile, thread: UInt32) -> tuple[list[tuple[UInt32, UInt32]], UInt32]:
     """The row and the column in the tile of each of a thread's sums, and the thread's group."""
-    if tile.dtype != HALF:
+    if not tile.on_tensor_cores:
         rows, columns, group = _thread_lines(tile, thread)
         return list(itertools.product(rows, columns)), group
-    # Of each 16 by 8 results of `MMA`, a thread has two adjacent ones in two rows that are 8 apart.
+    # Of each 16 by 8 results of `mma`, a thread has two adjacent ones in two rows that are 8 apart.
     top, first, group = _warp_corner(tile, thread)
     row = top * 8 + thread % WARP // 4
     column = first * 8 + thread % 4 * 2

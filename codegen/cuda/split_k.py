@@ -21,6 +21,8 @@ CHUNK = 8
 """A part has a multiple of this many terms, so that it starts on a whole chunk."""
 TILE = 64
 """The side of the tile that a block is assumed to compute."""
+BLOCKS_EACH = 8
+"""How many such tiles a multiprocessor gets at most."""
 LARGEST_TERM = 2**22
 """The largest product of two codes on tensor cores."""
 
@@ -39,7 +41,7 @@ def split_long_product(
     left = ops.reshape(a, [*stack, rows, count, terms]).swapaxes(-2, -3)
     right = ops.reshape(b, [*stack, count, terms, columns])
     parts = node.op(left, right)
-    if not isinstance(node.op, ops.CodeDot):
+    if not isinstance(node.op, ops.CodeDot) or not node.op.are_whole:
         return [parts.sum(-3)]
     # Sums of codes are added as integers, so that they stay exact.
     unit = Constant(np.int32(0))
@@ -58,11 +60,13 @@ def _count_of_parts(node: Apply, multiprocessors: int) -> int:
     shape = node.outputs[0].static_shape
     if any(which_dynamic(shape)):
         return 1
-    if isinstance(op, ops.CodeDot):
+    if isinstance(op, ops.CodeDot) and op.are_whole:
         # The sum of each part must be exact, and their total must not be taken for a NaN.
         if op.how.flush_every < terms or terms * LARGEST_TERM >= POISON:
             return 1
     *stack, rows, columns = shape
     blocks = math.prod(stack) * ceil_div(rows, TILE) * ceil_div(columns, TILE)
-    most = min(multiprocessors // max(1, blocks), terms // LEAST_TERMS)
+    if blocks >= 2 * multiprocessors:
+        return 1
+    most = min(BLOCKS_EACH * multiprocessors // max(1, blocks), terms // LEAST_TERMS)
     return max((n for n in range(2, most + 1) if terms % (CHUNK * n) == 0), default=1)

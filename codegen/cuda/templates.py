@@ -1,51 +1,21 @@
-"""The GPU's templates for elementwise kernels and reductions.
-
-Shapes and the device choose each layout by rule, since a choice by timing would change sums
-between runs.
-"""
+"""Choosing a kernel's template on the GPU, and the templates for elementwise kernels and scatters."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from symfx.ir.extent import ceil_div
+from symfx.ir.index import Fold, Index, trip_count
 
-from symfx.ir.extent import ceil_div, is_dynamic
-from symfx.ir.index import RECURRENCE, SHORT, Fold, RunningTotal, neutral, trip_count
-from symfx.util.dtypes import in_memory
-
-from ..emitter import KernelSource, from_memory
-from ..kernel import Kernel, reads_across
-from ..syntax import Assign, Name
-from .emitter import LANES, THREADS, WARP, CudaEmitter, floor_power_of_two, typical, verbatim
+from ..emitter import KernelSource
+from ..kernel import Kernel
+from .emitter import LANES, THREADS, WARP, WARPS, CudaEmitter, typical, verbatim
+from .mapping import BlockMapping, turns
 from .matmul import CudaMatmul
+from .reduction import emit_reduction
 
-COLUMNS = 16
-"""How many results a block takes, where adjacent results are adjacent in memory."""
-MOST_TERMS_BY_COLUMNS = 4096
-"""The longest reduction that is done in that way."""
-MOST_TERMS_OF_A_WARP = 2048
-"""The longest reduction that one warp does. A longer one gets a whole block."""
-
-
-class BlockMapping(NamedTuple):
-    """Deals out a kernel's iterations as `parts` equal parts, of which a block does `each`.
-
-    A part is a run of iterations; or with `by_columns`, every `parts`-th one.
-    """
-
-    parts: int
-    each: int
-    by_columns: bool = False
-
-    @property
-    def blocks(self) -> int:
-        """The number of blocks that do all the parts."""
-        return ceil_div(self.parts, self.each)
-
-    def iterations(self, kernel: Kernel) -> int:
-        """How many of a kernel's iterations a block does."""
-        return self.each * (kernel.size // self.parts)
+LONG_SCATTER = 256
+"""The serial iterations from which a scatter is divided by target."""
+WARPS_EACH = 32
+"""How many warps of such a scatter a multiprocessor gets."""
 
 
 def emit_kernel(
@@ -53,32 +23,13 @@ def emit_kernel(
 ) -> KernelSource:
     """Print a kernel by the template that suits it. The kernels of a chain are given one `mapping`."""
     code = CudaEmitter(kernel)
+    if (owners := _owners(kernel, multiprocessors)) > 1:
+        return _scatter_by_target(code, owners)
     if kernel.main_reduction is None:
         return _elementwise(code, multiprocessors, mapping)
     if isinstance(kernel.main_reduction, Fold):
-        return _reduction(code, kernel.main_reduction, mapping)
+        return emit_reduction(code, kernel.main_reduction, mapping)
     return CudaMatmul(code, multiprocessors).emit()
-
-
-@contextmanager
-def _turns(code: CudaEmitter, mapping: BlockMapping, at_once: int, place: str) -> Iterator[str]:
-    """Open a loop over the block's iterations, of which each turn does `at_once`.
-
-    `place` is the thread's own among those. The loop sets `flat` to the iteration's number, and the
-    context gives the test that it exists.
-    """
-    size = code.spell(code.kernel.size)
-    parts = code.spell(mapping.parts)
-    count = code.spell(mapping.iterations(code.kernel))
-    with code.block(f"for turn in range(quotient({count} + {at_once - 1}, {at_once})):"):
-        code.line(f"local = turn * {at_once} + {place}")
-        if mapping.by_columns:
-            code.line(f"key = block * {mapping.each} + remainder(local, {mapping.each})")
-            code.line(f"flat = quotient(local, {mapping.each}) * {parts} + key")
-            yield f"(local < {count}) & (key < {parts})"
-        else:
-            code.line(f"flat = block * {count} + local")
-            yield f"(local < {count}) & (flat < {size})"
 
 
 def _elementwise(
@@ -91,12 +42,12 @@ def _elementwise(
         size = typical(kernel.axes)
         all_threads = THREADS * multiprocessors
         lanes = LANES if code.has_vectors() and size >= all_threads else 1
-        turns = 2 if size >= 4 * LANES * all_threads else 1
-        mapping = BlockMapping(kernel.size, turns * THREADS * lanes)
+        count = 2 if size >= 4 * LANES * all_threads else 1
+        mapping = BlockMapping(kernel.size, count * THREADS * lanes)
     else:
         lanes = LANES if code.has_vectors() and _suits_vectors(mapping, kernel) else 1
 
-    with _turns(code, mapping, THREADS * lanes, f"thread * {lanes}") as exists:
+    with turns(code, mapping, THREADS * lanes, f"thread * {lanes}") as exists:
         with code.block(f"if {exists}:"):
             code.bind_flat(kernel.axes, verbatim("flat"))
             if lanes > 1:
@@ -115,72 +66,47 @@ def _suits_vectors(mapping: BlockMapping, kernel: Kernel) -> bool:
     return count % LANES == 0 and count > THREADS
 
 
-def _threads_per_result(kernel: Kernel, fold: Fold, mapping: BlockMapping | None) -> int:
-    """How many threads share the terms of a result. It is a power of two."""
-    order_matters = fold.is_float and fold.kind in ("sum", "prod")
-    if fold.kind == RECURRENCE or (kernel.ordered and order_matters):
+def _owners(kernel: Kernel, multiprocessors: int) -> int:
+    """Among how many owners to divide a scatter's targets. With 1, it is an elementwise kernel."""
+    updates = trip_count(kernel.serial)
+    if updates < LONG_SCATTER or any(load.buffer in kernel.written for load in kernel.loads):
         return 1
-    terms = typical(fold.loops)
-    if mapping is not None:
-        return floor_power_of_two(min(THREADS // mapping.iterations(kernel), terms // 2))
-    if reads_across(kernel) and terms <= MOST_TERMS_BY_COLUMNS:
-        return THREADS // COLUMNS
-    return THREADS if terms > MOST_TERMS_OF_A_WARP or not kernel.axes else WARP
+    (store,) = kernel.stores
+    atoms = Index.of(store.address).terms
+    if any(atom.free & set(kernel.serial) and atom.free & set(kernel.axes) for atom in atoms):
+        return 1
+    wanted = ceil_div(WARPS_EACH * multiprocessors, ceil_div(kernel.size, WARP))
+    return int(min(wanted, updates // WARPS))
 
 
-def _reduction(code: CudaEmitter, fold: Fold, mapping: BlockMapping | None) -> KernelSource:
-    """Let several threads, its *lanes*, share the terms of each result, and combine in a fixed tree."""
+def _scatter_by_target(code: CudaEmitter, owners: int) -> KernelSource:
+    """Give each warp 32 parallel iterations, and the targets whose address hashes to its `owner`.
+
+    It looks at 32 serial iterations at once, and then does its own in order. So each target gets
+    its values in the same order as on the CPU.
+    """
     kernel = code.kernel
-    lanes = _threads_per_result(kernel, fold, mapping)
-    at_once = THREADS // lanes
-    mapping = mapping or BlockMapping(kernel.size, at_once)
-    if reads_across(kernel):  # Adjacent threads take adjacent results.
-        code.line(f"lane = quotient(thread, {at_once})")
-        place = f"remainder(thread, {at_once})"
-        distance = at_once
-    else:
-        code.line(f"lane = remainder(thread, {lanes})")
-        place = f"quotient(thread, {lanes})"
-        distance = 1
-    code.shared("partial", in_memory(fold.dtype), THREADS)
-    busy = _busy_lanes(code, fold, lanes)
-
-    with _turns(code, mapping, at_once, place) as exists:
-        total = code.declare("total", code.value(neutral(fold.kind, fold.dtype)))
-        with code.block(f"if (lane < {busy}) & {exists}:"):
-            code.bind_flat(kernel.axes, verbatim("flat"))
-            terms = code.spell(trip_count(fold.loops))
-            with code.block(f"for part in range(quotient({terms} + {busy} - 1 - lane, {busy})):"):
-                code.line(f"term = part * {busy} + lane")
-                code.bind_flat(fold.loops, verbatim("term"))
-                code.add(Assign(total, code.next_total(fold, total)))
-        if lanes > 1:
-            _combine_lanes(code, fold, total, lanes, distance)
-        with code.block(f"if (lane == 0) & {exists}:", {fold: "total"}):
-            code.bind_flat(kernel.axes, verbatim("flat"))
-            code.emit_epilogue()
-        if lanes == 2:  # The next turn would write what this one read last.
-            code.line("cuda.syncthreads()")
-    return code.finish(mapping.blocks)
-
-
-def _busy_lanes(code: CudaEmitter, fold: Fold, lanes: int) -> str:
-    """Spell how many lanes take terms. While a varying number is short, one takes them all in order."""
-    terms = trip_count(fold.loops)
-    if is_dynamic(terms) and fold.is_float:
-        return code.argument("busy", 1 if terms <= SHORT else lanes).text
-    return str(lanes)
-
-
-def _combine_lanes(code: CudaEmitter, fold: Fold, total: Name, lanes: int, distance: int) -> None:
-    """Halve the lanes until lane 0 has the result. Adjacent lanes lie `distance` threads apart."""
-    with code.block(f"for level in range({lanes.bit_length() - 1}):"):
-        code.line(f"half = {lanes // 2} >> level")
-        with code.block("if (lane >= half) & (lane < 2 * half):"):
-            code.line(f"partial[thread] = {in_memory(fold.dtype)}(total)")
-        code.line("cuda.syncthreads()")
-        with code.block("if lane < half:"):
-            other = RunningTotal(fold.dtype)
-            element = verbatim(f"partial[thread + half * {distance}]", in_memory(fold.dtype))
-            code.bind(other, from_memory(element, fold.dtype), "other")
-            code.add(Assign(total, code.combined(fold.kind, total, other)))
+    (store,) = kernel.stores
+    terms = Index.of(store.address).terms
+    target = Index(0, {atom: n for atom, n in terms.items() if atom.free & set(kernel.serial)})
+    updates, size = code.spell(trip_count(kernel.serial)), code.spell(kernel.size)
+    count = code.argument("owners", owners).text
+    code.line(
+        f"lane = remainder(thread, {WARP})",
+        f"warp = block * {WARPS} + quotient(thread, {WARP})",
+        f"flat = quotient(warp, {count}) * {WARP} + lane",
+        f"owner = remainder(warp, {count})",
+    )
+    with code.block(f"for turn in range(quotient({updates} + {WARP - 1}, {WARP})):"):
+        code.line(f"update = turn * {WARP} + lane", "is_own = False")
+        with code.block(f"if update < {updates}:"):
+            code.bind_flat(kernel.serial, verbatim("update"))
+            code.line(f"is_own = hashed({code.spell(target.scalar())}, {count}) == owner")
+        code.line("pending = ballot(is_own)")
+        with code.block("while pending != 0:"):
+            code.line(f"update = turn * {WARP} + lowest_bit(pending)", "pending &= pending - 1")
+            with code.block(f"if flat < {size}:"):
+                code.bind_flat(kernel.axes, verbatim("flat"))
+                code.bind_flat(kernel.serial, verbatim("update"))
+                code.emit_epilogue()
+    return code.finish(ceil_div(ceil_div(kernel.size, WARP) * owners, WARPS))

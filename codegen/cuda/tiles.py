@@ -15,17 +15,16 @@ from ..memory import padded
 from .emitter import THREADS, WARPS
 
 SHARED_BYTES = 96_000
-"""The shared memory that every card with tensor cores offers. Two blocks fit on the larger ones."""
-PLAIN_SHARED_BYTES = 47_000
-"""The shared memory that every card offers."""
+"""The most shared memory that a block takes, if the card has it. Two blocks fit on the larger ones."""
+FEWEST_STAGES = 2
+TENSOR_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+"""The instructions of tensor cores, and how PTX spells their operands' type."""
 CARRY = 2**12
 """Exact sums move multiples of this to a second accumulator."""
 CHUNK_BYTES = 16
 """The widest load or copy of one thread."""
 SLICE = 16
 """The terms that one instruction of a tensor core takes."""
-THREAD_SUMS = 4 * 4
-"""The square of sums that each thread keeps, without tensor cores."""
 SHORT_SUM = 192
 """With fewer terms than this, a large tile would leave the epilogue too much to do."""
 
@@ -55,9 +54,9 @@ class Panel(NamedTuple):
 
 
 class BlockTile(NamedTuple):
-    """The `rows` by `columns` of a product that one block computes, from operands of `dtype`."""
+    """The `rows` by `columns` of a product that one block computes, by an `instruction`."""
 
-    dtype: str
+    instruction: str
     rows: int
     columns: int
     depth: int
@@ -68,6 +67,18 @@ class BlockTile(NamedTuple):
     right_along_terms: bool
     carry_every: int
     """After how many slices an exact sum on tensor cores moves its carries; or 0."""
+    in_halves: bool = False
+    """Whether a slice takes two instructions of 8 terms, as it does at compute capability 7.5."""
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        """Whether warps multiply by `mma`. Otherwise each thread does by multiply-adds."""
+        return self.instruction in TENSOR_TYPES
+
+    @property
+    def dtype(self) -> str:
+        """The dtype in which memory holds the operands."""
+        return HALF if self.on_tensor_cores else self.instruction
 
     @property
     def chunk(self) -> int:
@@ -103,6 +114,11 @@ class BlockTile(NamedTuple):
         return self.rows // down, self.columns // across
 
     @property
+    def thread_shape(self) -> tuple[int, int]:
+        """The rows and the columns of each thread's sums, without tensor cores."""
+        return max(4, self.rows // 16), max(4, self.columns // 16)
+
+    @property
     def pitch(self) -> int:
         """The distance between rows of the sums in shared memory."""
         return self.columns + 8
@@ -115,7 +131,12 @@ class BlockTile(NamedTuple):
     @property
     def sum_dtype(self) -> str:
         """The dtype of the sums."""
-        return "float32" if self.dtype == HALF else self.dtype
+        return "float32" if self.on_tensor_cores else self.dtype
+
+    @property
+    def sum_bytes(self) -> int:
+        """The shared memory of the sums. The stages use the same memory, before the sums do."""
+        return self.planes * self.rows * self.pitch * np.dtype(self.sum_dtype).itemsize
 
 
 def _warps(rows: int, columns: int) -> tuple[int, int]:
@@ -124,56 +145,59 @@ def _warps(rows: int, columns: int) -> tuple[int, int]:
     return min(rows // 16, WARPS // 2), across
 
 
-def cycles(dtype: str, rows: int, columns: int, terms: int) -> float:
+def cycles(tile: BlockTile, terms: int) -> float:
     """Estimate what a block costs: to copy, to multiply, to run the epilogue, and to start."""
-    multiply_adds_per_cycle = {HALF: 2048, "float32": 96}.get(dtype, 32)
-    copying = (rows + columns) * np.dtype(dtype).itemsize / 64
-    multiplying = rows * columns / multiply_adds_per_cycle
-    epilogue = rows * columns / 4
+    multiply_adds_per_cycle = {HALF: 2048, "float32": 96}.get(tile.dtype, 32)
+    copying = (tile.rows + tile.columns) * np.dtype(tile.dtype).itemsize / 64
+    multiplying = tile.rows * tile.columns / multiply_adds_per_cycle
+    epilogue = tile.rows * tile.columns / 4
     return terms * (copying + multiplying) + epilogue + 400
 
 
-def choose_shape(dtype: str, m: int, n: int, k: int, room: float, small: bool) -> tuple[int, int]:
-    """Choose the rows and columns that leave the busiest of `room` multiprocessors the least to do.
+class Problem(NamedTuple):
+    """A product of m by k and k by n, by an `instruction`."""
 
-    The product is of m by k and k by n. With `small`, the tile has at most 64 * 64 sums.
-    """
-    if dtype == HALF:
-        shapes = list(itertools.product((16, 32, 64, 128), (16, 32, 64, 128, 48, 96)))
+    instruction: str
+    m: int
+    n: int
+    k: int
+    along_terms: tuple[bool, bool]
+    flush_every: int | None
+    """The most terms that a float32 may add up, if the product has more."""
+
+
+def choose_tile(problem: Problem, room: float, shared_bytes: int) -> BlockTile:
+    """Choose the tile that leaves the busiest of `room` multiprocessors the least to do."""
+    sides = [16, 32, 64]
+    shapes = list(itertools.product(sides, sides))
+    if problem.instruction in TENSOR_TYPES:
+        shapes = list(itertools.product([*sides, 128], [*sides, 128, 48, 96]))
+        if problem.flush_every or problem.k < SHORT_SUM:
+            shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= 64 * 64]
+    elif problem.instruction == "float32":
+        shapes += [(128, 64), (64, 128), (128, 128)]
+
+    def cost(tile: BlockTile) -> float:
+        blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
+        return (math.ceil(blocks / room) + 0.25) * cycles(tile, problem.k)
+
+    def fits(tile: BlockTile) -> bool:
+        return max(tile.sum_bytes, FEWEST_STAGES * tile.stage_bytes) <= shared_bytes
+
+    return min(filter(fits, (_tile_of(problem, *shape) for shape in shapes)), key=cost)
+
+
+def _tile_of(problem: Problem, rows: int, columns: int) -> BlockTile:
+    """Share a tile's terms among the threads that its sums leave spare."""
+    tile = BlockTile(problem.instruction, rows, columns, 0, 0, *problem.along_terms, 0)
+    if tile.on_tensor_cores:
+        splits = WARPS // math.prod(tile.warps)
+        depth = min(64 if splits == 1 else 128, padded(problem.k, SLICE * splits))
     else:
-        shapes = list(itertools.product((16, 32, 64), (16, 32, 64)))
-    if small or k < SHORT_SUM:
-        shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= 64 * 64]
-
-    def cost(shape: tuple[int, int]) -> float:
-        rows, columns = shape
-        turns = math.ceil(ceil_div(m, rows) * ceil_div(n, columns) / room)
-        return (turns + 0.25) * cycles(dtype, rows, columns, k)
-
-    return min(shapes, key=cost)
-
-
-def choose_tile(
-    dtype: str,
-    shape: tuple[int, int],
-    k: int,
-    along_terms: tuple[bool, bool],
-    flush_every: int | None,
-) -> BlockTile:
-    """Share a tile's terms among the threads that its sums leave spare.
-
-    `flush_every` is the most terms that a float32 may add up, if the product has more.
-    """
-    rows, columns = shape
-    if dtype == HALF:
-        splits = WARPS // math.prod(_warps(rows, columns))
-        depth = min(64 if splits == 1 else 128, padded(k, SLICE * splits))
-    else:
-        splits = THREADS * THREAD_SUMS // (rows * columns)
-        chunk = CHUNK_BYTES // np.dtype(dtype).itemsize
+        splits = THREADS * math.prod(tile.thread_shape) // (rows * columns)
         chunks_per_group = 2 if splits < 16 else 1
-        depth = max(16, chunk * splits * chunks_per_group)
+        depth = max(16, tile.chunk * splits * chunks_per_group)
     carry_every = 0
-    if flush_every is not None:
-        carry_every = min(flush_every // SLICE, depth // SLICE // splits)
-    return BlockTile(dtype, rows, columns, depth, splits, *along_terms, carry_every)
+    if problem.flush_every is not None:
+        carry_every = min(problem.flush_every // SLICE, depth // SLICE // splits)
+    return tile._replace(depth=depth, splits=splits, carry_every=carry_every)

@@ -24,6 +24,7 @@ COMMANDS = {
     "sweep": commands.sweep,
     "search": commands.search,
     "data": commands.data,
+    "selftest": commands.selftest,
 }
 
 EXPECTED = (

@@ -229,7 +229,7 @@ def _add_trial_options(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=_number(int, 1, 4096),
         metavar="N",
-        help="local processes (default: one for each core; with a GPU, 1, which is this one)",
+        help="local processes (default: one for each core; or for each GPU; 1 is this one)",
     )
     add("--cluster", metavar="ADDRESS", help="of a Dask scheduler, as in tcp://HOST:8786")
 
@@ -311,6 +311,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     data.add_argument("name", type=lambda text: text.lower().removeprefix("pi_"), choices=SOURCES)
     data.add_argument("--to", type=_path, metavar="DIR", help="default: where train looks for it")
     data.add_argument("--mirror", metavar="URL", help="a folder that holds the published files")
+
+    add = command("selftest", "check a device against NumPy, and time it").add_argument
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--json", action="store_true", help="print the report as JSON, and the rest on stderr")
     return parser, commands.choices
 
 
@@ -430,7 +434,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser, commands = _parsers()
     args = parser.parse_args(argv)
     try:
-        if args.command != "data":
+        if args.command not in ("data", "selftest"):
             _read_task(args)
             formats = _read_formats(args)
             _read_settings(args, formats)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ from symfx.cli.trials import executor_for, run_all, session_for, validation_erro
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
+from symfx.selftest import run as run_selftest
 from symfx.util import files
 
 RESULTS = Path("symfx-results")
@@ -125,3 +129,14 @@ def data(args: argparse.Namespace) -> None:
     option = "" if known and args.to is None else f" --data {folder}"
     print(f"{args.name} is in {folder}, and its checksums are right.")
     print(f"To train on it: symfx train {args.name if known else 'mnist'}{option}")
+
+
+def selftest(args: argparse.Namespace) -> None:
+    """Check a device against NumPy, and time it."""
+    say = functools.partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    report = run_selftest(args.device, say)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    if not report["passed"]:
+        raise sx.DeviceError(report["error"])
+    say(f"\nEverything passed, in {report['seconds']:.0f} s.")

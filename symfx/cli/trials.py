@@ -34,9 +34,9 @@ def session_for(args: argparse.Namespace, on_worker: bool = False) -> BaseSessio
 def executor_for(args: argparse.Namespace, most: int) -> Where:
     """Where to run trials: on the cluster that was given, or in up to `most` local processes.
 
-    By default there is a process for each core; but only one with a GPU, which they would share.
+    By default there is a process for each GPU, or without one, for each core.
     """
-    usual = 1 if codegen.choose_device(args.device) == "cuda" else codegen.thread_count()
+    usual = codegen.gpu_count(args.device) or codegen.thread_count()
     return args.cluster or min(args.workers or usual, max(1, most))
 
 

@@ -93,7 +93,7 @@ class Compilation:
         if (key := tuple(variables)) not in self._observers:
             stacks = ops.over_time(self.graph.roots, variables)
             graph = Graph(self.graph.inputs, [stacks[x] for x in variables])
-            self._observers[key] = Program(graph, self.options._replace(finite=None, ranks=None))
+            self._observers[key] = Program(graph, self.options.for_inner_use()._replace(ranks=None))
         return self._observers[key]
 
 

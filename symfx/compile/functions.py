@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from symfx import codegen, viewer
 from symfx.compile.compilation import Compilation, Revision
 from symfx.compile.signature import Binder, build_graph
@@ -19,6 +21,7 @@ from symfx.passes.options import Options
 from symfx.precision import Precision
 from symfx.precision.diagnostics import Sample, quantizers, rounded_from, sample
 from symfx.precision.site import site_of
+from symfx.runtime.plan import Plan
 from symfx.runtime.program import Program
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import Array
@@ -47,13 +50,14 @@ class Function:
         check_finite: bool,
         lazy: bool = False,
         ranks: Ranks | None = None,
+        outputs_on_device: bool = False,
     ) -> None:
         self.name = name
         self.device = device
         self.precision = precision
         self.input_graph = graph
         self._layout = layout
-        self._binder = Binder(graph.inputs, downcast)
+        self._binder = Binder(graph.inputs, downcast, on_gpu=device == "cuda")
         options = Options(
             device,
             finite=set(graph.updates) if check_finite else None,
@@ -62,6 +66,7 @@ class Function:
             fusion=bool(config.fusion),
             lazy=codegen.Stopwatch() if lazy else None,
             ranks=ranks,
+            outputs_on_device=outputs_on_device,
         )
 
         self._arguments: list[Array] | None = None
@@ -138,13 +143,29 @@ class Function:
     def source(self, /, *args: Any, **named: Any) -> str:
         """The generated kernels: for these arguments, or else for those of the latest call."""
         with LOCK:
-            if args or named or not self.graph.inputs:
-                self._latest.prepare(self.bind(*args, **named))
-            if not self._latest.latest:
-                raise ValueError(
-                    "kernels depend on shapes: call the function first, or give source() arguments"
-                )
-            return "\n".join(plan.source() for plan in self._latest.latest)
+            return "\n".join(plan.source() for plan in self._plans("source", args, named))
+
+    def kernels(self, /, *args: Any, **named: Any) -> list[codegen.KernelRecord]:
+        """List the kernels that a call with these arguments would run, or that the latest call ran.
+
+        Each record has a `label`, `bytes`, `operations`, an `instruction` and, on CUDA, `blocks`.
+        Nothing is updated, and nothing runs unless shapes depend on its result.
+        """
+        if self.device == "numpy":
+            raise ValueError("a function on the device 'numpy' has no kernels")
+        with LOCK:
+            plans = self._plans("kernels", args, named)
+            return [record for plan in plans for record in plan.records()]
+
+    def _plans(self, method: str, args: Sequence[Any], named: Mapping[str, Any]) -> list[Plan]:
+        """The plans for some arguments, or if there are none, those of the latest call."""
+        if args or named or not self.graph.inputs:
+            self._latest.prepare(self.bind(*args, **named))
+        if not self._latest.latest:
+            raise ValueError(
+                f"kernels depend on shapes: call the function first, or give {method}() arguments"
+            )
+        return self._latest.latest
 
     def profile(self, /, *args: Any, **named: Any) -> Profile:
         """Measure each kernel's time, bytes and operations for these arguments.
@@ -165,7 +186,7 @@ class Function:
             compare(
                 self.compilation.alone,
                 self.compilation.options._replace(ranks=None),
-                self.bind(*args, **named),
+                [np.asarray(array) for array in self.bind(*args, **named)],
             )
 
     def observe(self, variables: Sequence[Variable], /, *args: Any, **named: Any) -> list[Array]:
@@ -227,6 +248,7 @@ class Function:
             self.compilation.options.finite is not None,
             self.compilation.options.lazy is not None,
             self.compilation.options.ranks,
+            self.compilation.options.outputs_on_device,
         )
         return Function, arguments
 
@@ -241,6 +263,7 @@ def function(
     *,
     check_finite: bool = False,
     lazy: bool = False,
+    outputs_on_device: bool = False,
     parallel: Sequence[Variable] | Mapping[Variable, int] | None = None,
     comm: Any = None,
     name: str | None = None,
@@ -260,6 +283,9 @@ def function(
     "cuda", "numpy", or "auto" for CUDA where it works and otherwise the CPU. With `check_finite`,
     a call whose outputs or updates hold NaN or infinity fails and names the op at fault. A small `lazy`
     function on the CPU is compiled only once it has run for a while, which changes no result.
+
+    On CUDA, an argument may be another library's tensor on the GPU, and with `outputs_on_device` the
+    outputs stay there. Both pass by DLPack.
 
     `parallel` lists the inputs, or keys of `givens`, whose first axis is the batch; a dict gives
     other axes. Under MPI, the ranks of `comm` (by default, all) then divide the batch among them.
@@ -288,9 +314,8 @@ def function(
         raise TypeError("comm needs parallel, which says what the ranks divide")
     downcast = bool(allow_input_downcast)
     with LOCK:
-        return Function(
-            graph, layout, precision, device, name, downcast, check_finite, bool(lazy), ranks
-        )
+        options = check_finite, bool(lazy), ranks, bool(outputs_on_device)
+        return Function(graph, layout, precision, device, name, downcast, *options)
 
 
 def _layout_of(outputs: Any) -> tuple[OutputLayout, Sequence[Any]]:

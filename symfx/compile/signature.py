@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from symfx import codegen
 from symfx.graph import Constant, Variable, as_variable, operands
 from symfx.graph.replacements import MissingInputError, checked_pairs, checked_updates, replacement
 from symfx.graph.rewrite import Graph, leaves, rebuild
@@ -144,9 +145,14 @@ def check_complete(graph: Graph) -> None:
 
 
 class Binder:
-    """Turns the arguments of a call into arrays of the inputs' types."""
+    """Turns the arguments of a call into arrays of the inputs' types.
 
-    def __init__(self, inputs: Sequence[Variable], downcast: bool) -> None:
+    For a function `on_gpu`, a tensor that is there already, and needs no conversion, stays there. It
+    then stands in for an array: it has a shape and a dtype, and `numpy.asarray` fetches it.
+    """
+
+    def __init__(self, inputs: Sequence[Variable], downcast: bool, on_gpu: bool = False) -> None:
+        self.on_gpu = on_gpu
         self.inputs = inputs
         self.downcast = downcast
         self._types = [(np.dtype(x.dtype), x.ndim, set(x.type.shape) <= {None}) for x in inputs]
@@ -179,7 +185,14 @@ class Binder:
     def _convert(self, position: int, value: Any) -> Array:
         x = self.inputs[position]
         what = f"argument {position} ({x.name})" if x.name else f"argument {position}"
-        array = dtypes.cast_value(value, x.dtype, what, self.downcast)
+        is_there = self.on_gpu and _is_on_gpu(value)
+        array: Array = codegen.from_dlpack(value, what) if is_there else value
+        if not is_there or isinstance(array, np.ndarray) or array.dtype != x.dtype or not x.ndim:
+            array = dtypes.cast_value(array, x.dtype, what, self.downcast)
         if not x.type.admits(array.shape):
             raise TypeError(f"{what} must be {x.type}, but has shape {array.shape}")
         return array
+
+
+def _is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] == dtypes.DLPACK_CUDA

@@ -16,13 +16,13 @@ BLOCKS = 2
 class DecoderBlock(nn.Module):
     """Causal attention and then a feed-forward network, each on a normalised copy, and added on."""
 
-    def __init__(self, name: str, rng: np.random.Generator) -> None:
-        self.norms = [nn.RMSNorm(f"{name}.norm{i}", WIDTH) for i in range(2)]
+    def __init__(self, name: str, width: int, heads: int, rng: np.random.Generator) -> None:
+        self.norms = [nn.RMSNorm(f"{name}.norm{i}", width) for i in range(2)]
         self.attention = nn.SelfAttention(
-            f"{name}.attn", WIDTH, HEADS, rng, causal=True, rotary=True, bias=False
+            f"{name}.attn", width, heads, rng, causal=True, rotary=True, bias=False
         )
-        self.up = nn.Linear(f"{name}.up", WIDTH, 4 * WIDTH, rng, bias=False)
-        self.down = nn.Linear(f"{name}.down", 4 * WIDTH, WIDTH, rng, bias=False)
+        self.up = nn.Linear(f"{name}.up", width, 4 * width, rng, bias=False)
+        self.down = nn.Linear(f"{name}.down", 4 * width, width, rng, bias=False)
 
     def __call__(self, h: Variable) -> Variable:
         h += self.attention(self.norms[0](h))
@@ -32,12 +32,19 @@ class DecoderBlock(nn.Module):
 class Gpt(nn.Module):
     """Gives the scores of the next character at each place of `(B, L)` characters."""
 
-    def __init__(self, characters: int, seed: int) -> None:
+    def __init__(
+        self,
+        characters: int,
+        seed: int,
+        width: int = WIDTH,
+        heads: int = HEADS,
+        blocks: int = BLOCKS,
+    ) -> None:
         rng = np.random.default_rng(seed)
-        self.embedding = nn.Embedding("characters", characters, WIDTH, rng)
-        self.blocks = [DecoderBlock(f"h{i}", rng) for i in range(BLOCKS)]
-        self.norm = nn.RMSNorm("norm", WIDTH)
-        self.head = nn.Linear("head", WIDTH, characters, rng, bias=False, std=0.02)
+        self.embedding = nn.Embedding("characters", characters, width, rng)
+        self.blocks = [DecoderBlock(f"h{i}", width, heads, rng) for i in range(blocks)]
+        self.norm = nn.RMSNorm("norm", width)
+        self.head = nn.Linear("head", width, characters, rng, bias=False, std=0.02)
 
     def __call__(self, characters: Variable) -> Variable:
         h = self.embedding(characters)

@@ -24,7 +24,11 @@ class DeviceBuffer(Protocol):
 
     def read(self) -> Array: ...
 
-    def write(self, value: Array) -> None: ...
+    def write(self, value: Array, wait: bool = False) -> None: ...
+
+    def __dlpack__(self, **options: Any) -> Any: ...
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
 class SharedVariable(Variable):
@@ -66,11 +70,21 @@ class SharedVariable(Variable):
             if value.shape != self.buffer.shape:
                 self._adopt(value, borrow)
             elif not isinstance(self.buffer, np.ndarray):
-                self.buffer.write(value)
+                self.buffer.write(value, wait=self.borrowed)
             elif borrow or self.borrowed:
                 self._adopt(value, borrow)
             else:
                 self.buffer[...] = value
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Share the current copy's memory, wherever that is, as `torch.from_dlpack(x)` asks."""
+        with LOCK:
+            if not self.borrowed:
+                self.move(self.buffer, borrowed=True)
+            return self.buffer.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.buffer.__dlpack_device__()
 
     def on_host(self) -> Array:
         """Return the current copy, after moving it to the host if it was elsewhere."""
@@ -112,6 +126,12 @@ class Alias(SharedVariable):
 
     def set_value(self, new_value: Any, borrow: bool = False) -> None:
         self.original.set_value(new_value, borrow)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.original.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.original.__dlpack_device__()
 
 
 class Width(SharedVariable):

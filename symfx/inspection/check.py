@@ -55,7 +55,7 @@ def compare(program: Program, options: Options, arguments: Sequence[Array]) -> N
     nodes = toposort(graph.roots, follow=_inputs)
     read = (x for node in nodes for x in (*_inputs(node), *node.outputs))
     variables = list(dict.fromkeys([*read, *graph.results]))
-    unfused = Program(Graph(graph.inputs, variables), options._replace(finite=None))
+    unfused = Program(Graph(graph.inputs, variables), options.for_inner_use())
     values = dict(zip(variables, unfused(arguments), strict=True))
     for node in nodes:
         if not isinstance(node.op, (ops.IfElse, ops.Accumulated)):

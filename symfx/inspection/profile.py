@@ -137,7 +137,7 @@ def profile(program: Program, arguments: Sequence[Array], device: str) -> Profil
     largest = max([1 << 20, *(work.bytes for work in works)])
     ceilings = {"bytes": _bandwidth(device, 1 << min(28, math.ceil(math.log2(largest))))}
     for kind in sorted({work.kind or "float32" for work in works}):
-        ceilings[kind] = _product_rate(device, kind)
+        ceilings[kind] = product_rate(device, kind)
     return Profile([_against(ceilings, launch) for launch in timed], ceilings)
 
 
@@ -166,7 +166,7 @@ def _bandwidth(device: str, size: int) -> float:
 
 
 @functools.cache
-def _product_rate(device: str, kind: str) -> float:
+def product_rate(device: str, kind: str) -> float:
     """The most multiply-adds per second, of square products that grow until one takes a while."""
     format = NARROW_OPERANDS.get(kind)
     dtype = "float32" if format else kind

@@ -1,7 +1,8 @@
-"""Computing the products and sums of fixed-point tensors on their integer codes.
+"""Computing products and sums on codes: the integers of fixed point, or the bits of narrow floats.
 
-Widths and ranges stay run-time values. Two assumptions let more operands qualify, and a guard tests
-each: an argument that was a mask stays one, and an int16 code meets no NaN.
+Widths and ranges stay run-time values. Assumptions let more operands qualify, and a guard tests
+each: an argument that was a mask stays one, an int16 code meets no NaN, a block's scale is not
+tiny, and a rescaled tensor spans no more than its instruction's float does.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from symfx.passes.cse import cse
 from symfx.passes.fixed_point_analysis import FixedPointType
 from symfx.passes.narrow_operands import NarrowAnalysis, copied_like, copies_before, original_of
 from symfx.util.dtypes import FLOATS, HALF, NO_CODE, POISON
+
+NO_SHIFT = Constant(np.int32(0))
 
 
 def lower_to_integers(
@@ -69,6 +72,7 @@ class IntegerLowering:
         self.for_floats = [own for own in instructions if not own.largest_code]
         self.exact = exact
         self.codes: dict[tuple[Variable, str], Variable] = {}
+        self.shifts: dict[Variable, Variable] = {}
         self.guards: list[Guard] = []
         self.masks: set[Variable] = set()
 
@@ -104,9 +108,26 @@ class IntegerLowering:
         instruction = self.narrow.instruction_for(a, b, self.for_floats)
         if instruction is None or ops.Dot.is_thin(node):
             return node.outputs[0]
-        self.guards += [*self.narrow.guards_for(a), *self.narrow.guards_for(b)]
+        if instruction.rescales:
+            (a, a_shift), (b, b_shift) = (self._rescaled(x, instruction) for x in (a, b))
+            return ops.Decode("float32")(_dot_of_bits(a, b, instruction), a_shift + b_shift)
+        for x in (a, b):
+            self.guards += self.narrow.guards_for(x, instruction)
+        if instruction.dtype == HALF:
+            return _dot_of_bits(*(_bits(x, instruction, NO_SHIFT) for x in (a, b)), instruction)
         product: Variable = ops.NarrowDot(instruction.name)(a, b)
         return product
+
+    def _rescaled(self, x: Variable, instruction: MatmulInstruction) -> tuple[Variable, Variable]:
+        """The bits of `x * 2**shift`, and that shift. A guard tests that no value loses a bit."""
+        original = original_of(x)
+        if original not in self.shifts:
+            peak = ops.WholePeak(tuple(range(original.ndim)), finite=True)(original)
+            shift = self.shifts[original] = ops.ShiftToTop(instruction.top)(peak)
+            bits = _bits(original, instruction, shift)
+            back = ops.Encode("float32")(bits, -shift)
+            self.guards.append(Guard(ops.neq(back, original) & ~ops.isnan(original), None, "span"))
+        return _bits(x, instruction, self.shifts[original]), self.shifts[original]
 
     def _code_dot(
         self, node: Apply, instruction: MatmulInstruction, largest_term: int
@@ -119,12 +140,13 @@ class IntegerLowering:
         flush_every = instruction.largest_sum // largest_term
         sums_floats = instruction.sum_dtype == "float32"
         if sums_floats and (terms <= flush_every or (is_float32 and not self.exact)):
-            return ops.CodeDot("float32", Summing(terms))
+            return ops.CodeDot("float32", Summing(terms, instruction=instruction.name))
         if flush_every < instruction.least_flush_every and flush_every < terms:
             return None
         if sums_floats:  # Its second accumulator is a float32 too.
             fits = is_float32 and terms * largest_term < 2**35
-            return ops.CodeDot("float32", Summing(flush_every)) if fits else None
+            how = Summing(flush_every, instruction=instruction.name)
+            return ops.CodeDot("float32", how) if fits else None
         is_padded = any(
             isinstance(copy.op, ops.Pad)
             and copy.inputs[0].static_shape != copy.outputs[0].static_shape
@@ -177,6 +199,18 @@ class IntegerLowering:
         assert type is not None
         self.masks |= type.masks
         return type
+
+
+def _bits(x: Variable, instruction: MatmulInstruction, shift: Variable) -> Variable:
+    """The bits of `x * 2**shift` in an instruction's float, which are made before any copy."""
+    encode = ops.Encode(HALF if instruction.name == "float16" else instruction.name)
+    return copied_like(x, encode(original_of(x), shift))
+
+
+def _dot_of_bits(a: Variable, b: Variable, instruction: MatmulInstruction) -> Variable:
+    how = Summing(a.static_shape[-1], instruction=instruction.name)
+    product: Variable = ops.CodeDot(instruction.sum_dtype, how, are_whole=False)(a, b)
+    return product
 
 
 def _inexact_product(node: Apply) -> Variable:

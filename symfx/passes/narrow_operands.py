@@ -22,8 +22,8 @@ from symfx.passes.fixed_point_analysis import FixedPointAnalysis
 from symfx.util.dtypes import FLOATS
 from symfx.util.traced import always_at_most
 
-LEAST_STEP = -133
-"""The exponent of the least number of 8 significant bits that a float32's upper half holds."""
+FLOAT32_TOP = 128
+"""Every finite float32 lies below two to this power."""
 MODERATE = 40
 """Scales move out of a sum only if the exponents of the remaining values lie within this."""
 
@@ -129,13 +129,19 @@ class NarrowAnalysis:
         found = self[x]
         if found is None or x.dtype != "float32":
             return False
-        return found.bits <= instruction.significant_bits and found.least >= LEAST_STEP
+        if found.bits > instruction.significant_bits:
+            return False
+        if instruction.rescales:
+            return True
+        has_float32_range = instruction.top >= FLOAT32_TOP
+        stays_below = has_float32_range or (found.most <= instruction.top and not found.scales)
+        return stays_below and found.least >= instruction.least_step
 
-    def guards_for(self, x: Variable) -> list[Guard]:
+    def guards_for(self, x: Variable, instruction: MatmulInstruction) -> list[Guard]:
         """The guards under which an instruction for floats holds `x`: no scale may be tiny."""
         found = self[x]
         assert found is not None
-        least = 2.0 ** (LEAST_STEP - found.least)
+        least = 2.0 ** (instruction.least_step - found.least)
         return [Guard(scale < least, None, "codes") for scale in found.scales]
 
 

@@ -34,3 +34,10 @@ class Options(NamedTuple):
 
     ranks: Ranks | None = None
     """The processes among which the batch is divided."""
+
+    outputs_on_device: bool = False
+    """Whether a GPU keeps the outputs, instead of copying them to the host."""
+
+    def for_inner_use(self) -> Options:
+        """The options of a graph whose outputs symfx itself reads, and so does not check."""
+        return self._replace(finite=None, outputs_on_device=False)

@@ -40,11 +40,13 @@ from symfx.passes.quantize import insert_quantizers
 from symfx.passes.recipes import apply_recipes
 from symfx.passes.rounding import Rounding
 from symfx.passes.rounding_noise import seed_rounding, tie_draws
+from symfx.passes.running_sums import split_running_sums
 from symfx.passes.scales import attach_scales
 from symfx.passes.simplify import expand
 from symfx.passes.specialise import Specialised, specialise
 from symfx.passes.stabilise import stabilise
 from symfx.passes.staging import Stage, split
+from symfx.passes.transposes import share_rounding
 from symfx.precision import Precision
 from symfx.precision.state import PrecisionState
 from symfx.util.dtypes import Array
@@ -154,14 +156,18 @@ def generate_kernels(
     if not options.exact:
         moved = move_scales_out(graph, narrow, instructions)
         graph = log.add_if_changed("move_scales_out", graph, moved)
+    if options.device == "cuda":
+        graph = log.add_if_changed("share_rounding", graph, share_rounding(graph))
     graph = log.add("expand", expand(graph))
     graph = log.add(
         "lower_to_integers", lower_to_integers(graph, narrow, instructions, options.exact)
     )
+    graph = replace(graph, ordered=options.exact)
     host_guards: Sequence[Guard] = ()
     if options.device == "cuda":
         graph, host_guards = take_host_guards(graph)
         if not options.exact:
             graph = log.add("split_k", codegen.split_k(graph))
-    graph = replace(graph, ordered=options.exact, fused=options.fusion)
+        graph = log.add_if_changed("split_running_sums", graph, split_running_sums(graph))
+    graph = replace(graph, fused=options.fusion, outputs_on_device=options.outputs_on_device)
     return Kernels(codegen.executable(graph, options.device, options.lazy), host_guards)

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from symfx import ops
 from symfx.codegen import StaticGraph
 from symfx.graph import Apply, Constant, TensorType, Variable
@@ -108,4 +110,5 @@ class Specialised:
 
 def is_mask(array: Array) -> bool:
     """Whether an array holds only zeros and ones."""
+    array = np.asarray(array)  # It may be on a GPU.
     return bool(((array == 0) | (array == 1)).all())

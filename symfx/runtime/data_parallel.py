@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.codegen import StaticGraph
+from symfx.codegen import KernelRecord, StaticGraph
 from symfx.graph import Apply, Variable, toposort
 from symfx.graph.rewrite import leaves, rebuild
 from symfx.graph.shared import SharedVariable, Transient
@@ -122,12 +122,12 @@ class DataParallelPlan(Plan):
         ]
         options = self.specialised.options
         if not is_final:
-            options = options._replace(finite=None)
+            options = options.for_inner_use()
         specialised = Specialised(graph.pruned(widths_and_ranges), options, leaf_types=leaf_types)
         return make_plan(specialised, known, is_last=True, log=PassLog())
 
     def run(self, arguments: list[Array]) -> list[Array]:
-        known = dict(zip(self.graph.arguments.values(), arguments, strict=True))
+        known = dict(zip(self.graph.arguments.values(), map(np.asarray, arguments), strict=True))
         self.ranks.check_same(known, "each must be called with the whole batch, not with its part")
         if not self._has_compared_state:
             state = {x: _on_host(x) for x in self.graph.state.values()}
@@ -143,9 +143,15 @@ class DataParallelPlan(Plan):
                     transfer.received.set_value(message.received)
         return self.final(known)
 
+    @property
+    def _plans(self) -> list[Plan]:
+        return [*(round.plan for round in self.rounds), self.final]
+
     def source(self) -> str:
-        plans = [*(round.plan for round in self.rounds), self.final]
-        return "\n".join(plan.source() for plan in plans)
+        return "\n".join(plan.source() for plan in self._plans)
+
+    def records(self) -> list[KernelRecord]:
+        return [record for plan in self._plans for record in plan.records()]
 
 
 def _exchanges_by_round(graph: StaticGraph) -> list[list[Apply]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from symfx import codegen, ops
 from symfx.graph import Variable, toposort
+from symfx.graph.rewrite import leaves
 from symfx.graph.shared import set_values
 from symfx.passes.integer_matmul import in_float64
 from symfx.passes.interpreter import Interpreter, raise_first_fault
@@ -57,6 +58,10 @@ class Plan(ABC):
     def source(self) -> str:
         """The code that runs."""
 
+    def records(self) -> list[codegen.KernelRecord]:
+        """Describe the kernels that run."""
+        return []
+
     def __call__(self, known: Known) -> list[Array]:
         """Run, and also update the shared variables whose shapes change."""
         arguments = self.arguments_from(known)
@@ -83,7 +88,7 @@ class Plan(ABC):
     def leaf_values(self, arguments: list[Array]) -> dict[Variable, Array]:
         """The values of the state and of the arguments, on the host."""
         values = {x: source.on_host() for x, source in self.graph.state.items()}
-        return values | dict(zip(self.graph.arguments, arguments, strict=True))
+        return values | dict(zip(self.graph.arguments, map(np.asarray, arguments), strict=True))
 
     def explain(self, arguments: list[Array]) -> None:
         """Repeat a failed call with NumPy, to raise an error that names the node at fault."""
@@ -121,11 +126,16 @@ class Variant:
     def __init__(self, specialised: Specialised, known: Known, codes: bool, log: PassLog) -> None:
         self.executable, self._host_guards = generate_kernels(specialised, known, codes, log)
         self._arguments = specialised.graph.arguments
-        self._test_on_host = Interpreter([guard.condition for guard in self._host_guards])
+        conditions = [guard.condition for guard in self._host_guards]
+        self._tested = set(leaves(conditions))
+        self._test_on_host = Interpreter(conditions)
         self.run = self._test_and_run if self._host_guards else self.executable.run
 
     def _test_and_run(self, arguments: list[Array]) -> list[Array]:
-        faults = self._test_on_host(dict(zip(self._arguments, arguments, strict=True)))
+        pairs = zip(self._arguments, arguments, strict=True)
+        faults = self._test_on_host(
+            {x: np.asarray(array) for x, array in pairs if x in self._tested}
+        )
         for guard, fault in zip(self._host_guards, faults, strict=True):
             if fault.any():
                 raise codegen.GuardFailed(guard)
@@ -135,8 +145,9 @@ class Variant:
 class CompiledPlan(Plan):
     """Runs as fused kernels.
 
-    They may assume that an argument which was a mask in the first call stays one ("masks"), and
-    that integer codes meet no NaN ("codes"). A call that breaks either runs again without it.
+    They may assume that an argument which was a mask in the first call stays one ("masks"), that
+    codes hold every value ("codes"), and that float16 spans a rescaled tensor ("span"). A call that
+    breaks one runs again without it.
     """
 
     def __init__(self, specialised: Specialised, known: Known, log: PassLog) -> None:
@@ -161,8 +172,13 @@ class CompiledPlan(Plan):
                 raise guard.error()
             if guard.assumption == "masks":  # It is given up for good, whereas a NaN may pass.
                 variant = self.variant = Variant(self.specialised, {}, codes=True, log=self.log)
+            elif guard.assumption == "span":  # So is this one.
+                variant = self.variant = self._without_codes
             else:
                 variant = self._without_codes
 
     def source(self) -> str:
         return self.variant.executable.source()
+
+    def records(self) -> list[codegen.KernelRecord]:
+        return self.variant.executable.records()

@@ -29,9 +29,6 @@ from symfx.util.traced import Trace, TracedDim, recording
 MOST_PLANS = 256
 """How many plans each stage keeps. The one that was used least recently goes first."""
 
-MOST_CUDA_PLANS = 32
-"""A GPU keeps fewer, since there each plan has memory of its own."""
-
 MOST_PATTERNS = 8
 """How many of a stage's latest plans are tried on new sizes."""
 
@@ -45,7 +42,7 @@ class Program:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
         self.log = PassLog()
-        compile_body = functools.partial(Program, options=options._replace(finite=None))
+        compile_body = functools.partial(Program, options=options.for_inner_use())
         stages = split_into_stages(graph, compile_body, self.log)
         self.planners = [Planner(stage, stages[:i], options) for i, stage in enumerate(stages)]
         self._latest: list[Plan | ResizedPlan] = []
@@ -111,7 +108,7 @@ class Planner:
 
     def __init__(self, stage: Stage, earlier: Sequence[Stage], options: Options) -> None:
         self.stage = stage
-        self.options = options if stage.is_last else options._replace(finite=None)
+        self.options = options if stage.is_last else options.for_inner_use()
         extents = {extent for other in earlier for extent in other.extents}
         from_host = {y for other in earlier for node in other.host_nodes for y in node.outputs}
         read = leaves([*stage.graph.roots, *stage.graph.updates], extents | from_host)
@@ -141,8 +138,7 @@ class Planner:
         if key not in self._plans:
             sizes = self._sizes(known)
             self._plans[key] = self._resized(sizes) or self._make(sizes, known)
-            most = MOST_CUDA_PLANS if self.options.device == "cuda" else MOST_PLANS
-            if len(self._plans) > most:
+            if len(self._plans) > MOST_PLANS:
                 self._plans.popitem(last=False)
         self._plans.move_to_end(key)
         return self._plans[key]

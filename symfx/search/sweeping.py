@@ -25,8 +25,8 @@ def sweep(
     """Compute `[trial(value) for value in values]`, with the trials running side by side.
 
     `executor` is any of `concurrent.futures`, the address of a Dask scheduler, or a number of local
-    processes (by default, one for each core; 1 is this process). With a `path`, each result is saved
-    there as JSON, under the `repr` of its value, and is not computed again.
+    processes (by default, one for each GPU, or else for each core; 1 is this process). With a `path`,
+    each result is saved there as JSON, under the `repr` of its value, and is not computed again.
     """
     values = list(values)
     keys = [repr(value) if path else str(i) for i, value in enumerate(values)]

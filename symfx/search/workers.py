@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, as_completed
 from contextlib import ExitStack
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from symfx import codegen
 from symfx.util.checks import check_integer
@@ -15,7 +16,7 @@ from symfx.util.checks import check_integer
 Where = Executor | int | str | None
 """An executor, the address of a Dask scheduler, or a number of local processes.
 
-None is one process for each core, and 1 is this process.
+None is one process for each GPU, or without one, for each core; and 1 is this process.
 """
 
 RESTARTS = 3
@@ -33,7 +34,7 @@ class Workers(ExitStack):
 
     def __init__(self, where: Where) -> None:
         super().__init__()
-        self._where = codegen.thread_count() if where is None else where
+        self._where = (codegen.gpu_count() or codegen.thread_count()) if where is None else where
         self._executor: Executor | None = None
         if isinstance(self._where, Executor):
             self._executor = self._where
@@ -53,12 +54,19 @@ class Workers(ExitStack):
         return self._where != 1
 
     def _start_processes(self) -> Executor:
-        """Start a pool of local processes, which share the cores equally."""
+        """Start a pool of local processes, which share the cores equally and take the GPUs in turn."""
         from loky import ProcessPoolExecutor  # Unlike Python's own, it can send closures.
+        from loky.backend import get_context
 
         threads = str(max(1, codegen.thread_count() // self.width))
         limits = dict.fromkeys(["NUMBA_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
-        executor = ProcessPoolExecutor(self.width, env=limits)
+        options: dict[str, Any] = {}
+        if len(gpus := codegen.visible_gpus()) > 1:
+            turns = get_context().SimpleQueue()
+            for gpu in gpus:
+                turns.put(gpu)
+            options = {"initializer": _take_a_gpu, "initargs": (turns,)}
+        executor = ProcessPoolExecutor(self.width, env=limits, **options)
         self.callback(executor.shutdown, kill_workers=True)
         assert isinstance(executor, Executor)
         return executor
@@ -100,6 +108,12 @@ class Workers(ExitStack):
                     raise errors[0]
                 self._executor = None
                 restarts += 1
+
+
+def _take_a_gpu(turns: Any) -> None:
+    """Let this worker see only the GPU at the head of a queue, and put that at the end."""
+    gpu = os.environ["CUDA_VISIBLE_DEVICES"] = turns.get()
+    turns.put(gpu)
 
 
 def _dask() -> ModuleType:

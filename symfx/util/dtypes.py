@@ -24,6 +24,9 @@ POISON = 2**40
 """Stands for NaN in an int64. A sum holds one exactly if it reaches half of this, provided that it
 has fewer than 2**22 terms and that its other terms cannot."""
 
+DLPACK_CUDA = 2
+"""The number by which DLPack says that a tensor lies in a GPU's memory."""
+
 
 def checked(dtype: Any) -> str:
     """The name of a supported dtype. None and "floatX" stand for `config.floatX`."""

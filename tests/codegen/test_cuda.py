@@ -14,6 +14,9 @@ GROUPS = {
     "cases": ["cases", "codegen/test_cache.py", "inspection", "system/test_constants.py"],
     "codes": ["passes", "codegen/test_launches.py"],
     "kernels": ["codegen/test_kernels.py", "formats/test_rounding.py", "tensor/test_random.py"],
+    "tensor cores": ["codegen/test_tensor_cores.py"],
+    "spreading": ["codegen/test_spreading.py"],
+    "neighbours": ["codegen/test_neighbours.py"],
     "rows": ["codegen/test_vectors.py"],
     "loops": ["tensor/test_scan.py", "tensor/test_language.py", "autodiff/test_derivatives.py"],
     "library": ["tensor/test_library.py"],
@@ -32,7 +35,10 @@ GROUPS = {
     "placement": ["precision/test_roles.py", "precision/test_hand_placed.py"],
 }
 MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)
-MARKS |= dict.fromkeys(["ops", "kernels", "graphs", "loops"], pytest.mark.slow)
+MARKS |= dict.fromkeys(
+    ["ops", "kernels", "graphs", "loops", "tensor cores", "spreading", "neighbours"],
+    pytest.mark.slow,
+)
 
 # CI runs these tests from the groups that are too long for it. They are named in full, since
 # pytest refuses a name that matches nothing.

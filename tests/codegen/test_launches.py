@@ -1,6 +1,6 @@
 """What only the CUDA target does. test_cuda.py runs these under vgpu."""
 
-import os
+import re
 
 import numpy as np
 import pytest
@@ -10,12 +10,9 @@ from scipy import special
 import symfx as sx
 import symfx.tensor as T
 
-if os.environ.get("SYMFX_TEST_DEVICE") != "cuda":
-    pytest.skip("they run in test_cuda.py", allow_module_level=True)
+from tools.support import only_on_cuda, whole_numbers
 
-
-def whole_numbers(*shape):
-    return np.random.default_rng(sum(shape)).integers(-8, 9, shape).astype("float32")
+only_on_cuda()
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -44,7 +41,7 @@ def test_large_arguments_of_queued_calls_do_not_mix(target):
     assert_array_equal(total.get_value(), expected)
 
 
-@pytest.mark.parametrize("number", [None, sx.Fixed(8, 0)])
+@pytest.mark.parametrize("number", [None, sx.Fixed(8, 0), sx.number_format("bfloat16")])
 def test_cublas_takes_large_products(number, target, monkeypatch):
     monkeypatch.setattr("symfx.codegen.cuda.blas.LARGE", 1000)
     x, W = T.matrix("x"), sx.shared(whole_numbers(30, 21))
@@ -58,18 +55,52 @@ def test_cublas_takes_large_products(number, target, monkeypatch):
     assert f.source().count("# cuBLAS") == 2
 
 
-def test_the_largest_tile_is_mostly_tensor_core_work(target):
+def test_cublas_sees_through_reshapes_and_slices(target, monkeypatch):
+    monkeypatch.setattr("symfx.codegen.cuda.blas.LARGE", 1000)
+    x, W, arrays = T.tensor3("x"), T.matrix("W"), (whole_numbers(6, 5, 24), whole_numbers(24, 30))
+
+    def products(x, W):
+        rotated = x.transpose(2, 0, 1) + 1  # By itself, this would lie in memory as `x` does.
+        return [x @ W[:, 3:], rotated.reshape((24, 30)) @ W.T, x.swapaxes(0, 1) @ W]
+
+    f = sx.function([x, W], products(x, W), device=target)
+    for got, want in zip(f(*arrays), products(*arrays), strict=True):
+        assert_array_equal(got, want)
+    records = [record for record in f.kernels() if record.instruction]
+    assert sorted(record.blocks is None for record in records) == [False, True, True]
+
+
+@pytest.mark.parametrize("shape", [(260, 50, 250), (260, 50, 60), (60, 50, 260)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_large_float32_tiles(shape, transposed, target, monkeypatch):
+    from symfx.codegen.cuda.device import get_device
+
+    monkeypatch.setattr(get_device(), "multiprocessors", 1)
+    m, k, n = (size - 10 for size in shape)
+    a, b = whole_numbers(m, k), whole_numbers(k, n)
+    x, y = T.matrix("x"), T.matrix("y")
+    f = sx.function([x, y], x.T @ y.T if transposed else x @ y, device=target)
+    assert_array_equal(f(a.T, b.T) if transposed else f(a, b), a @ b)
+    assert re.search(r"tile_float32_(128|64_128)", f.source())
+
+
+def test_the_largest_tile_is_mostly_tensor_core_work(target, monkeypatch):
     from symfx.codegen import cache
+    from symfx.codegen.cuda.device import get_device
     from symfx.codegen.cuda.loader import job_of
 
-    from tools.cuda_step import machine_code
+    from tools.sass import machine_code
 
+    device = get_device()
+    if device.capability < (8, 0):
+        pytest.skip("such a card has too little shared memory for that tile")
+    monkeypatch.setattr(device, "multiprocessors", 8)
     x, values = T.matrix("x"), whole_numbers(512, 256)
     q = sx.quantize(x, sx.Fixed(8, 0))
     f = sx.function([x], T.dot(q, q.T), device=target)
     assert_array_equal(f(values), values @ values.T)
-    assert "tile_uint16_128_128_64" in f.source()
-    launch = f._latest.latest[-1].variant.executable.launches[-1]
+    assert "tile_float16_128_128_64" in f.source()
+    launch = f._latest.latest[-1].variant.executable.commands[-1].work
     if (names := machine_code(cache.load(job_of(launch).key).partition(b"\n")[2])) is None:
         pytest.skip("it needs nvidia-cuda-nvdisasm")
     starts = "HMMA", "LDSM", "LDGSTS", "LDL", "STL"

@@ -8,12 +8,7 @@ On CUDA, they are what the last step asked of the driver, and what each kernel i
 import argparse
 import ctypes
 import json
-import re
-import subprocess
-import tempfile
-from collections import Counter
 from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, files
 
 import numpy as np
 
@@ -21,22 +16,9 @@ from symfx import data, nn
 from symfx.codegen import cache
 from symfx.paper import feed, model, tasks
 
+from tools.sass import machine_code
+
 WAITING = ["syncs", "bytes_to_host", "allocations", "frees", "kernel_launches", "module_loads"]
-
-
-def machine_code(cubin):
-    """The instructions' names, or None without nvdisasm."""
-    try:
-        program = next(f for f in files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm").locate()
-    except PackageNotFoundError:
-        return None
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        listing = subprocess.run(
-            [program, "-c", file.name], capture_output=True, text=True, check=True
-        )
-    return Counter(re.findall(r"\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)", listing.stdout))
 
 
 def kernel_facts(function):
@@ -52,7 +34,7 @@ def kernel_facts(function):
             api(
                 "cuFuncGetAttribute",
                 getattr(driver.CUfunction_attribute, name),
-                executable.functions[launch],
+                executable.residence.functions[launch],
             )
             for name in ("CU_FUNC_ATTRIBUTE_NUM_REGS", "CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES")
         )

@@ -129,3 +129,14 @@ def slopes(f, x):
     x = np.float64(x)
     nudges = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
     return np.reshape([(f(x + d) - f(x - d)) / 2e-6 for d in nudges], x.shape)
+
+
+def only_on_cuda():
+    """Skip the calling module, unless the tests run on CUDA."""
+    if os.environ.get("SYMFX_TEST_DEVICE") != "cuda":
+        pytest.skip("they run in test_cuda.py", allow_module_level=True)
+
+
+def whole_numbers(*shape):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(sum(shape)).integers(-8, 9, shape).astype("float32")
