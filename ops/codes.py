@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from symfx.graph import Apply, TensorLike, Variable
 from symfx.ir.elementary import exponent_of, times_power_of_two
 from symfx.ir.index import Position, Reader, Summing, product
@@ -169,7 +171,7 @@ class CodeDot(Dot):
     def compute(self, node: Apply, a: Array, b: Array) -> Array:
         def widened(codes: Array) -> Array:
             if self.how.instruction == "bfloat16":
-                return (codes.astype("uint32") << 16).view("float32").astype("float64")
+                return np.asarray((codes.astype("uint32") << 16).view("float32"), "float64")
             numbers = codes.view("float16") if codes.dtype == HALF else codes
             return numbers.astype("float64")
 

@@ -20,7 +20,7 @@ from symfx.util.traced import are_same
 from .base import ArrayOrVariable, Primitive
 from .views import View, reshape
 
-__all__ = ["Flip", "Pad", "Patches", "Slide", "per_axis"]
+__all__ = ["Flip", "Pad", "Patches", "Slide", "per_axis", "resized"]
 
 PerAxis: TypeAlias = int | Sequence[int] | Array
 """An option that is given once for all axes of a window, or for each of them."""

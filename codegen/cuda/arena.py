@@ -16,13 +16,13 @@ class Tenant(Protocol):
         """Free whatever else it has on the device, and can make again."""
 
 
-class Arena:
+class SharedArena:
     """One allocation, as large as the largest plan needs. No two plans run at once.
 
     It is freed with the last plan that holds it.
     """
 
-    _shared: ClassVar[weakref.ref[Arena] | None] = None
+    _shared: ClassVar[weakref.ref[SharedArena] | None] = None
 
     def __init__(self) -> None:
         self._memory: DeviceArray | None = None
@@ -30,9 +30,9 @@ class Arena:
         self._latest: weakref.ref[Tenant] | None = None
 
     @classmethod
-    def shared(cls) -> Arena:
+    def shared(cls) -> SharedArena:
         """The arena of this process."""
-        arena = (cls._shared and cls._shared()) or Arena()
+        arena = (cls._shared and cls._shared()) or SharedArena()
         cls._shared = weakref.ref(arena)
         return arena
 

@@ -22,7 +22,7 @@ from ..schedule import Schedule
 from ..static_graph import Guard, StaticGraph
 from ..work import KernelRecord, record_of
 from . import blas
-from .arena import Arena
+from .arena import SharedArena
 from .arguments import ArgumentUploader
 from .arrays import DeviceArray
 from .capture import Replay
@@ -85,7 +85,7 @@ class CudaExecutable:
         clears = [Command([], Clear(schedule.totals[0], len(totals)))] if totals else []
         self._program = [*clears, *program]
 
-        self._arena = Arena.shared()
+        self._arena = SharedArena.shared()
         self.residence: Residence | None = None
         self._bindings: dict[int, Binding] = {}  # the latest, for each place of the arguments
         self._state_moves = -1

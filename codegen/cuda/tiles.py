@@ -175,7 +175,7 @@ def choose_tile(problem: Problem, room: float, shared_bytes: int) -> BlockTile:
         if problem.flush_every or problem.k < SHORT_SUM:
             shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= 64 * 64]
     elif problem.instruction == "float32":
-        shapes += [(128, 64), (64, 128), (128, 128)]
+        shapes += [(128, 64), (64, 128)]  # 128 by 128 would spill registers.
 
     def cost(tile: BlockTile) -> float:
         blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)

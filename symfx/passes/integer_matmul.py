@@ -114,7 +114,8 @@ class IntegerLowering:
         for x in (a, b):
             self.guards += self.narrow.guards_for(x, instruction)
         if instruction.dtype == HALF:
-            return _dot_of_bits(*(_bits(x, instruction, NO_SHIFT) for x in (a, b)), instruction)
+            a, b = (_bits(x, instruction, NO_SHIFT) for x in (a, b))
+            return _dot_of_bits(a, b, instruction)
         product: Variable = ops.NarrowDot(instruction.name)(a, b)
         return product
 

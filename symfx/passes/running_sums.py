@@ -14,7 +14,6 @@ from symfx.codegen import StaticGraph
 from symfx.graph import Apply, Variable, toposort
 from symfx.graph.rewrite import remake
 from symfx.ir.extent import ceil_div
-from symfx.ops.windows import Pad, resized
 from symfx.util.dtypes import FLOATS
 
 RUN = 16
@@ -30,8 +29,10 @@ def split_running_sums(graph: StaticGraph) -> StaticGraph:
 
     def is_worth_splitting(node: Apply) -> bool:
         op = node.op
-        x = node.inputs[0] if isinstance(op, ops.Cumulative) and op.kind == "sum" else None
-        if x is None or (graph.ordered and x.dtype in FLOATS) or 0 in x.static_shape:
+        if not isinstance(op, ops.Cumulative) or op.kind != "sum":
+            return False
+        (x,) = node.inputs
+        if (graph.ordered and x.dtype in FLOATS) or 0 in x.static_shape:
             return False
         length = x.static_shape[op.axis]
         is_coalesced = math.prod(x.static_shape[op.axis + 1 :]) >= RUN
@@ -54,10 +55,10 @@ def _running_sums(x: Variable) -> Variable:
     """The running sums along the second of three axes."""
     before, length, after = x.static_shape
     count = ceil_div(length, RUN)
-    runs = ops.reshape(resized(x, {1: count * RUN}), [before, count, RUN, after])
+    runs = ops.reshape(ops.resized(x, {1: count * RUN}), [before, count, RUN, after])
     sums = ops.RunSums()(runs)
     if count > 1:
         totals = _running_sums(runs.sum(2, x.dtype))
-        earlier = Pad(((0, 1, before), (1, 1, count), (0, 1, after)))(totals)
+        earlier = ops.Pad(((0, 1, before), (1, 1, count), (0, 1, after)))(totals)
         sums += ops.shape_padaxis(earlier, 2)
-    return resized(ops.reshape(sums, [before, count * RUN, after]), {1: length})
+    return ops.resized(ops.reshape(sums, [before, count * RUN, after]), {1: length})

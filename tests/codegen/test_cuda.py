@@ -64,11 +64,11 @@ SAMPLES = {
 }
 
 
-def run_on_cuda(tests):
+def run_on_cuda(tests, **settings):
     """Run some files or single tests under vgpu, and return pytest's report if they pass."""
     paths = [f"tests/{name}" for name in tests]
     options = "-q", "-x", "-p", "no:cacheprovider"
-    return under_vgpu("-m", "pytest", *options, *paths, SYMFX_TEST_DEVICE="cuda")
+    return under_vgpu("-m", "pytest", *options, *paths, SYMFX_TEST_DEVICE="cuda", **settings)
 
 
 @pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS[g]) for g in GROUPS])
@@ -133,15 +133,21 @@ def test_exact_training_gives_the_same_bits_everywhere():
     assert states == {json.loads(on_cpu)["state"]}
 
 
-def test_a_card_without_tensor_cores_multiplies_floats():
-    program = """
-import numpy as np, symfx as sx, symfx.tensor as T
-x, a = T.matrix(), np.float32(np.random.default_rng(0).integers(-9, 9, (70, 52)))
-q = sx.quantize(x, sx.Fixed(8, 0))
-f = sx.function([x], T.dot(q, q.T), device="cuda")
-print((f(a) == a @ a.T).all(), "copy_chunk" in f.source(), "CodeDot" in f.source())
-"""
-    assert under_vgpu("-c", program, VGPU_CC="7.5").split() == ["True", "False", "False"]
+@pytest.mark.slow
+def test_the_runtime_in_little_memory():
+    assert "\n4 passed" in run_on_cuda(["cases/test_cuda_runtime.py"], VGPU_MEMORY_MB=64)
+
+
+@pytest.mark.parametrize(
+    "capability",
+    [
+        pytest.param("7.5", marks=pytest.mark.slow),
+        *(pytest.param(newer, marks=pytest.mark.thorough) for newer in ("8.6", "12.0")),
+    ],
+)
+def test_tensor_cores_of_other_cards(capability):
+    tests = [*GROUPS["tensor cores"], *SAMPLES["codes on tensor cores"]]
+    assert "skipped" not in run_on_cuda(tests, VGPU_CC=capability)
 
 
 def test_cuda_without_a_gpu_says_what_is_missing():

@@ -76,3 +76,25 @@ def test_a_profile_counts_the_work_and_changes_nothing(target):
     assert profile.kernels[0].bytes == 4 * (30 * 40 + 40 * 50 + 30 * 50)
     assert set(profile.ceilings) == {"bytes", "float32"} and "30x50 of 40" in str(profile)
     assert (W.get_value() == 1).all()
+
+
+def test_kernels_lists_what_would_run_and_runs_nothing(target):
+    x, W = T.matrix("x"), sx.shared(np.ones((48, 40), "float32"))
+    calls = sx.shared(0)
+    f = sx.function([x], T.tanh(x @ W), {calls: calls + 1}, device=target)
+    with pytest.raises(ValueError, match=r"give kernels\(\) arguments"):
+        f.kernels()
+    product, count = sorted(f.kernels(np.ones((64, 48))), key=lambda record: -record.operations)
+    assert calls.get_value() == 0
+    assert product[:4] == ("Dot, tanh", 4 * (64 * 48 + 48 * 40 + 64 * 40), 64 * 48 * 40, "float32")
+    assert (count.label, count.bytes, count.instruction) == ("add", 16, None)
+    assert count.blocks == (1 if target == "cuda" else None)
+    with pytest.raises(ValueError, match="has no kernels"):
+        sx.function([x], x, device="numpy").kernels([[1]])
+
+
+def test_a_shared_variable_on_the_host_goes_out_by_dlpack():
+    total = sx.shared(np.zeros(3))
+    view = np.from_dlpack(total)
+    sx.function([], updates={total: total + 1}, device="cpu")()
+    assert view.tolist() == [1, 1, 1]

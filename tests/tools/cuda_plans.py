@@ -28,7 +28,9 @@ def launches_of(function):
     return [
         {
             "labels": [kernel.label for kernel in kernels],
-            "products": [kernel.main_reduction.instruction for kernel in kernels if kernel.is_matmul],
+            "products": [
+                kernel.main_reduction.instruction for kernel in kernels if kernel.is_matmul
+            ],
             "instructions": machine_code(cache.load(job_of(launch).key).partition(b"\n")[2]),
         }
         for kernels, launch in commands
