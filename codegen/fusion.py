@@ -148,6 +148,10 @@ class Fusion:
                 producers.append(self.writer[x])
             recent = self.readers.get(x, [])[-self._policy.recent_readers :]
             siblings += [group for group in recent if group.reads[x]]
+        if self._policy.is_bound_by_memory and trial.kernel.side_reductions:
+            # A count of a rounded view joins the kernel that rounds it, though neither is aligned.
+            readers = [group for x in reads for group in self.readers.get(x, [])]
+            siblings += [group for group in readers if _computes_any(group, trial.nodes, count)]
         if count == 1:
             shared = [node for node in trial.nodes if node in self._scalar_groups]
             siblings += [self._scalar_groups[node] for node in shared]
@@ -183,6 +187,12 @@ class Fusion:
             if x not in group.reads:
                 self.readers.setdefault(x, []).append(group)
             group.reads[x] = group.reads.get(x, True) and is_aligned
+
+
+def _computes_any(group: Group, nodes: Iterable[Apply], count: int) -> bool:
+    """Whether a group fills a tensor of `count` elements, and needs one of some nodes for that."""
+    fills = group.size == count and group.statements[0].kind is StatementKind.COMPUTE
+    return fills and not group.nodes.isdisjoint(nodes)
 
 
 def _latest_first(groups: list[Group]) -> list[Group]:

@@ -195,4 +195,5 @@ class Binder:
 
 
 def _is_on_gpu(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") and value.__dlpack_device__()[0] == dtypes.DLPACK_CUDA
+    is_tensor = hasattr(value, "__dlpack__") and not isinstance(value, Variable)
+    return is_tensor and value.__dlpack_device__()[0] == dtypes.DLPACK_CUDA

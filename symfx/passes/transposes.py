@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from symfx import ops
 from symfx.codegen import StaticGraph
@@ -39,14 +40,18 @@ def _rounds_for_a_product(node: Apply) -> bool:
 
 
 def _before_transposing(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    """The visitor that rounds or measures a matrix in place of its transpose."""
+    """The visitor that rounds a matrix in place of its transpose, and takes a peak before any view."""
     op = node.op
-    is_whole_peak = isinstance(op, ops.Peak) and not node.outputs[0].ndim
+    if isinstance(op, ops.Peak) and not node.outputs[0].ndim:
+        (x,) = inputs
+        while isinstance(producer(x), (ops.DimShuffle, ops.Reshape)):
+            x = operands(x)[0]
+        return [replace(op, axes=tuple(range(x.ndim)))(x)]
     rounds = isinstance(op, (ops.Quantize, ops.Elements))
-    if not (rounds or is_whole_peak or isinstance(op, ops.Overflow)):
+    if not (rounds or isinstance(op, ops.Overflow)):
         return remake(node, inputs)
     x, *others = inputs
-    if x.ndim < 2 or x.ndim != node.outputs[0].ndim and rounds:
+    if x.ndim < 2 or (rounds and x.ndim != node.outputs[0].ndim):
         return remake(node, inputs)
     if producer(x) != ops.DimShuffle((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)):
         return remake(node, inputs)

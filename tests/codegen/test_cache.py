@@ -16,11 +16,12 @@ def test_processes_share_a_cache_and_a_warm_one_needs_no_compiler(tmp_path, targ
 
     with ThreadPoolExecutor(3) as pool:
         assert [value for value, _ in pool.map(start, range(3))] == ["25.0"] * 3
-    suffixes = [".bin", ".py"] if target == "cuda" else [".bin"]
+    # On CUDA, the trivial kernel that chose the device has an entry too.
+    suffixes = [".bin", ".bin", ".py", ".py"] if target == "cuda" else [".bin"]
     assert sorted(path.suffix for path in tmp_path.iterdir()) == suffixes
     assert start(0) == ["25.0", "False"]
 
-    (entry,) = tmp_path.glob("*.bin")
+    entry = max(tmp_path.glob("*.bin"), key=lambda path: path.stat().st_mtime_ns)
     data = bytearray(entry.read_bytes())
     data[len(data) // 2] ^= 1
     entry.write_bytes(data)

@@ -140,7 +140,7 @@ def test_a_shared_variable_shows_each_update_to_another_library(target):
     assert_array_equal(read(), values + values[::-1])
     state.set_value(values)
     assert_array_equal(read(), values)
-    f(state)  # As an argument, it has its old value throughout.
+    f(StridedMemoryView.from_dlpack(state, 1))  # As an argument, it keeps its old value.
     assert_array_equal(read(), values + values[::-1])
 
 
