@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.graph import Apply, Variable
+from symfx.graph import Apply, Variable, toposort
 from symfx.ir.index import Index, Load, Matmul, extent, loops
 from symfx.ir.scalar import Scalar
 
 from ..errors import DeviceError
-from ..inlining import size, viewed
+from ..inlining import primitive, size
 from ..kernel import Kernel
 from ..lowering import Lowering, Storage
 from .arrays import DeviceArray
@@ -93,7 +93,9 @@ def suits(node: Apply) -> bool:
 def _is_plain(x: Variable) -> bool:
     """Whether `x` is one matrix with evenly spaced lines, if the tensor that it views is in C order."""
     nest, position = loops(x.static_shape)
-    load = Lowering(Storage({viewed(x)}), []).read(x, position)
+    views = toposort([x], follow=lambda node: node.inputs if primitive(node).is_view else [])
+    stored = {y for node in views if not primitive(node).is_view for y in node.outputs}
+    load = Lowering(Storage(stored), []).read(x, position)
     return len(nest) == 2 and _operand(load, *nest) is not None
 
 

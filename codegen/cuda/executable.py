@@ -80,7 +80,8 @@ class CudaExecutable:
         self._layout.append(schedule.outputs)
         # The kernels of a level may run at once, so they count as one step.
         steps = [[k for chain in chains for k in chain.all_kernels] for chains in levels]
-        elsewhere = {*graph.state, *graph.arguments, schedule.flag, *constants_of(schedule.kernels)}
+        constants = constants_of(itertools.chain(*steps))
+        elsewhere = {*graph.state, *graph.arguments, schedule.flag, *constants}
         self._layout.share(steps, elsewhere)
         clears = [Command([], Clear(schedule.totals[0], len(totals)))] if totals else []
         self._program = [*clears, *program]

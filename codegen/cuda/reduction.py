@@ -6,7 +6,7 @@ between runs.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from symfx.graph import TensorType
 from symfx.ir.extent import ceil_div, is_dynamic
@@ -70,9 +70,10 @@ def in_two_stages(kernel: Kernel, multiprocessors: int) -> FirstStage | None:
 
     store = Store(parts, address(own).scalar(), fold)
     first = FirstStage(kernel.axes, [store], main_reduction=fold, nodes=kernel.nodes, slices=own)
+    first.repeats = kernel.repeats
     part = Load(parts, address(each).scalar(), fold.dtype)
     kernel.replace_main_reduction(Fold(fold.kind, part, [each], is_main=True))
-    return replace(first, repeats=kernel.repeats)
+    return first
 
 
 def _is_serial(kernel: Kernel, fold: Fold) -> bool:

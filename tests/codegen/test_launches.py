@@ -70,6 +70,16 @@ def test_cublas_sees_through_reshapes_and_slices(target, monkeypatch):
     assert sorted(record.blocks is None for record in records) == [False, True, True]
 
 
+def test_large_products_of_rows_that_are_chosen_at_run_time(target, monkeypatch):
+    monkeypatch.setattr("symfx.codegen.cuda.blas.LARGE", 1000)
+    x, values = T.tensor3("x"), np.sign(whole_numbers(3, 20, 20))
+    chained, _ = sx.foldl(lambda row, h: row @ h, x, x[0])
+    f = sx.function([x], [chained, x[x.sum((1, 2)).argmax()] @ x[1]], device=target)
+    first, second, third = values
+    expected = third @ second @ first @ first, values[values.sum((1, 2)).argmax()] @ second
+    assert_array_equal(f(values), expected)
+
+
 @pytest.mark.parametrize("shape", [(260, 50, 250), (260, 50, 60), (60, 50, 260)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_large_float32_tiles(shape, transposed, target, monkeypatch):
