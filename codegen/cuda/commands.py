@@ -14,11 +14,8 @@ from .device import get_device
 from .external import UserLaunch
 from .launch import FusedLaunch
 from .launch_fusion import Chain
+from .mapping import MANY_BYTES
 from .templates import emit_kernel
-
-FILLS_A_LAUNCH = 2**24
-"""A chain that moves more bytes is launched alone, so that no other's registers and shared memory
-limit its blocks. A launch takes little time beside it, and equal layers then compile once."""
 
 
 class Clear(NamedTuple):
@@ -64,14 +61,17 @@ def commands_of(levels: Sequence[list[Chain]]) -> Commands:
 
 
 def _of_level(chains: list[Chain]) -> list[Command]:
-    """Make one launch of the small chains, and a command of each of the others."""
+    """Make one launch of the small chains, and a command of each of the others.
+
+    No other chain's registers and shared memory then limit a large one, and equal layers compile once.
+    """
     small = []
     commands = []
     for chain in chains:
         first = chain.kernels[0]
         if work := UserLaunch(first) if first.call else blas.gemm_of(first):
             commands.append(Command([first], work))
-        elif sum(map(bytes_moved, chain.kernels)) > FILLS_A_LAUNCH:
+        elif sum(map(bytes_moved, chain.kernels)) > MANY_BYTES:
             commands.append(_launch([chain]))
         else:
             small.append(chain)

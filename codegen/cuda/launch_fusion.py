@@ -21,8 +21,9 @@ from symfx.util.dtypes import HALF
 from ..chains import is_local, passed_along
 from ..kernel import Kernel
 from ..schedule import Region
+from ..work import bytes_moved
 from .emitter import THREADS, floor_power_of_two, typical
-from .mapping import BLOCK_WORK, COLUMNS, BlockMapping
+from .mapping import BLOCK_WORK, COLUMNS, MANY_BYTES, BlockMapping
 from .reduction import in_two_stages
 
 LONGEST = 12
@@ -163,7 +164,8 @@ def _mapping_by(
         most = THREAD_WORK * THREADS // max(1, part_work)
         each = floor_power_of_two(min(most, typical_parts // (2 * multiprocessors)))
     work = max(kernel.size // parts * trip_count(kernel.inner_loops) for kernel in kernels)
-    if min(each, parts) * work > BLOCK_WORK and parts // each < 2 * multiprocessors:
+    is_much = min(each, parts) * work > BLOCK_WORK or max(map(bytes_moved, kernels)) > MANY_BYTES
+    if is_much and parts // each < 2 * multiprocessors:
         return None
     return BlockMapping(parts, each, by_columns)
 

@@ -15,6 +15,8 @@ COLUMNS = 16
 """How many results a block takes, where adjacent results are adjacent in memory."""
 BLOCK_WORK = 2**14
 """The most terms that a block takes while multiprocessors are idle. More repay another launch."""
+MANY_BYTES = 16_000_000
+"""A launch takes little time beside a kernel that moves more than this."""
 
 
 class BlockMapping(NamedTuple):

@@ -62,6 +62,28 @@ def test_a_varying_length_is_spread_too(target):
     assert most_blocks(f) >= 8
 
 
+@pytest.mark.parametrize("format", [None, sx.Fixed(8, 0), sx.number_format("bfloat16")])
+def test_a_long_product_of_any_length(format, target):
+    def product(a, b):
+        return a.T @ b if format is None else sx.quantize(a, format).T @ sx.quantize(b, format)
+
+    f = compiled(product, whole_numbers(1, 1), whole_numbers(1, 1))
+    for terms in (9001, 8192, 8203):
+        a, b = whole_numbers(terms, 16), whole_numbers(terms, 24)
+        a[-1, 0] = b[0, 0] = np.nan
+        assert_array_equal(f(a, b), a.T @ b)
+        assert max(record.blocks for record in f.kernels() if record.instruction) >= 8
+
+
+def test_a_filters_gradient_over_an_odd_number_of_pixels(target):
+    images, filters = whole_numbers(5, 3, 31, 31), whole_numbers(16, 3, 3, 3)
+    f = compiled(lambda x, w: sx.grad(T.nnet.conv2d(x, w).sum(), w), images, filters)
+    windows = np.lib.stride_tricks.sliding_window_view(images, (29, 29), (2, 3))
+    expected = windows.sum((0, 4, 5))[:, ::-1, ::-1]
+    assert_array_equal(f(images, filters), np.broadcast_to(expected, filters.shape))
+    assert max(record.blocks for record in f.kernels() if record.instruction) >= 4
+
+
 def test_a_spread_sum_in_a_loop_with_a_guard_and_an_update(target):
     values, total = whole_numbers(3, 40_000), sx.shared(np.float32(0))
     x, i = T.matrix("x"), T.lscalar("i")
