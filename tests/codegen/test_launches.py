@@ -115,4 +115,6 @@ def test_the_largest_tile_is_mostly_tensor_core_work(target, monkeypatch):
         pytest.skip("it needs nvidia-cuda-nvdisasm")
     starts = "HMMA", "LDSM", "LDGSTS", "LDL", "STL"
     counts = [sum(n for name, n in names.items() if name.startswith(start)) for start in starts]
-    assert counts == [64, 24, 8, 0, 0]  # for each of 8 warps
+    # From Blackwell on, NVVM leaves each operand's four copies as a loop.
+    copies = 8 if device.capability < (10, 0) else 2
+    assert counts == [64, 24, copies, 0, 0]  # for each of 8 warps
