@@ -150,7 +150,8 @@ class Fusion:
             siblings += [group for group in recent if group.reads[x]]
         if self._policy.is_bound_by_memory and trial.kernel.side_reductions:
             # A count of a rounded view joins the kernel that rounds it, though neither is aligned.
-            readers = [group for x in reads for group in self.readers.get(x, [])]
+            whole = [x for x in reads if size(x) == count]
+            readers = [group for x in whole for group in self.readers.get(x, [])]
             siblings += [group for group in readers if _computes_any(group, trial.nodes, count)]
         if count == 1:
             shared = [node for node in trial.nodes if node in self._scalar_groups]

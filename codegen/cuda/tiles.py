@@ -172,10 +172,10 @@ def choose_tile(problem: Problem, room: float, shared_bytes: int) -> BlockTile:
     shapes = list(itertools.product(sides, sides))
     if problem.instruction in TENSOR_TYPES:
         shapes = list(itertools.product([*sides, 128], [*sides, 128, 48, 96]))
-        if problem.flush_every or problem.k < SHORT_SUM:
-            shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= 64 * 64]
     elif problem.instruction == "float32":
         shapes += [(128, 64), (64, 128)]  # 128 by 128 would spill registers.
+    if problem.flush_every or problem.k < SHORT_SUM:
+        shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= 64 * 64]
 
     def cost(tile: BlockTile) -> float:
         blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)
