@@ -80,13 +80,13 @@ def test_large_products_of_rows_that_are_chosen_at_run_time(target, monkeypatch)
     assert_array_equal(f(values), expected)
 
 
-@pytest.mark.parametrize("shape", [(260, 50, 250), (260, 50, 60), (60, 50, 260)])
+@pytest.mark.parametrize("shape", [(250, 200, 240), (250, 200, 50), (50, 200, 250)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_large_float32_tiles(shape, transposed, target, monkeypatch):
     from symfx.codegen.cuda.device import get_device
 
     monkeypatch.setattr(get_device(), "multiprocessors", 1)
-    m, k, n = (size - 10 for size in shape)
+    m, k, n = shape
     a, b = whole_numbers(m, k), whole_numbers(k, n)
     x, y = T.matrix("x"), T.matrix("y")
     f = sx.function([x, y], x.T @ y.T if transposed else x @ y, device=target)
