@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx.ir.extent import ceil_div, is_dynamic
-from symfx.ir.index import Load, Matmul, extent, trip_count
-from symfx.ir.scalar import Scalar
+from symfx.ir.index import Load, Matmul, Quotient, extent, trip_count
+from symfx.ir.scalar import Scalar, find
 
 from ..emitter import KernelSource
 from ..kernel import lies_along_terms
@@ -53,7 +53,8 @@ class CudaMatmul:
             lies_along_terms(matmul.rhs, self.column, self.k),
         )
         flushes = flush_every if flush_every < extent(self.k) else None
-        problem = Problem(matmul.instruction, m, n, k, along_terms, flushes)
+        divides = bool(find(Quotient, matmul.operands))
+        problem = Problem(matmul.instruction, m, n, k, along_terms, flushes, divides)
         device = get_device()
         self.has_async_copy = device.capability >= (8, 0)
         shared_bytes = min(SHARED_BYTES, device.shared_bytes - SPARE_BYTES)

@@ -164,6 +164,8 @@ class Problem(NamedTuple):
     along_terms: tuple[bool, bool]
     flush_every: int | None
     """The most terms that a float32 may add up, if the product has more."""
+    divides: bool
+    """Whether finding an operand takes divisions, for which the largest tiles leave no registers."""
 
 
 def choose_tile(problem: Problem, room: float, shared_bytes: int) -> BlockTile:
@@ -174,8 +176,10 @@ def choose_tile(problem: Problem, room: float, shared_bytes: int) -> BlockTile:
         shapes = list(itertools.product([*sides, 128], [*sides, 128, 48, 96]))
     elif problem.instruction == "float32":
         shapes += [(128, 64), (64, 128)]  # 128 by 128 would spill registers.
+    most_sums = 128 * 64 if problem.divides else 128 * 128
     if problem.flush_every or problem.k < SHORT_SUM:
-        shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= 64 * 64]
+        most_sums = 64 * 64
+    shapes = [(rows, columns) for rows, columns in shapes if rows * columns <= most_sums]
 
     def cost(tile: BlockTile) -> float:
         blocks = ceil_div(problem.m, tile.rows) * ceil_div(problem.n, tile.columns)

@@ -80,7 +80,7 @@ def test_large_products_of_rows_that_are_chosen_at_run_time(target, monkeypatch)
     assert_array_equal(f(values), expected)
 
 
-@pytest.mark.parametrize("shape", [(250, 200, 240), (250, 200, 50), (50, 200, 250)])
+@pytest.mark.parametrize("shape", [(250, 200, 240), (380, 200, 60), (60, 200, 380)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_large_float32_tiles(shape, transposed, target, monkeypatch):
     from symfx.codegen.cuda.device import get_device
