@@ -64,6 +64,7 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.TensorCoreDot, ops.Binade, ops.Unmark, ops.Elements}  # see test_datapaths.py
     elsewhere |= {ops.nnet.NearestInt64}  # a part of softmax
     elsewhere |= {ops.Rotate}  # see test_recipes.py
+    elsewhere |= {ops.RunSums, ops.ShiftToTop}  # see test_spreading.py and test_tensor_cores.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
     elsewhere |= {ops.NamedProduct, ops.AsData}  # see test_layers.py and test_library.py
     elsewhere |= {ops.Require, ops.StepDraw}  # see test_random.py and test_scan.py
