@@ -69,6 +69,7 @@ class Fusion:
         self._policy = policy
         self._fusable: set[Variable] = set()  # complete at each position as soon as it is visited
         self._scalar_groups: dict[Apply, Group] = {}  # for scalar nodes with several outputs
+        self._scalar_trials: dict[Apply, Lowering] = {}  # so that each of those is lowered once
 
     def new_group(self, size: int) -> Group:
         """Append an empty group."""
@@ -84,7 +85,12 @@ class Fusion:
         if not count:
             return None
         trial = Lowering(self.storage, [count])  # Only its scalar code shows where it reads.
+        node = statement.variable.owner
+        if node in self._scalar_trials:
+            trial.reuse(self._scalar_trials[node])
         trial.add(statement)
+        if node is not None and len(node.outputs) > 1 and not statement.domain.ndim:
+            self._scalar_trials[node] = trial
         reads = self._reads(statement, trial)
         before = self._writers_of(reads)
 

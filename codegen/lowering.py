@@ -28,7 +28,7 @@ from symfx.ir.scalar import Scalar, const, find, interned, select
 from symfx.util.dtypes import HALF
 from symfx.util.traced import always, always_equal, always_less, is_multiple
 
-from .inlining import footprint, primitive, size
+from .inlining import footprint, primitive, size, viewed
 from .kernel import ExternalCall, Kernel, SideReduction, Store
 from .statements import Statement, StatementKind
 
@@ -41,7 +41,7 @@ class Storage:
     orders: dict[Variable, tuple[int, ...]] = field(default_factory=dict)
     """The order of each tensor's axes, outermost first. It is C's for a tensor that is not here."""
     homes: dict[Variable, Variable] = field(default_factory=dict)
-    """The temporaries that use the memory of a shared variable or a carry, and whose it is."""
+    """The temporaries that use the memory of an output, a shared variable or a carry, and whose it is."""
 
     def buffer(self, x: Variable) -> Variable:
         """The variable whose memory holds `x`."""
@@ -73,6 +73,11 @@ class Lowering:
         """The nodes that have been lowered, in order."""
         self._computed: dict[Variable, Scalar] = {}  # by earlier statements, at this iteration
         self._elements: dict[object, Scalar | Sequence[Scalar]] = {}
+
+    def reuse(self, other: Lowering) -> None:
+        """Take over what another lowering of scalars has found out about its nodes."""
+        self.nodes.update(other.nodes)
+        self._elements.update(other._elements)
 
     def read(self, x: Variable, at: Position) -> Scalar:
         """An element of any variable: a literal, a load, or the expression that computes it."""
@@ -196,6 +201,19 @@ def lower(statements: Sequence[Statement], storage: Storage, needed: Container[V
     kernel.stores = [store for store in placed if not store.is_redundant]
     kernel.nodes = [node for node in lowering.nodes if not primitive(node).is_view]
     return kernel
+
+
+def copied_by(statement: Statement, storage: Storage) -> Variable | None:
+    """The temporary that a copy only repeats, element for element and in the order of memory."""
+    x = viewed(statement.variable)
+    is_temporary = x.owner is not None and x in storage.stored
+    if not is_temporary or not always_equal(size(x), size(statement.buffer)):
+        return None
+    trial = Lowering(storage, [size(x)])
+    trial.add(statement)
+    (store,) = trial.kernel.stores
+    is_load = isinstance(store.value, Load) and store.value.buffer is x
+    return x if is_load and Index.of(store.value.address).same(trial.flat) else None
 
 
 def _external_kernel(node: Apply, storage: Storage) -> Kernel:

@@ -20,7 +20,7 @@ from symfx.util.traced import recording
 from .fusion import Fusion, Group, new_buffer
 from .inlining import choose_stored, size, viewed
 from .kernel import Kernel
-from .lowering import Storage, lower
+from .lowering import Storage, copied_by, lower
 from .ordering import choose_orders
 from .policy import FusionPolicy
 from .statements import Statement, StatementKind, StatementList, scatter_in_place
@@ -77,8 +77,10 @@ class Schedule:
         for node in filter(policy.no_epilogue, toposort(graph.roots)):  # The library needs C order.
             self._storage.orders |= {x: tuple(range(x.ndim)) for x in map(viewed, node.inputs)}
         choose_orders(self._statements.all, self._storage)
-        # 4. Fuse the statements into groups.
+        # 4. Fuse the statements into groups. An output that is stored anyway needs no copy.
+        self._results = self._take_copies_out()
         fusion = self._fuse(None, graph.updates)
+        self._storage.homes |= self._results
         # 5. Order each update after the guards, and after the readers of the old value.
         self._order_updates(fusion)
         # 6. Lower each group to a kernel.
@@ -98,6 +100,20 @@ class Schedule:
             if statement.kind is StatementKind.SIDE_REDUCTION:
                 totals += statement.written
         return totals
+
+    def _take_copies_out(self) -> dict[Variable, Variable]:
+        """Find the temporaries that outputs only copy, each with the output in which it can live."""
+        homes: dict[Variable, Variable] = {}
+        outputs = {x for x in self.outputs if x.ndim and size(x)}
+        kept = []
+        for statement in self._statements.within[None]:
+            source = copied_by(statement, self._storage) if statement.buffer in outputs else None
+            if source is None or source in homes:
+                kept.append(statement)
+            else:
+                homes[source] = statement.buffer
+        self._statements.within[None] = kept
+        return homes
 
     def _fuse(self, step: Variable | None, state: Container[Variable]) -> Fusion:
         """Group the statements of a call, or of the body of the loop that has this step."""
@@ -130,6 +146,7 @@ class Schedule:
         needed = {
             x for x, readers in fusion.readers.items() if set(readers) != {fusion.writer.get(x)}
         }
+        needed.update(self._results)
         items: list[Kernel | Region] = []
         for group in fusion.groups:
             if group in self._bodies:

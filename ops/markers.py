@@ -18,7 +18,7 @@ from .views import broadcast_to, specify_shape
 
 __all__ = [
     "AsData", "ChangeGradient", "Gradient", "Identity", "Mark", "Request", "StraightThrough",
-    "Unbroadcast",
+    "Unbroadcast", "UsedAs",
     "WithGradient", "addbroadcast", "disconnected_grad", "grad_clip", "grad_scale", "mark",
     "patternbroadcast", "requests_in", "straight_through", "unbroadcast", "zero_grad",
 ]  # fmt: skip
@@ -63,6 +63,16 @@ class Mark(Identity):
 
     def __str__(self) -> str:
         return f"Mark{{{self.name}}}"
+
+
+@dataclass(frozen=True)
+class UsedAs(Identity):
+    """Tells the precision pass that this use of a tied parameter goes by another `name`."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"UsedAs{{{self.name}}}"
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Pooling(Primitive):
             return n
         if not self.overhang:
             return slide.whole(n)
-        covering = max(0, ceil_div(n + 2 * slide.pad - slide.size, slide.stride)) + 1
+        covering = max(0, ceil_div(n + 2 * slide.pad - slide.reach, slide.stride)) + 1
         # No window may lie wholly in the padding.
         return min(covering, ceil_div(n + slide.pad, slide.stride))
 
@@ -113,12 +113,18 @@ class Pool(Pooling):
     def pullback(self, g: Variable, y: Variable, x: Variable, *keys: Variable) -> Gradients:
         if self.kind != "sum":
             keys = x, y
-        if self.ties == "first":  # Number the cells, and find the lowest number among the extremes.
-            plane = lengths(x)[-len(self.slides) :]
-            numbers = reshape(arange(product_of(plane)).astype("int32"), plane)
-            numbers = broadcast_to(numbers, x.shape)
-            keys = numbers, replace(self, kind="min", ties="all")(numbers, *keys)
+        if self.ties == "first":
+            keys = self._numbers(x), self.first_extremes(x, y)
         return [Unpool(self.slides, self.overhang)(g, x.shape, *keys)]
+
+    def _numbers(self, x: Variable) -> Variable:
+        """Number the cells of each image in C order."""
+        plane = lengths(x)[-len(self.slides) :]
+        return broadcast_to(reshape(arange(product_of(plane)).astype("int32"), plane), x.shape)
+
+    def first_extremes(self, x: Variable, y: Variable) -> Variable:
+        """For each window of `x`, the lowest number of a cell that holds its extreme in `y`."""
+        return replace(self, kind="min", ties="all")(self._numbers(x), x, y)
 
     def axis_rules(self, node: Apply) -> Iterable[AxisRule]:
         return kept_axes(node, range(node.outputs[0].ndim - len(self.slides)))
@@ -137,9 +143,10 @@ class Pool(Pooling):
             place = list(at)
             member = const(True, "bool")
             for axis, slide, k in zip(axes, self.slides, cell, strict=True):
-                index = at[axis] * slide.stride + k - slide.pad
+                index = at[axis] * slide.stride + k * slide.dilation - slide.pad
                 place[axis], exists = confine(index, image.static_shape[axis])
-                if self.kind == "sum":  # Reading the nearest cell twice changes no extreme.
+                # Without dilation the nearest cell is in the window, and so changes no extreme.
+                if self.kind == "sum" or slide.dilation > 1:
                     member &= exists
             if keys:
                 image_key, pooled_key = keys
@@ -178,7 +185,7 @@ class Unpool(Pooling):
 
     def _overlaps(self) -> list[int]:
         """Along each axis, the most windows that one cell can belong to."""
-        return [ceil_div(slide.size, slide.stride) for slide in self.slides]
+        return [ceil_div(slide.reach, slide.stride) for slide in self.slides]
 
     def terms(self, node: Apply) -> int:
         return math.prod(self._overlaps())
@@ -197,8 +204,11 @@ class Unpool(Pooling):
                 index = at[axis] + slide.pad
                 count = pooled.static_shape[axis]
                 window[axis], exists = confine(index // slide.stride - back, count)
-                _, covers_cell = confine(index % slide.stride + back * slide.stride, slide.size)
+                offset = index % slide.stride + back * slide.stride
+                _, covers_cell = confine(offset, slide.reach)
                 member &= exists & covers_cell
+                if slide.dilation > 1:
+                    member &= (offset % slide.dilation).scalar().eq(0)
             if keys:
                 image_key, pooled_key = keys
                 member &= image_key(at).eq(pooled_key(window))

@@ -16,6 +16,7 @@ from symfx.graph import Apply, TensorLike, Variable, as_variable
 from symfx.ir.index import Position, Reader, fold
 from symfx.ir.scalar import Scalar
 from symfx.util import dtypes
+from symfx.util.checks import check_choice
 from symfx.util.dtypes import FLOATS, Array
 
 from .axes import AxisRule, kept_axes, reduced_axes
@@ -51,13 +52,14 @@ def _kept_shape(x: Variable, axes: Sequence[int], needs_terms: bool) -> list[int
 class Reduce(Primitive):
     """Reduces over `axes` to a "sum", "prod", "max" or "min", as `kind` says.
 
-    Float sums and products accumulate in float64. A maximum is NaN if any term is, and every
-    term that ties for it gets the whole gradient.
+    Float sums and products accumulate in float64. A maximum is NaN if any term is. Of the terms that
+    tie for it, `ties` gives the gradient to "all", to the "first", or in "even" shares.
     """
 
     kind: str
     axes: tuple[int, ...]
     dtype: str
+    ties: str = "all"
 
     @property
     def accumulator(self) -> str:
@@ -81,13 +83,24 @@ class Reduce(Primitive):
         if self.kind == "sum":
             return [broadcast_to(g, x.shape)]
         if self.kind != "prod":
-            return [gate(eq(x, restore_axes(y, self.axes)), g)]
+            return [self._to_extremes(g, y, x)]
         # A factor's slope is the product of the others. Zeros are left out, to divide safely.
         is_zero = eq(x, 0)
         nonzero = switch(is_zero, 1, x)
         others = prod(nonzero, self.axes, keepdims=True) / nonzero
         no_other_is_zero = eq(sum(is_zero, self.axes, keepdims=True), is_zero)
         return [gate(no_other_is_zero, g * others)]
+
+    def _to_extremes(self, g: Variable, y: Variable, x: Variable) -> Variable:
+        """Pass the gradient of a maximum or a minimum on to the terms that have won."""
+        wins = eq(x, restore_axes(y, self.axes))
+        if self.ties == "even":
+            g = g / sum(wins, self.axes, keepdims=True)
+        elif self.ties == "first":
+            shape = [n if axis in self.axes else 1 for axis, n in enumerate(lengths(x))]
+            numbers = reshape(arange(_count(x, self.axes)), shape)
+            wins = eq(numbers, _arg(self.kind, x, self.axes, keepdims=True))
+        return gate(wins, g)
 
     def picks_from(self, node: Apply) -> Sequence[int]:
         return (0,) if self.kind in ("max", "min") else ()
@@ -160,14 +173,20 @@ def total_dtype(dtype: str) -> str:
 
 
 def _reduce(
-    kind: str, x: TensorLike, axis: AxisLike, dtype: DTypeLike | None, keepdims: bool
+    kind: str,
+    x: TensorLike,
+    axis: AxisLike,
+    dtype: DTypeLike | None,
+    keepdims: bool,
+    ties: str = "all",
 ) -> Variable:
     """Apply a `Reduce`, after checking its axes and choosing its dtype if that is None."""
+    check_choice("ties", ties, ("all", "first", "even"))
     x = as_variable(x)
     if dtype is None:
         dtype = x.dtype if kind in ("max", "min") else total_dtype(x.dtype)
     axes = tuple(sorted(normal_axes(axis, x.ndim)))
-    result = Reduce(kind, axes, dtypes.checked(dtype))(x) if axes else x.astype(dtype)
+    result = Reduce(kind, axes, dtypes.checked(dtype), ties)(x) if axes else x.astype(dtype)
     return restore_axes(result, axes) if keepdims else result
 
 
@@ -189,20 +208,25 @@ def prod(
     return _reduce("prod", input, axis, dtype, keepdims)
 
 
-def max(x: TensorLike, axis: AxisLike = None, keepdims: bool = False) -> Variable:
+def max(
+    x: TensorLike, axis: AxisLike = None, keepdims: bool = False, ties: str = "all"
+) -> Variable:
     """The largest element along an axis, along several, or by default of all.
 
-    It is NaN if any element is. Every element that ties for it gets the whole gradient.
+    It is NaN if any element is. Of the elements that tie for it, `ties` gives the whole gradient to
+    "all", or to the "first", or divides it in "even" shares.
     """
-    return _reduce("max", x, axis, None, keepdims)
+    return _reduce("max", x, axis, None, keepdims, ties)
 
 
-def min(x: TensorLike, axis: AxisLike = None, keepdims: bool = False) -> Variable:
+def min(
+    x: TensorLike, axis: AxisLike = None, keepdims: bool = False, ties: str = "all"
+) -> Variable:
     """The smallest element along an axis, along several, or by default of all.
 
-    It is NaN if any element is. Every element that ties for it gets the whole gradient.
+    NaN and `ties` are as in `max`.
     """
-    return _reduce("min", x, axis, None, keepdims)
+    return _reduce("min", x, axis, None, keepdims, ties)
 
 
 def any(x: TensorLike, axis: AxisLike = None, keepdims: bool = False) -> Variable:

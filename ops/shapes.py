@@ -31,7 +31,7 @@ from .base import Primitive
 
 __all__ = [
     "Pack", "RunTime", "ShapeLike", "ShapeOf", "TracedExtent", "as_shape", "extent_constant",
-    "lengths", "product_of", "run_time", "shape", "size",
+    "lengths", "product_of", "run_time", "shape", "size", "static_int",
 ]  # fmt: skip
 
 ShapeLike: TypeAlias = int | Variable | Array | Sequence[int | Variable]

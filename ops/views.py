@@ -22,7 +22,8 @@ from .shapes import ShapeLike, as_shape, known_extents, lengths, product_of
 __all__ = [
     "Broadcast", "Contiguous", "DimShuffle", "Reshape", "SpecifyShape", "SumTo", "View",
     "broadcast_to", "dimshuffle", "flatten", "reshape", "restore_axes", "shape_padaxis",
-    "shape_padleft", "shape_padright", "specify_shape", "squeeze", "swapaxes", "transpose",
+    "shape_padleft", "shape_padright", "specify_shape", "squeeze", "sum_to", "swapaxes",
+    "transpose",
 ]  # fmt: skip
 
 

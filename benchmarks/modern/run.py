@@ -24,11 +24,11 @@ HOPELESS = 5
 """A peer that is so many times slower than the fastest gets no further turns."""
 
 
-def serve(pipe, model, name):
+def serve(pipe, kind, name, *model):
     """Make a first step, and then answer requests until told to stop."""
-    framework = PEERS.get(name, InSymfx)(name)
+    framework = kind(name)
     start = time.perf_counter()
-    step = framework.step(MODELS[model], uses_adam=model == "gpt")
+    step = framework.step(*model)
     pipe.send((step(), time.perf_counter() - start))
     for request in iter(pipe.recv, None):
         if request == "step":
@@ -44,10 +44,10 @@ def serve(pipe, model, name):
 class Contestant:
     """A framework's step, in a process that has made the first one."""
 
-    def __init__(self, model, name):
+    def __init__(self, kind, name, *model):
         context = multiprocessing.get_context("spawn")
         self.pipe, child = context.Pipe()
-        self.process = context.Process(target=serve, args=(child, model, name), daemon=True)
+        self.process = context.Process(target=serve, args=(child, kind, name, *model), daemon=True)
         self.process.start()
         child.close()
         self.loss, self.first_seconds = self.pipe.recv()
@@ -91,7 +91,9 @@ def main():
     with tempfile.TemporaryDirectory() as caches:
         for name in args.contestants:
             configure(args.threads, args.cold and os.path.join(caches, name))
-            contestants[name] = Contestant(args.model, name)
+            uses_adam = args.model == "gpt"
+            kind = PEERS.get(name, InSymfx)
+            contestants[name] = Contestant(kind, name, MODELS[args.model], uses_adam)
         peers = [own for name, own in contestants.items() if name in PEERS]
         for turn in range(args.turns):
             fastest = min((min(peer.times) for peer in peers), default=0) if turn else 0

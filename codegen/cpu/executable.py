@@ -8,6 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from symfx.graph import Variable
 from symfx.graph.shared import SharedVariable
 from symfx.ir.extent import ceil_div
 from symfx.util.dtypes import Array
-from symfx.util.memory import address_of, aligned_copy
+from symfx.util.memory import address_of, aligned_copy, aligned_empty
 from symfx.util.traced import current
 
 from ..errors import GuardFailed
@@ -30,6 +31,8 @@ LONG_WORK = 10**10
 """The scalar operations of a call that Ctrl-C should not have to wait for."""
 LARGEST_TASK = 2**30
 """The most iterations of one task, whose side reductions count in an int32."""
+SMALL_OUTPUT = 2**14
+"""The most elements of an output that is not worth aligning."""
 
 
 class CpuExecutable:
@@ -46,6 +49,10 @@ class CpuExecutable:
         self._value_of = value_of
         launches = compiled.launches
         self.output_types = [(self._shape(x), np.dtype(x.dtype)) for x in compiled.schedule.outputs]
+        self._allocations: list[tuple[Callable[..., Array], tuple[int, ...], Any]] = [
+            (aligned_empty if math.prod(shape) > SMALL_OUTPUT else np.empty, shape, dtype)
+            for shape, dtype in self.output_types
+        ]
         self.workspace = max((value_of(launch.source.scratch) for launch in launches), default=0)
 
         self._callbacks: list[object] = []  # They run users' kernels, and must be kept alive.
@@ -188,7 +195,7 @@ class CpuExecutable:
             self._bind_state(arena)
         for buffer in self._exposed:  # No argument may change while the kernels read it.
             arguments = [a.copy() if np.may_share_memory(a, buffer) else a for a in arguments]
-        outputs = [np.empty(shape, dtype) for shape, dtype in self.output_types]
+        outputs = [allocate(shape, dtype) for allocate, shape, dtype in self._allocations]
         slots = self.slots.data
         for i, array in enumerate(arguments + outputs):
             slots[i] = address_of(array)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -84,9 +85,9 @@ class Function:
         with LOCK:
             precision = self.precision
             program = self.compilation.program_to_call()
-            is_watched = precision is not None and precision.diagnostics and self.trains
-            if precision is not None and is_watched and precision.state.calibration is None:
-                outputs = self._run_and_sample(precision, arguments)
+            if precision is not None and precision.diagnostics:
+                with self.sampling(lambda: arguments):
+                    outputs = program(arguments)
             else:
                 outputs = program(arguments)
             self._arguments = arguments
@@ -94,15 +95,20 @@ class Function:
             return dict(zip(self._layout, outputs, strict=True))
         return outputs[0] if self._layout == "one" else outputs
 
-    def _run_and_sample(self, precision: Precision, arguments: list[Array]) -> list[Array]:
-        """Run a training step. If diagnostics are due, each site gains a sample once it succeeds."""
+    @contextmanager
+    def sampling(self, arguments: Callable[[], list[Array]]) -> Iterator[None]:
+        """Count the block as a training step. If diagnostics are due, each site gains a sample."""
+        precision = self.precision
+        is_watched = precision is not None and precision.diagnostics and self.trains
+        if precision is None or not is_watched or precision.state.calibration is not None:
+            yield
+            return
         is_due = precision.state.steps % precision.diagnostics == 0
-        samples = self.diagnose(*arguments) if is_due else {}
-        outputs = self._program(arguments)
+        samples = self.diagnose(*arguments()) if is_due else {}
+        yield
         precision.state.steps += 1
         for name, taken in samples.items():
             precision.sites[name].samples.append(taken)
-        return outputs
 
     @property
     def graph(self) -> Graph:

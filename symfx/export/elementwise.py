@@ -87,6 +87,10 @@ class Formulas:
         near_zero = self.switch(self._equals(power, 1), x, corrected)
         return self.switch(b("Less", b("Abs", x), self._number(1)), near_zero, plain)
 
+    def erfc(self, x: str) -> str:
+        """ONNX has only erf, so the tail of this one is accurate in absolute terms alone."""
+        return self.b("Sub", self._number(1), self.b("Erf", x))
+
     def exp2(self, x: str) -> str:
         return self.b("Pow", self._number(2), x)
 

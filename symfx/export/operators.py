@@ -86,6 +86,12 @@ def _(op: ops.Cast | ops.Half, b: Builder, node: Apply, x: str) -> str:
 
 
 @translate.register
+def _(op: ops.Require, b: Builder, node: Apply, x: str, holds: str) -> str:
+    """ONNX has no way to raise an error, so the file assumes that the condition holds."""
+    return x
+
+
+@translate.register
 def _(op: ops.RandomBits, b: Builder, node: Apply, *inputs: str) -> str:
     raise NotImplementedError("stochastic rounding cannot be exported to ONNX; see sx.export_codes")
 
@@ -175,12 +181,13 @@ def _(op: ops.Pool, b: Builder, node: Apply, x: str, *keys: str) -> str:
     # The padding after an axis is as much as its last window needs.
     pads_after = []
     for slide, length, windows in zip(op.slides, image, y.static_shape[-rank:], strict=True):
-        reach = (windows - 1) * slide.stride + slide.size
+        reach = (windows - 1) * slide.stride + slide.reach
         pads_after.append(max(0, reach - length - slide.pad))
     window = [slide.size for slide in op.slides]
     options = dict(
         kernel_shape=window,
         strides=[slide.stride for slide in op.slides],
+        dilations=[slide.dilation for slide in op.slides],
         pads=[slide.pad for slide in op.slides] + pads_after,
     )
     dtype = y.dtype if y.dtype in FLOATS else "float64"

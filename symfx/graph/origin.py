@@ -62,7 +62,8 @@ def current_origin() -> Origin:
 def _is_internal(frame: FrameType) -> bool:
     """Whether a frame only builds nodes for its caller. The paper's models count as programs."""
     module = f"{frame.f_globals.get('__name__')}."
-    is_library = module.startswith("symfx.") and not module.startswith("symfx.paper.")
+    # PyTorch's frames lie between a wrapped module and its caller.
+    is_library = module.startswith(("symfx.", "torch.")) and not module.startswith("symfx.paper.")
     return is_library or frame.f_code.co_name == "make_node"
 
 

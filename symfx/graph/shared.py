@@ -42,6 +42,9 @@ class SharedVariable(Variable):
     """How often any shared value has changed its place, which tells plans to look again."""
     _serials = itertools.count()
 
+    is_parameter: bool | None = None
+    """Whether it is declared to be a parameter, or else a buffer. With None, training shows that."""
+
     def __init__(self, type: TensorType, value: Array, name: str | None, borrow: bool) -> None:
         super().__init__(type, name)
         self.default_update: Any = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,12 +22,15 @@ def attention(
     values: TensorLike,
     mask: TensorLike | None = None,
     causal: bool = False,
+    scale: TensorLike | None = None,
+    drop: Callable[[Variable], Variable] | None = None,
 ) -> Variable:
     """`softmax(queries @ keys.T / sqrt(D)) @ values`, of `(..., L, D)`, `(..., S, D)` and `(..., S, E)`.
 
     `mask` broadcasts to `(..., L, S)`. A boolean one is true where a query may look, and any other
     is added to the scores. With `causal`, query `i` sees the keys up to `i`. A query that may see
-    no key gives zeros.
+    no key gives zeros. `scale` takes the place of `1 / sqrt(D)`, and `drop` is applied to the
+    result of the softmax, as dropout is.
     """
     q, k, v = map(ops.as_float, (queries, keys, values))
     if not q.ndim == k.ndim == v.ndim >= 2:
@@ -34,21 +38,30 @@ def attention(
             f"attention needs matrices or stacks of one rank, not {q.type}, {k.type} and {v.type}"
         )
     *_, length, depth = ops.lengths(q)
-    scores = ops.matmul(q, k.swapaxes(-1, -2)) / ops.sqrt(depth.astype(q.dtype))
+    scores = ops.matmul(q, k.swapaxes(-1, -2))
+    scores = scores / ops.sqrt(depth.astype(q.dtype)) if scale is None else scores * scale
     if causal:
         is_past = ops.shape_padright(ops.arange(length)) >= ops.arange(k.shape[-2])
         scores = ops.switch(is_past, scores, -math.inf)
-    if mask is None:
-        return ops.matmul(ops.softmax(scores), v)
-    mask = as_variable(mask)
+    shares = ops.softmax(scores) if mask is None else _masked_softmax(scores, as_variable(mask))
+    return ops.matmul(shares if drop is None else drop(shares), v)
+
+
+def _masked_softmax(scores: Variable, mask: Variable) -> Variable:
+    """The softmax of what the mask leaves of each row, or zeros if that is nothing."""
     if mask.dtype == "bool":
         scores = ops.switch(mask, scores, -math.inf)
     elif mask.dtype.startswith("float"):
         scores += mask
     else:
         raise TypeError(f"attention's mask must be boolean, or floats to add; not {mask.type}")
-    sees = ops.neq(scores, -math.inf).any(-1, keepdims=True)
-    return ops.matmul(ops.gate(sees, ops.softmax(ops.gate(sees, scores))), v)
+    return softmax_or_zeros(scores, scores.ndim - 1)
+
+
+def softmax_or_zeros(scores: Variable, axis: int) -> Variable:
+    """The softmax along an axis, or zeros where all its scores are minus infinity."""
+    sees = ops.neq(scores, -math.inf).any(axis, keepdims=True)
+    return ops.gate(sees, ops.Softmax(axis)(ops.gate(sees, scores)))
 
 
 @rounds_once

@@ -12,7 +12,12 @@ from dataclasses import dataclass
 from symfx import ops
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph, leaves, value_inputs
-from symfx.precision.flow import is_float_state, state_behind
+from symfx.precision.flow import (
+    is_declared_buffer,
+    is_declared_parameter,
+    is_float_state,
+    state_behind,
+)
 from symfx.util.dtypes import FLOATS
 
 
@@ -21,10 +26,10 @@ class Facts:
     """The findings of all functions so far. They only grow, so their order does not matter."""
 
     trained: frozenset[Variable] = frozenset()
-    """The shared variables that gradients are taken for."""
+    """The shared variables that gradients are taken for, or that are declared to be parameters."""
 
     seen: frozenset[Variable] = frozenset()
-    """The shared variables that a training step reads, whether or not it moves them."""
+    """Those that a training step reads, whether or not it moves them, and the declared buffers."""
 
     added: frozenset[tuple[Variable, Variable]] = frozenset()
     """Pairs of some state and a variable to which one function adds it, without updating it."""
@@ -49,8 +54,10 @@ class Facts:
         trained = [x for x in wrt if is_float_state(x)]
         # BinaryConnect moves a weight by the gradient for a function of it.
         trained += [y for x in wrt if x.owner for y in state_behind(x) if y in moved]
+        state = [x for x in leaves([*graph.roots, *graph.updates]) if is_float_state(x)]
         seen = filter(is_float_state, leaves(graph.roots)) if trained and moved else ()
-        return self.plus(trained, seen)
+        declared = filter(is_declared_parameter, state), filter(is_declared_buffer, state)
+        return self.plus(trained, seen).plus(*declared)
 
 
 def _moved_by_gradients(graph: Graph) -> set[Variable]:

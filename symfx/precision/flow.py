@@ -21,6 +21,16 @@ def is_float_state(x: Variable) -> bool:
     return isinstance(x, SharedVariable) and x.dtype in FLOATS
 
 
+def is_declared_parameter(x: Variable) -> bool:
+    """Whether `x` is a parameter, even if nothing trains it."""
+    return isinstance(x, SharedVariable) and x.is_parameter is True
+
+
+def is_declared_buffer(x: Variable) -> bool:
+    """Whether `x` is a buffer, however it is used."""
+    return isinstance(x, SharedVariable) and x.is_parameter is False
+
+
 def is_float_carry(x: Variable) -> bool:
     """Whether `x` is a float state that a loop passes from step to step."""
     return isinstance(producer(x), ops.Carry) and x.dtype in FLOATS
@@ -31,7 +41,7 @@ def is_view(node: Apply) -> bool:
     op = node.op
     if isinstance(op, ops.Cast):
         return op.dtype in FLOATS and node.inputs[0].dtype in FLOATS
-    return isinstance(op, (ops.Mark, ops.ChangeGradient, ops.Unbroadcast)) or (
+    return isinstance(op, (ops.Mark, ops.UsedAs, ops.ChangeGradient, ops.Unbroadcast)) or (
         isinstance(op, ops.Primitive) and op.is_view and not isinstance(op, ops.Iota)
     )
 

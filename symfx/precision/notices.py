@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from symfx.graph.origin import current_origin
 from symfx.precision.site import Site
 from symfx.precision.state import PrecisionState
+
+if TYPE_CHECKING:
+    from symfx.precision.policy import Precision
 
 MOST_NAMES = 12
 """The most names that one warning lists. `Precision.report` has them all."""
@@ -31,6 +35,21 @@ def warn_once(state: PrecisionState, text: str, names: Iterable[str]) -> None:
     file, line = current_origin()
     warnings.warn_explicit(text.replace("{}", listed), PrecisionWarning, file, line)
     state.warned.update((text, name) for name in new)
+
+
+def warn_of_unapplied(precision: Precision) -> None:
+    """Name the roles that have a format, although another library's optimiser keeps their tensors."""
+    roles = [role for role in ("storage", "momentum") if precision.formats[role] is not None]
+    for key, format in precision.overrides.items():
+        if format is not None and isinstance(key, str) and key.endswith(("storage", "momentum")):
+            roles.append(key)
+    text = (
+        "these roles are not applied, since PyTorch's optimiser makes the updates: {}. Give each the "
+        "format None, or compile the whole step with to_graph"
+    )
+    warn_once(precision.state, text, roles)
+    lines = (f"the role {role}, which PyTorch's optimiser keeps" for role in roles)
+    precision.state.left_in_float.update(dict.fromkeys(lines))
 
 
 def warn_of_uncalibrated(state: PrecisionState, sites: Iterable[Site], trains: bool) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from symfx import ops
-from symfx.graph import Apply, Variable
+from symfx.graph import Apply, Variable, toposort
 from symfx.graph.rewrite import value_inputs
 from symfx.graph.shared import SharedVariable
 from symfx.precision.activations import finished, leads_to_log, nonlinearity
@@ -132,17 +132,35 @@ class RoleAnalysis:
         """Name a product after its weight or its scope, and look up what the policy says of it."""
         weights = product.all_weights
         variables = [x for weight in weights for x in weight.variables]
+        used_as = self._other_names(product)
         if weights:
-            names = [self.draft.name_of(weight.variables[0]) for weight in weights]
+            names = self._weight_names(product)
             kind = "lookup" if is_lookup(product.node) else "product"
             self._identify(product, kind, [weight.variables[0] for weight in weights])
         else:
             names = [scope] if (scope := product.node.origin.scope) else []
         if names and not is_lookup(product.node):
             product.name = self._product_names.take(min(names))
-        aliases = [*names, product.name, *(self.draft.names.get(x, x.name) for x in variables)]
+        of_variables = [used_as.get(x) or self.draft.names.get(x, x.name) for x in variables]
+        aliases = [*names, product.name, *of_variables]
         product.aliases = [*filter(None, aliases), *variables]
         product.override = self.precision.override_for(product.aliases, bool(weights))
+
+    def _other_names(self, product: LayerProduct) -> dict[Variable, str]:
+        """The names by which a product uses those of its parameters that are tied to others."""
+        variables = [x for weight in product.all_weights for x in weight.variables]
+        uses = [node for x in variables for node in self.flow.readers[x]]
+        named = {node: node.op.name for node in uses if isinstance(node.op, ops.UsedAs)}
+        if not named:
+            return {}
+        on_the_way = {node for weight in product.all_weights for node, _ in weight.source.path}
+        on_the_way.update(toposort(weight.source.variable for weight in product.all_weights))
+        return {node.inputs[0]: name for node, name in named.items() if node in on_the_way}
+
+    def _weight_names(self, product: LayerProduct) -> list[str]:
+        used_as = self._other_names(product)
+        firsts = [weight.variables[0] for weight in product.all_weights]
+        return [used_as.get(x) or self.draft.name_of(x) for x in firsts]
 
     def _identify(self, product: LayerProduct, kind: str, variables: Iterable[Variable]) -> None:
         anchor = Anchor(kind, frozenset(variables))
@@ -177,7 +195,8 @@ class RoleAnalysis:
     def _name_layer(self, layer: LinearLayer, before: Upstream) -> None:
         scope = layer.products[0].node.origin.scope
         if layer.end in self.learned:
-            after_weights = min(map(self.draft.name_of, layer.parameters), default="")
+            names = [name for product in layer.products for name in self._weight_names(product)]
+            after_weights = min(names, default="")
             layer.name = self.site_names.take(after_weights or scope or before.name or "product")
         for product in layer.products:
             if not product.weights:

@@ -22,6 +22,7 @@ from symfx.precision.flow import (
     Use,
     behind_views,
     factor_of,
+    is_declared_buffer,
     is_lookup,
     state_behind,
 )
@@ -132,7 +133,7 @@ class WeightAnalysis:
         parts = self.flow.parameters(edge)
         if parts and all(self._is_plain(step) for part in parts for step in part.scalings):
             variables = [state_behind(part.variable) for part in parts]
-            if any(x in self.data for (x,) in variables):
+            if any(x in self.data or is_declared_buffer(x) for (x,) in variables):
                 return []
             return [Weight(part, tuple(own)) for part, own in zip(parts, variables, strict=True)]
 
@@ -145,7 +146,8 @@ class WeightAnalysis:
                 source = source.after(step)
             elif node.inputs[position].ndim < node.outputs[0].ndim:
                 return []  # It is a gain on the data.
-        return [Weight(source, tuple(sorted(state_behind(source.variable), key=self._rank)))]
+        made_of = [x for x in state_behind(source.variable) if not is_declared_buffer(x)]
+        return [Weight(source, tuple(sorted(made_of, key=self._rank)))] if made_of else []
 
     def _is_plain(self, scaling: Use) -> bool:
         """Whether a factor is a mask, or a number that cannot be a parameter."""

@@ -45,6 +45,9 @@ class Program:
         compile_body = functools.partial(Program, options=options.for_inner_use())
         stages = split_into_stages(graph, compile_body, self.log)
         self.planners = [Planner(stage, stages[:i], options) for i, stage in enumerate(stages)]
+        self.options = options
+        self.halves: list[Program] = []
+        """If its latest step ran as a forward and a backward program: those two."""
         self._latest: list[Plan | ResizedPlan] = []
         self._repeats: object = None
         """What a call must match to go straight to the latest plan."""

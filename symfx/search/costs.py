@@ -65,12 +65,13 @@ def _multiplications(product: ops.Contraction, a: Variable, b: Variable, y: Vari
 def workload_of(precision: Precision) -> Workload:
     """The workload of the latest call of the latest function that trains with this precision."""
     trainer = precision.state.trainer
-    if trainer is None or not trainer.latest:
+    parts = [] if trainer is None else trainer.halves or [trainer]
+    called = [part.latest[-1].specialised for part in parts if part.latest]
+    if not called:
         raise ValueError("no training function has been called with this precision")
-    specialised = trainer.latest[-1].specialised
-    graph = specialised.unlowered or specialised.graph
+    graphs = [specialised.unlowered or specialised.graph for specialised in called]
     products = []
-    for node in toposort(graph.roots):
+    for node in toposort(x for graph in graphs for x in graph.roots):
         op = node.op.product if isinstance(node.op, ops.Accumulated) else node.op
         if isinstance(op, ops.Contraction):
             a, b = node.inputs[:2]
@@ -79,6 +80,7 @@ def workload_of(precision: Precision) -> Workload:
             products.append((_width(a), _width(b), count))
     stored = [
         (_width(new), int(math.prod(new.static_shape)))
+        for graph in graphs
         for new in graph.updates.values()
         if new.ndim and new.dtype in FLOATS
     ]
