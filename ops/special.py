@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from symfx.graph import Variable
-from symfx.ir import scalar, special
+from symfx.ir import elementary, scalar, special
 from symfx.ir.scalar import Scalar, from_scipy
 from symfx.util.dtypes import Array
 
@@ -27,9 +27,9 @@ ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 def _libm(name: str, in_c: str, derivative: Derivative, *, arity: int = 1, doc: str) -> Elemwise:
-    """A function that kernels call in the math library, where its name is `in_c`."""
+    """A function whose name in the math library is `in_c`. Kernels prefer `ir.elementary`'s formula."""
     numpy = scalar.NUMPY[in_c]
-    lower = partial(scalar.apply, in_c)
+    lower = getattr(elementary, in_c, partial(scalar.apply, in_c))
     return Elemwise(
         name, numpy, lower, derivative, kind="float", arity=arity, operations=30, doc=doc
     )

@@ -94,8 +94,10 @@ class SplitFunction:
         self._count = len(outputs)
         self._halves: WeakKeyDictionary[Program, HalfPrograms] = WeakKeyDictionary()
 
-    def forward(self, arguments: list[Array]) -> tuple[list[Array], list[Array], Tape]:
-        """Return the outputs, the residuals and the tape. The arguments must have the inputs' types."""
+    def forward(self, arguments: list[Array]) -> tuple[list[Array], list[Array], Tape | None]:
+        """Return the outputs, the residuals and any tape. The arguments must have the inputs' types."""
+        if not self._seeds:
+            return self.whole(*arguments), [], None
         with LOCK:
             whole = self.whole.compilation.program_to_call()
             if whole not in self._halves:

@@ -1,7 +1,7 @@
 """Elementary functions in the scalar IR.
 
-The float32 `exp`, `log`, `log1p` and `tanh` use only IEEE arithmetic, so they vectorise and give
-the same bits on every target. Their float64 forms call the target's math library.
+The float32 `exp`, `log`, `log1p`, `tanh` and `erfc` use only IEEE arithmetic, so they vectorise and
+give the same bits on every target. Their float64 forms call the target's math library.
 """
 
 import math
@@ -78,6 +78,36 @@ def exp(x: Scalar) -> Scalar:
     n, p = _reduced_exp(clamp(x, EXP_UNDERFLOW, EXP_OVERFLOW))
     half = n >> 1  # Two steps reach the subnormals and infinity.
     return (p + 1) * power_of_two(half, x.dtype) * power_of_two(n - half, x.dtype)
+
+
+ERFC_UNDERFLOW = 10.25
+ERFC_FIT = (
+    1.27697839,
+    -0.092763915,
+    -0.166031338,
+    0.164053566,
+    -0.0542052658,
+    -0.00804707512,
+    0.00863802809,
+    0.00127903756,
+    -0.00125076057,
+    -0.000368914216,
+    2.36521281e-05,
+)
+"""Interpolates `(1 + 2 * x) * exp(x * x) * erfc(x)` at Chebyshev's points, in `(x - 2) / (x + 2)`."""
+
+
+def erfc(x: Scalar) -> Scalar:
+    """The complementary error function."""
+    if x.dtype != "float32":
+        return apply("erfc", x)
+    size = select(abs(x) > ERFC_UNDERFLOW, ERFC_UNDERFLOW, abs(x))
+    scaled = polynomial((size - 2) / (size + 2), ERFC_FIT) / (1 + 2 * size)
+    # The square of the leading 12 bits is exact, and what the others add to it is small.
+    high = (size.view("int32") & -(2**12)).view(x.dtype)
+    rest = polynomial((high - size) * (high + size), [1 / math.factorial(k) for k in range(6)])
+    tail = scaled * rest * exp(-high * high)
+    return select(x < 0, 2 - tail, select(x.eq(0), 1, tail))
 
 
 def precise_exp(x: Scalar) -> Scalar:

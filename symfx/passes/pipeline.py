@@ -156,8 +156,8 @@ def generate_kernels(
     if not options.exact:
         moved = move_scales_out(graph, narrow, instructions)
         graph = log.add_if_changed("move_scales_out", graph, moved)
-    if options.device == "cuda":
-        graph = log.add_if_changed("share_rounding", graph, share_rounding(graph))
+    shared = share_rounding(graph, moves_transposes=options.device == "cuda")
+    graph = log.add_if_changed("share_rounding", graph, shared)
     graph = log.add("expand", expand(graph))
     graph = log.add(
         "lower_to_integers", lower_to_integers(graph, narrow, instructions, options.exact)

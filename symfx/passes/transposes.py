@@ -16,8 +16,8 @@ from symfx.graph import Apply, Variable, operands, producer, toposort
 from symfx.graph.rewrite import merging, remake
 
 
-def share_rounding(graph: StaticGraph) -> StaticGraph:
-    """Move transposes behind the quantizers, and merge the sites that then round the same."""
+def share_rounding(graph: StaticGraph, moves_transposes: bool) -> StaticGraph:
+    """Merge the sites that round the same, perhaps after moving transposes behind the quantizers."""
     if not any(_rounds_for_a_product(node) for node in toposort(graph.roots)):
         return graph
     merge = merging(())
@@ -32,7 +32,9 @@ def share_rounding(graph: StaticGraph) -> StaticGraph:
             first[key] = merge(node, inputs)
         return first[key]
 
-    return graph.rewritten(_before_transposing).rewritten(merge_sites)
+    if moves_transposes:
+        graph = graph.rewritten(_before_transposing)
+    return graph.rewritten(merge_sites)
 
 
 def _rounds_for_a_product(node: Apply) -> bool:

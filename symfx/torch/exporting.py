@@ -24,8 +24,8 @@ from symfx.graph.origin import Origin
 from symfx.torch.errors import callers, lines_of, origin_in, unsupported, users_line
 from symfx.torch.gradients import recording_gradients, running_function
 from symfx.torch.operators import decompositions
+from symfx.torch.settings import changed_since, settings_of
 from symfx.torch.structures import Structure, take_apart
-from symfx.torch.tensors import named_state
 
 Axis = tuple[int, int]
 """The position of a tensor among the arguments, and one of its axes."""
@@ -34,7 +34,7 @@ PREFIX = "module"
 """What export puts before each path, since the module is an attribute of a `Flattened`."""
 
 NOISE = (".*LeafSpec", "The tensor attributes? .* assigned during export")
-"""Export's warnings about its own code and about `nn.LSTM`, which a user can do nothing about."""
+"""Export warns of its own code, and of more assignments than matter. `changed_since` finds those that do."""
 
 UNTRACEABLE = (
     GuardOnDataDependentSymNode,
@@ -82,13 +82,12 @@ def export(
         dynamic = (shapes,) if any(shapes) else None
         program = torch.export.export(flattened, (examples,), dynamic_shapes=dynamic, strict=False)
         program = _broken_up(program)
-    results, changed_settings = flattened.findings
-    if changed_settings:
-        file, line = users_line([], "")
-        text = (
-            f"the module sets {', '.join(changed_settings)} as it runs, which a graph does not do"
+    results, changed = flattened.findings
+    if changed:
+        text = f"the module sets {', '.join(changed)} as it runs, which its graph will not do"
+        warnings.warn_explicit(
+            f"{text}; a buffer can hold such state", UserWarning, *users_line([], "")
         )
-        warnings.warn_explicit(f"{text}; a buffer can hold such state", UserWarning, file, line)
     return Exported(program, results)
 
 
@@ -101,16 +100,6 @@ def call(module: torch.nn.Module, arguments: dict[int | str, Any]) -> Any:
     """Call a module with arguments by position and by name."""
     args = [value for key, value in arguments.items() if isinstance(key, int)]
     return module(*args, **{key: x for key, x in arguments.items() if isinstance(key, str)})
-
-
-def settings_of(module: torch.nn.Module) -> dict[tuple[str, str], object]:
-    """The plain attributes of a module and its parts, such as `training` and a dropout's `p`."""
-    return {
-        (path, name): value
-        for path, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, (int, float, str))
-    }
 
 
 class Flattened(torch.nn.Module):  # type: ignore[misc]
@@ -133,6 +122,7 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
         arguments = self.arguments.filled(tensors)
         before = {key: _fingerprint(value) for key, value in arguments.items()}
         settings = settings_of(self.module)
+        buffers = dict(self.module.named_buffers())
         try:
             with recording_gradients(self._refusal):
                 result = call(self.module, arguments)
@@ -140,12 +130,24 @@ class Flattened(torch.nn.Module):  # type: ignore[misc]
             frames = list(traceback.walk_tb(error.__traceback__))[::-1]
             what = _what_failed(error, running_function(frame for frame, _ in frames))
             raise unsupported(what, origin_in(self.module, frames)) from None
+        self._write_into(buffers)
         changed = {key: x for key, x in arguments.items() if _fingerprint(x) != before[key]}
         structure, leaves = take_apart((result, changed))
-        after = settings_of(self.module)
-        names = [".".join(filter(None, key)) for key, x in settings.items() if after.get(key) != x]
-        self._report((structure, names))
+        self._report((structure, changed_since(settings, self.module)))
         return leaves
+
+    def _write_into(self, buffers: dict[str, torch.Tensor]) -> None:
+        """Turn each assignment to a buffer into a change in place, which export does not miss."""
+        for name, new in list(self.module.named_buffers()):
+            old = buffers.get(name)
+            if old is new:
+                continue
+            path, _, attribute = name.rpartition(".")
+            if old is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+                what = f"a buffer must keep its shape and its dtype, and {name} does not"
+                raise unsupported(what, users_line([], path))
+            old.copy_(new.detach())
+            self.module.get_submodule(path)._buffers[attribute] = old  # noqa: SLF001
 
     def _refusal(self, what: str) -> Exception:
         frames = [(frame, frame.f_lineno) for frame in callers()]
@@ -205,9 +207,6 @@ def _refuse_hooks(module: torch.nn.Module) -> None:
     for path, part in module.named_modules():
         if part._backward_hooks or part._backward_pre_hooks:  # noqa: SLF001
             raise unsupported("a module's backward hook is not supported", users_line([], path))
-    for name, tensor in named_state(module):
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise ValueError(f"{name} has no value yet; initialise the module first")
 
 
 @contextmanager

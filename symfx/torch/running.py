@@ -14,8 +14,9 @@ from symfx.graph import Variable
 from symfx.graph.rewrite import leaves
 from symfx.precision import Precision
 from symfx.precision.notices import warn_of_unapplied
-from symfx.torch.exporting import Axis, settings_of
+from symfx.torch.exporting import Axis
 from symfx.torch.graphs import call_of, reseed
+from symfx.torch.settings import settings_of
 from symfx.torch.tensors import SharedTensor, array_of, named_state, tensor_of, type_of
 from symfx.torch.translation import Call, Translated, translate
 from symfx.util.locking import LOCK
@@ -105,14 +106,13 @@ class Runner:
 
     def _graph_for(self, call: Call, state: Mapping[str, torch.Tensor], where: object) -> Imported:
         """The graph that holds for a call, which is imported now if there is none."""
-        key = (
+        signature = (
             where,
             call.structure,
             *((x.dtype, x.ndim) for x in call.tensors),
             *((name, x.dtype, x.shape) for name, x in state.items()),
-            *settings_of(self.module).items(),
-            *_parts_of(self.module),
         )
+        key = signature, *settings_of(self.module).items()
         shapes = tuple(tuple(x.shape) for x in call.tensors)
         kind = self._kinds.get(key) or Kind(shapes)
         if shapes not in kind.graphs:
@@ -124,6 +124,10 @@ class Runner:
                     kind.open_axes.update((i, axis) for axis, (old, new) in axes if old != new)
                 translated = translate(self.module, call, self._variable, kind.open_axes, False)
                 found = Imported(translated)
+                key = (
+                    signature,
+                    *settings_of(self.module).items(),
+                )  # A first call may complete them.
             kind.graphs[shapes] = found
         self._kinds.pop(key, None)
         self._kinds[key] = kind
@@ -158,17 +162,6 @@ class Runner:
                 warn_of_unapplied(self.precision)
             graph.functions[wrt] = split
         return graph.functions[wrt]
-
-
-def _parts_of(module: torch.nn.Module) -> list[object]:
-    """What changes if a part of a module is replaced, or gets another hook or a plain tensor."""
-    found: list[object] = []
-    for part in module.modules():
-        own = vars(part)
-        found += [part, *own["_forward_pre_hooks"], *own["_forward_hooks"], *own["_backward_hooks"]]
-        if not own["_forward_pre_hooks"]:  # A hook's tensor, such as a pruned weight, is computed.
-            found += [(id(x), x._version) for x in own.values() if isinstance(x, torch.Tensor)]  # noqa: SLF001
-    return found
 
 
 def _overwrite(old: Any, new: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,8 +46,10 @@ def tensor_of(array: Array) -> torch.Tensor:
 
 def named_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Each parameter and each buffer, once."""
-    yield from module.named_parameters()
-    yield from module.named_buffers()
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise ValueError(f"{name} has no value yet; initialise the module first")
+        yield name, tensor
 
 
 def type_of(tensor: torch.Tensor) -> TensorType:

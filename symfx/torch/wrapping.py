@@ -111,7 +111,12 @@ def _class_for(kind: type[torch.nn.Module]) -> type[WrappedModule]:
                 return theirs[name]
         return object.__getattribute__(self, name)
 
+    def __new__(_: type, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        """What a method builds of its own class, as a slice of a `Sequential` is, is not wrapped."""
+        return kind(*args, **kwargs)
+
     members = {
+        "__new__": __new__,
         "forward": forward,
         "__getattribute__": __getattribute__,
         "__module__": kind.__module__,

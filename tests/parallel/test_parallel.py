@@ -188,3 +188,24 @@ time.sleep(1)
 print("done")
 """
     assert finished(2, "-c", program) == "done\n"
+
+
+@pytest.mark.slow
+def test_imported_pytorch_models_are_divided():
+    pytest.importorskip("transformers")
+    program = """
+from tools.torch_models import *
+for name in ("gpt2", "resnet"):
+    torch.manual_seed(0)
+    make, batch = MODELS[name]
+    module, arguments = make(), batch(4)
+    m = symfx.torch.to_graph(module, **arguments)
+    gradients = sx.grad(m.outputs.loss, m.trainable)
+    step = sx.function(m.inputs, gradients, m.updates, parallel=m.inputs, device="numpy")
+    found = step(*arguments.values())
+    for pair in zip(found, torch.autograd.grad(module(**arguments).loss, module.parameters())):
+        close(*pair)
+    assert "Exchange" in sx.dprint(step, "partition", file="str")
+print("passed")
+"""
+    assert finished(2, "-c", program).count("passed") == 2

@@ -128,14 +128,14 @@ def steps_in_pytorch(model, batches):
 
 def steps_as_a_graph(model, batches, device):
     m = symfx.torch.to_graph(model, **batches[0])
-    params = list(m.params.values())
+    params = m.trainable
     gradients = sx.grad(m.outputs["loss"], params, disconnected_inputs="ignore")
     updates = optim.momentum(gradients, params, RATE, 0.9) | m.updates
     train = sx.function(m.inputs, [m.outputs["loss"], *gradients], updates, device=device)
     for batch in batches:
         loss, *found = train(*batch.values())
         m.copy_to(model)
-        yield loss, dict(zip(m.params, found, strict=True)), model.state_dict()
+        yield loss, {p.name: g for p, g in zip(params, found, strict=True)}, model.state_dict()
 
 
 def check_training(module, batches, way, device="cpu"):

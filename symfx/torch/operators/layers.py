@@ -157,8 +157,10 @@ def _windows(x: Variable, axis: int, count: int) -> tuple[Variable, Variable]:
     return arranging.along(x, axis, ops.minimum(cells, stops - 1)), exists
 
 
-@table("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+@table("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d")
 def _adaptive_average_pool(x: Variable, counts: Sizes) -> Variable:
+    if all(fixed(count) == 1 for count in counts):
+        return x.mean(range(x.ndim - len(counts), x.ndim), keepdims=True)
     for axis, count in enumerate(map(fixed, counts), x.ndim - len(counts)):
         values, exists = _windows(x, axis, count)
         x = ops.gate(exists, values).sum(axis + 1) / exists.sum(1)
