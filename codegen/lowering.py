@@ -212,8 +212,11 @@ def copied_by(statement: Statement, storage: Storage) -> Variable | None:
     trial = Lowering(storage, [size(x)])
     trial.add(statement)
     (store,) = trial.kernel.stores
-    is_load = isinstance(store.value, Load) and store.value.buffer is x
-    return x if is_load and Index.of(store.value.address).same(trial.flat) else None
+    load = store.value
+    is_same = (
+        isinstance(load, Load) and load.buffer is x and Index.of(load.address).same(trial.flat)
+    )
+    return x if is_same else None
 
 
 def _external_kernel(node: Apply, storage: Storage) -> Kernel:

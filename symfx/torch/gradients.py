@@ -13,9 +13,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, resolve_name
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 Refuse = Callable[[str], Exception]
 """Makes the error for something that the running line does."""
@@ -32,11 +33,14 @@ for _name, _arguments in SCHEMAS.items():
     LIBRARY.define(f"{_name}{_arguments} -> Tensor")
     LIBRARY.impl(_name, lambda value, *_: value.clone(), "CompositeExplicitAutograd")
 
-Tensor = torch.Tensor
 DETACHING = (Tensor.data.__get__, Tensor.detach, torch.detach)
-HOOKING = (Tensor.register_hook, Tensor.retain_grad)
-QUESTIONS = ("__get__", "requires_grad_")
-"""The names of the functions that must meet a tensor itself, and not a detached view of it."""
+REFUSED = (Tensor.register_hook, Tensor.retain_grad, Tensor.detach_)
+
+ABOUT_ITSELF = (
+    "__get__", "__set__", "requires_grad_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_",
+    "unsqueeze_",
+)  # fmt: skip
+"""The functions that must meet a tensor itself, and not a detached view of it. None changes a value."""
 
 
 class GradientRecorder(TorchFunctionMode):  # type: ignore[misc]
@@ -52,39 +56,41 @@ class GradientRecorder(TorchFunctionMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in HOOKING:
+        if func in REFUSED:
             raise self._refuse(f"Tensor.{func.__name__} is not supported")
         if func == Tensor.data.__set__:
             return self._assign(*args)
         if func in DETACHING:
             return self._detached(args[0])
-        if not torch.is_grad_enabled() and func.__name__ not in QUESTIONS:
-            args, kwargs = tree_map_only(Tensor, self._detached, (args, kwargs))
+        if func.__name__ in ABOUT_ITSELF:
+            return func(*args, **kwargs)
+
         first = args[0] if args else None
-        original = self._original_of(first)
+        if not torch.is_grad_enabled():
+            args, kwargs = tree_map_only(Tensor, self._detached, (args, kwargs))
+        original = self._original_of(args[0]) if args else None
         if original is None:
             return func(*args, **kwargs)
         if not _writes(func, kwargs):
             result = func(*args, **kwargs)
-            if isinstance(result, Tensor) and result._is_view():  # noqa: SLF001
-                self._originals[id(result)] = result, original
+            views = [y for y in tree_leaves(result) if getattr(y, "_base", None) is not None]
+            self._originals.update((id(view), (view, original)) for view in views)
             return result
         old = original.clone()
         result = func(*args, **kwargs)
         _overwrite(original, original, old)
-        return result
+        return first if result is args[0] else result
 
     def _original_of(self, value: Any) -> Tensor | None:
-        """The tensor that has a gradient, and of which `value` is a detached view, if there is one."""
+        """The tensor of which `value` is a detached view, if there is one."""
         return self._originals.get(id(value), (None, None))[1]
 
     def _detached(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
         view = tensor.detach()
-        original = tensor if tensor.requires_grad else self._original_of(tensor)
-        if original is not None:
-            self._originals[id(view)] = view, original
+        original = self._original_of(tensor)
+        self._originals[id(view)] = view, tensor if original is None else original
         return view
 
     def _assign(self, target: Tensor, value: Tensor) -> None:
@@ -108,7 +114,7 @@ def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
         return name == "__setitem__" or (
             name.startswith("__i") and hasattr(Tensor, f"__r{name[3:]}")
         )
-    return (name.endswith("_") and name not in QUESTIONS) or bool(kwargs.get("inplace"))
+    return name.endswith("_") or bool(kwargs.get("inplace"))
 
 
 def _overwrite(target: Tensor, value: Tensor, receiver: Tensor) -> None:

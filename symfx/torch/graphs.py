@@ -39,7 +39,6 @@ class ModuleGraph:
 
     def copy_to(self, module: torch.nn.Module) -> None:
         """Write the present values of the parameters and the buffers into a module that has the same."""
-        check_module(module)
         tensors = dict(named_state(module))
         variables = self.params | self.buffers
         for name in tensors.keys() ^ variables.keys():
@@ -81,16 +80,21 @@ def to_graph(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> ModuleGra
 
 
 def check_module(module: object) -> None:
-    """Refuse anything but a module."""
+    """Refuse anything but a module that PyTorch itself runs."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    for path, part in module.named_modules():
+        if "_symfx" in vars(part):
+            raise TypeError(
+                f"{path or 'this module'} is wrapped already; pass the original instead"
+            )
 
 
 def call_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     """Take a call apart. Each tensor is named after the parameter of `forward` that gets it."""
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         raise ValueError('torch.autocast does not apply; use sx.Precision(sx.recipe("bfloat16"))')
-    arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     parameters = inspect.signature(module.forward).parameters.values()
     positional = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
     labels: dict[int | str, str] = dict(enumerate(positional))

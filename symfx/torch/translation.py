@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -125,7 +126,8 @@ class Translator:
         guards = Guards.of(examples)
         if checks_shapes:
             for node, own in zip(arguments, guards.for_each_argument(), strict=True):
-                self._values[node] = Guarded(own)(self._values[node])
+                if None in self._values[node].type.shape:
+                    self._values[node] = Guarded(own)(self._values[node])
 
         assertions = []
         for node in graph.nodes:
@@ -227,7 +229,8 @@ class Translator:
         return y
 
 
-class _Narrowing(NamedTuple):
+@dataclass(frozen=True)
+class _Narrowing:
     """Rounds a value, or as a rule of `WithGradient` its gradient, to a 16-bit float."""
 
     name: str

@@ -57,7 +57,7 @@ class WrappedModule(torch.nn.Module):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
-            vars(self)[name] = value
+            self.__dict__[name] = value
         else:
             setattr(self._symfx.module, name, value)
 
@@ -75,8 +75,6 @@ def wrap(
     stands for the device that the module's tensors are on.
     """
     check_module(module)
-    if isinstance(module, WrappedModule):
-        raise TypeError("this module is wrapped already; wrap the original one again")
     if precision is not None and not isinstance(precision, Precision):
         raise TypeError(f"precision must be an sx.Precision(...), not {precision!r}")
     check_choice("device", device, ("auto", "cpu", "cuda", "numpy"))
@@ -87,11 +85,11 @@ def wrap(
 
 def _wrapper(runner: Runner) -> WrappedModule:
     module = runner.module
-    wrapper: WrappedModule = object.__new__(_class_for(type(module)))
-    own = vars(torch.nn.Module())
-    del own["training"]
-    vars(wrapper).update(own, _symfx=runner)
-    vars(wrapper).update((name, vars(module)[name]) for name in (*SHARED, *HOOKS))
+    fields = vars(torch.nn.Module())
+    del fields["training"]
+    fields |= {name: vars(module)[name] for name in (*SHARED, *HOOKS)}
+    wrapper: WrappedModule = object.__new__(_class_for(module.__class__))
+    wrapper.__dict__.update(fields, _symfx=runner)
     return wrapper
 
 
@@ -121,4 +119,4 @@ def _class_for(kind: type[torch.nn.Module]) -> type[WrappedModule]:
         "__getattribute__": __getattribute__,
         "__module__": kind.__module__,
     }
-    return type(kind)(kind.__name__, (WrappedModule, kind), members)  # type: ignore[no-any-return]
+    return type(kind.__name__, (WrappedModule, kind), members)

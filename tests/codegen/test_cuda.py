@@ -32,6 +32,7 @@ GROUPS = {
     "branches": ["autodiff/test_branches.py", "tensor/test_dtypes.py", "system/test_growth.py"],
     "recipes": ["formats/test_blocks.py", "formats/test_datapaths.py", "precision/test_recipes.py"],
     "networks": ["nn", "graph"],
+    "pytorch": ["pytorch"],
     "placement": ["precision/test_roles.py", "precision/test_hand_placed.py"],
 }
 MARKS = dict.fromkeys(GROUPS, pytest.mark.thorough)

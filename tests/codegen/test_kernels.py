@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import symfx as sx
@@ -47,12 +48,14 @@ def test_no_multiply_add_is_fused_outside_products(device):
     assert_array_equal(run(lambda a, b: a * a - b, x, x * x, device=device), np.zeros(40))
 
 
-@pytest.mark.parametrize(("name", "ulps"), [("exp", 1.5), ("log", 1.5), ("log1p", 3), ("tanh", 3)])
+@pytest.mark.parametrize(
+    ("name", "ulps"), [("exp", 1.5), ("log", 1.5), ("log1p", 3), ("tanh", 3), ("erfc", 5)]
+)
 def test_elementary_functions_over_all_of_float32(name, ulps, target):
     x = np.arange(0, 2**32, 65521, dtype="uint64").astype("uint32").view("float32")
     x = np.concatenate([x, np.float32([0, -0.0, 1, np.inf, -np.inf, 88.72, 88.73, -103.9, -104])])
     with np.errstate(all="ignore"):
-        exact = getattr(np, name)(x.astype("float64"))
+        exact = getattr(np, name, scipy.special.erfc)(x.astype("float64"))
         rounded, got = exact.astype("float32"), run(getattr(T, name), x, device=target)
     finite = np.isfinite(rounded)
     assert_array_equal(got[~finite], rounded[~finite])

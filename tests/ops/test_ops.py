@@ -67,6 +67,7 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.RunSums, ops.ShiftToTop}  # see test_spreading.py and test_tensor_cores.py
     elsewhere |= {ops.Solve, ops.Fourier, ops.UnroundedDot, ops.External}  # see test_library.py
     elsewhere |= {ops.NamedProduct, ops.AsData}  # see test_layers.py and test_library.py
+    elsewhere |= {ops.UsedAs}  # see test_torch_precision.py
     elsewhere |= {ops.Require, ops.StepDraw}  # see test_random.py and test_scan.py
     elsewhere |= {ops.MaxOrZero}  # see test_stabilise.py
     elsewhere |= {ops.Divide, ops.Exchange}  # see test_parallel.py

@@ -213,6 +213,16 @@ def by_way_of_data(self, x):
     return z.square()
 
 
+def changing_much_without_gradients(self, x):
+    y = self.linear(x)
+    with torch.no_grad():
+        self.other.bias -= 0.1
+        peaks = y.amax(1)
+        peaks.unsqueeze_(1)
+        y.chunk(2, 1)[1].clamp_(min=0)
+    return self.other(y * peaks)
+
+
 def reassigning_a_buffer(self, x):
     self.total = self.total + x.sum(0)
     return self.linear(x) * self.total
@@ -234,6 +244,7 @@ def checkpointed(self, x):
         with_no_grad,
         clamping_its_weight,
         by_way_of_data,
+        changing_much_without_gradients,
         reassigning_a_buffer,
         checkpointed,
     ],

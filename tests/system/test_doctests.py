@@ -29,6 +29,8 @@ def test_docstrings():
 def test_pages(page, tmp_path):
     """A page's blocks run as one program. A `text` block after one shows what it prints."""
     blocks = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.S)
+    if any("transformers" in code for code, _ in blocks):
+        pytest.importorskip("transformers")
     (tmp_path / "page.py").write_text("\n".join(code for code, _ in blocks))
     printed = output_of("page.py", cwd=tmp_path)
     for _, expected in blocks:

@@ -104,8 +104,8 @@ def _sub(a: Any, b: Any, alpha: Any) -> Variable:
     return ops.sub(a, scaled(b, alpha))
 
 
-def _towards_zero(a: Any, b: Any) -> Variable:
-    a, b = ops.operands_of(a, b)
+def _towards_zero(dividend: Any, divisor: Any) -> Variable:
+    a, b = ops.operands_of(dividend, divisor)
     if a.dtype in FLOATS:
         return ops.trunc(a / b)
     return a // b + (ops.neq(a % b, 0) & ((a < 0) ^ (b < 0)))
@@ -166,12 +166,12 @@ def _hypot(a: Variable, b: Variable) -> Variable:
 
 @table("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Scalar", "result")
 def _left_shift(x: Variable, places: Any) -> Variable:
-    return x * 2**places
+    return ops.mul(x, 2**places)
 
 
 @table("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Scalar", "result")
 def _right_shift(x: Variable, places: Any) -> Variable:
-    return x // 2**places
+    return ops.int_div(x, 2**places)
 
 
 @table("where.self")

@@ -93,7 +93,7 @@ def _convolution(
             (n - 1) * slide.stride - 2 * slide.pad + slide.reach + extra
             for n, slide, extra in zip(x.shape[2:], slides, extras, strict=True)
         ]
-        y = ops.ConvInputGrad(geometry)(x, weight, [x.shape[0], weight.shape[1] * groups, *space])  # type: ignore[arg-type]
+        y = ops.ConvInputGrad(geometry)(x, weight, [x.shape[0], weight.shape[1] * groups, *space])
     else:
         y = ops.Conv(geometry)(x, weight)
     return y if bias is None else y + ops.shape_padright(bias, rank)

@@ -90,7 +90,7 @@ def _layers(
             number = len(last)
             own = params[number * count : (number + 1) * count]
             parts = own if has_biases else [*own[:2], None, None, *own[2:]]
-            *states, y = _run(cell, x, [s[number] for s in initial], Direction(*parts), reverse)  # type: ignore[arg-type]
+            *states, y = _run(cell, x, [s[number] for s in initial], Direction(*parts), reverse)
             last.append(states)
             outputs.append(y)
         x = ops.concatenate(outputs, -1) if is_bidirectional else outputs[0]
