@@ -20,7 +20,8 @@ MODULES = (
 INTERNAL = set(
     "backward check_params confine covering_range evaluator format_for formula forward "
     "largest_for limit loops move narrow_accumulator on_host overrides_for remake runtime_params "
-    "shown_inputs sources static_shape backward_only is_uncalibrated override_for placement_for".split()
+    "shown_inputs sources static_shape backward_only is_uncalibrated override_for placement_for "
+    "sampling".split()
 )
 INTERNAL.update(old for renamed in MEMBERS.values() for old in renamed)
 
@@ -95,7 +96,10 @@ def section(module):
 def page():
     paths = [name if name == "symfx" else f"symfx.{name}" for name in MODULES]
     sections = [section(importlib.import_module(path)) for path in paths]
-    head = "# API reference\n\n`python docs/reference.py` writes this page from the docstrings."
+    head = (
+        "# API reference\n\n`python docs/reference.py` writes this page from the docstrings. "
+        "`symfx.torch` has [a page of its own](torch.md)."
+    )
     return "\n\n".join([head, *sections]) + "\n"
 
 
