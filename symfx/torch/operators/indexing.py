@@ -115,6 +115,13 @@ def _put(selected: Variable, values: Variable) -> Variable:
     return ops.straight_through(y, ops.inc_subtensor(emptied, values))
 
 
+@table("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(x: Variable, dim: int, index: Variable, value: Any) -> Variable:
+    """Here a place that is named twice gives its gradient once."""
+    x, axis = with_axis(x, dim)
+    return ops.set_subtensor(along(x, axis, index.flatten()), ops.cast(value, x.dtype))
+
+
 @table("take")
 def _take(x: Variable, index: Variable) -> Variable:
     return x.flatten()[index]
