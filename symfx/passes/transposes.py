@@ -1,7 +1,7 @@
 """Rounding a matrix as it lies in memory, and only once, however many products read it.
 
-A weight's gradient takes the layer's input transposed, and has sites of its own. But a GPU reads a
-transposed matrix slowly, and under one scale for the tensor, all those sites get the same values.
+A weight's gradient takes the layer's input transposed, and has sites of its own. But a transposed
+matrix is slow to read, and under one scale for the tensor, all those sites get the same values.
 """
 
 from __future__ import annotations

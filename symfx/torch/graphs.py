@@ -14,7 +14,7 @@ from symfx.graph.shared import SharedVariable
 from symfx.torch.errors import unsupported, users_line
 from symfx.torch.structures import take_apart
 from symfx.torch.tensors import array_of, named_state, tensor_of, type_of
-from symfx.torch.translation import Call, Translated, translate
+from symfx.torch.translation import ModuleCall, Translated, translate
 
 OPEN_AXES = 2
 """So many leading axes of each argument may change between calls: the batch, and a sequence's length."""
@@ -90,7 +90,7 @@ def check_module(module: object) -> None:
             )
 
 
-def call_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+def call_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ModuleCall:
     """Take a call apart. Each tensor is named after the parameter of `forward` that gets it."""
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         raise ValueError('torch.autocast does not apply; use sx.Precision(sx.recipe("bfloat16"))')
@@ -105,7 +105,7 @@ def call_of(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, A
             names.append(label)
         else:
             names += [f"{label}.{i}" for i in range(len(take_apart(value)[1]))]
-    call = Call(*take_apart(arguments), names)
+    call = ModuleCall(*take_apart(arguments), names)
     for name, tensor in zip(names, call.tensors, strict=True):
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_complex():
             what = f"{name} is sparse, nested or complex, and symfx's tensors are dense and real"

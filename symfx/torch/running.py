@@ -18,7 +18,7 @@ from symfx.torch.exporting import Axis
 from symfx.torch.graphs import call_of, reseed
 from symfx.torch.settings import settings_of
 from symfx.torch.tensors import SharedTensor, array_of, named_state, tensor_of, type_of
-from symfx.torch.translation import Call, Translated, translate
+from symfx.torch.translation import ModuleCall, Translated, translate
 from symfx.util.locking import LOCK
 from symfx.util.memory import collecting_afterwards
 
@@ -76,10 +76,10 @@ class Runner:
         with LOCK, collecting_afterwards():
             graph = self._graph_for(call, state, (place, device))
             tensors = [*call.tensors, *(state[str(x.name)] for x in graph.state)]
-            step = Step(graph, place, on_gpu=device == "cuda")
+            step = ModuleStep(graph, place, on_gpu=device == "cuda")
             step.follow(tensors)
             step.split = self._function_for(graph, tensors, device, place)
-            results = Pass.apply(step, *tensors)
+            results = CompiledPasses.apply(step, *tensors)
 
         translated = graph.translated
         count = len(translated.outputs)
@@ -104,7 +104,9 @@ class Runner:
             )
         return places.pop() if places else torch.device("cpu")
 
-    def _graph_for(self, call: Call, state: Mapping[str, torch.Tensor], where: object) -> Imported:
+    def _graph_for(
+        self, call: ModuleCall, state: Mapping[str, torch.Tensor], where: object
+    ) -> Imported:
         """The graph that holds for a call, which is imported now if there is none."""
         signature = (
             where,
@@ -179,7 +181,7 @@ def _overwrite(old: Any, new: Any) -> None:
 
 
 @dataclass
-class Step:
+class ModuleStep:
     """One call of a graph. Its tensors are the arguments, and then those of the graph's state."""
 
     graph: Imported
@@ -194,11 +196,11 @@ class Step:
             x.follow(tensor, self.on_gpu)
 
 
-class Pass(torch.autograd.Function):  # type: ignore[misc]
+class CompiledPasses(torch.autograd.Function):  # type: ignore[misc]
     """A compiled forward pass as one node of autograd's graph."""
 
     @staticmethod
-    def forward(ctx: Any, step: Step, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, step: ModuleStep, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         translated = step.graph.translated
         arguments, state = tensors[: len(translated.inputs)], tensors[len(translated.inputs) :]
         reseed(translated)
@@ -229,7 +231,7 @@ class Pass(torch.autograd.Function):  # type: ignore[misc]
                 "a wrapped module has no second derivative, so create_graph=True is not supported; "
                 "sx.grad can differentiate the result of to_graph again"
             )
-        step: Step = ctx.step
+        step: ModuleStep = ctx.step
         graph = step.graph
         saved = ctx.saved_tensors
         with LOCK:

@@ -31,7 +31,7 @@ VariableFor = Callable[[str, torch.Tensor], SharedVariable]
 """Gives the shared variable of a parameter or a buffer, from its name and its value."""
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """The arguments of one call of a module, taken apart."""
 
     structure: Structure
@@ -64,7 +64,7 @@ class Translated(NamedTuple):
 
 def translate(
     module: torch.nn.Module,
-    call: Call,
+    call: ModuleCall,
     variable_for: VariableFor,
     open_axes: Collection[Axis],
     checks_shapes: bool,

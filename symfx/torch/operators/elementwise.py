@@ -13,10 +13,10 @@ from symfx import ops
 from symfx.graph import Variable
 from symfx.tensor import formulas
 from symfx.tensor.nnet import units
-from symfx.torch.operators.table import Rule, Table, is_number, scaled
+from symfx.torch.operators.table import Rule, RuleTable, is_number, scaled
 from symfx.util.dtypes import FLOATS
 
-table = Table()
+table = RuleTable()
 
 SAME_NAMES = (
     "ceil cos cosh erf erfc erfinv exp exp2 expm1 floor log log10 log1p log2 neg sigmoid sin sinh "

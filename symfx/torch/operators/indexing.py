@@ -10,10 +10,10 @@ from symfx.graph import Variable
 from symfx.tensor import arranging
 from symfx.tensor.arranging import along
 from symfx.torch.operators.shapes import broadcast, slice_of
-from symfx.torch.operators.table import Extent, Table, from_zero, with_axis
+from symfx.torch.operators.table import Extent, RuleTable, from_zero, with_axis
 from symfx.util.dtypes import FLOATS
 
-table = Table()
+table = RuleTable()
 
 Indices = Sequence[Variable | None]
 

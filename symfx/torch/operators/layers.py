@@ -11,10 +11,10 @@ from symfx.graph import Variable
 from symfx.tensor import arranging, formulas
 from symfx.tensor.nnet import bn
 from symfx.torch.operators.products import per_axis
-from symfx.torch.operators.table import Extent, Table, from_zero
+from symfx.torch.operators.table import Extent, RuleTable, from_zero
 from symfx.torch.sizes import fixed
 
-table = Table()
+table = RuleTable()
 
 Optional = Variable | None
 Sizes = Sequence[int]

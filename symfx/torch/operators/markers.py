@@ -9,9 +9,9 @@ from typing import Any
 from symfx import ops
 from symfx.graph import Constant, Variable, toposort
 from symfx.graph.rewrite import leaves, rebuild
-from symfx.torch.operators.table import Table
+from symfx.torch.operators.table import RuleTable
 
-table = Table()
+table = RuleTable()
 
 table("detach")(ops.disconnected_grad)
 table("straight_through", namespace="symfx")(ops.straight_through)

@@ -13,10 +13,10 @@ from symfx.tensor import arranging
 from symfx.tensor.contractions import einsum
 from symfx.tensor.random import RandomStreams
 from symfx.torch.operators.random import dropout
-from symfx.torch.operators.table import Table, is_number, scaled
+from symfx.torch.operators.table import RuleTable, is_number, scaled
 from symfx.torch.sizes import fixed
 
-table = Table()
+table = RuleTable()
 
 
 def _stacked_alike(*tensors: Variable) -> list[Variable]:

@@ -9,9 +9,9 @@ from symfx import ops
 from symfx.graph import Variable
 from symfx.tensor import random
 from symfx.tensor.random import RandomStreams
-from symfx.torch.operators.table import Extent, Table
+from symfx.torch.operators.table import Extent, RuleTable
 
-table = Table()
+table = RuleTable()
 
 Size = Sequence[Extent]
 

@@ -12,10 +12,10 @@ from symfx.tensor import arranging
 from symfx.tensor.random import RandomStreams
 from symfx.torch.operators.products import linear
 from symfx.torch.operators.random import dropout
-from symfx.torch.operators.table import Table
+from symfx.torch.operators.table import RuleTable
 from symfx.torch.sizes import fixed
 
-table = Table()
+table = RuleTable()
 
 Cell = Callable[..., list[Variable]]
 """Gives the next states, from the products of the input and of the first state, and from the states."""

@@ -11,9 +11,9 @@ from symfx import ops
 from symfx.graph import Variable
 from symfx.nn.attending import softmax_or_zeros
 from symfx.tensor import arranging, formulas
-from symfx.torch.operators.table import Extent, Table, axes_of, with_axis
+from symfx.torch.operators.table import Extent, RuleTable, axes_of, with_axis
 
-table = Table()
+table = RuleTable()
 
 Dims = int | Sequence[int] | None
 

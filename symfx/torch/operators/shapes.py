@@ -9,9 +9,9 @@ from typing import Any
 from symfx import ops
 from symfx.graph import Variable
 from symfx.tensor import arranging
-from symfx.torch.operators.table import Extent, Rule, Table, is_number
+from symfx.torch.operators.table import Extent, Rule, RuleTable, is_number
 
-table = Table()
+table = RuleTable()
 
 Size = Sequence[Extent]
 

@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     operands: int
 
 
-class Table:
+class RuleTable:
     """The rules of one family of operators."""
 
     def __init__(self) -> None:
