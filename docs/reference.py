@@ -11,8 +11,8 @@ from symfx.util.renamed import MEMBERS
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = (
-    "symfx gradient nn optim compat data tensor tensor.extra_ops tensor.fft tensor.slinalg "
-    "tensor.signal.pool tensor.nnet tensor.nnet.abstract_conv tensor.nnet.blocksparse "
+    "symfx gradient nn optim compat data tensor tensor.extra_ops tensor.fft tensor.linalg tensor.slinalg "
+    "tensor.special tensor.signal.pool tensor.nnet tensor.nnet.abstract_conv tensor.nnet.blocksparse "
     "tensor.nnet.bn tensor.nnet.ctc"
 ).split()
 

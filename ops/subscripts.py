@@ -101,7 +101,11 @@ def _axes_taken(entry: KeyEntry) -> int:
 
 def _entries(x: Variable, key: Any) -> list[KeyEntry]:
     """The checked entries of a subscript, with a whole slice for each axis that it leaves out."""
-    given = key if isinstance(key, tuple) else (key,)
+    # As in old NumPy, a list stands for a tuple if it cannot be an array of indices.
+    has_slices = isinstance(key, list) and any(
+        i is None or isinstance(i, (slice, EllipsisType)) for i in key
+    )
+    given = key if isinstance(key, tuple) or has_slices else (key,)
     entries = [_checked(entry) for entry in given]
     missing = x.ndim - sum(map(_axes_taken, entries))
     gaps = [i for i, entry in enumerate(entries) if entry is ...]

@@ -27,12 +27,15 @@ def backward_graph(request: ops.Request) -> list[Variable]:
     """The gradient for each variable of `request.wrt`. One that nothing reaches gets zeros.
 
     A variable is *active* if it is a float that depends on one of `wrt`. Only those get gradients.
+    As in Theano, an integer of `wrt` gets one too, from the floats that are computed directly from it.
     """
     blocked = set(request.constants)
+    asked_for = set(request.wrt)
 
     def backpropagate(nodes: list[Apply], seeds: Terms, active: set[Variable]) -> Gradients:
         def is_wanted(x: Variable) -> bool:
-            return x in active and x.dtype in FLOATS and x not in request.known
+            may_have_one = x.dtype in FLOATS or x in asked_for
+            return x in active and may_have_one and x not in request.known
 
         sums = GradientSums()
         for x, seed in seeds:

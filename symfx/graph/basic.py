@@ -61,13 +61,17 @@ class TensorType:
     def __call__(self, name: str | None = None) -> Variable:
         return Variable(self, name=name)
 
+    def make_variable(self, name: str | None = None) -> Variable:
+        """The same as calling the type, under Theano's name."""
+        return self(name)
+
     def __str__(self) -> str:
         return f"{self.dtype}{show_shape(self.shape)}"
 
 
 def _extent(value: Any) -> int | None:
     """Check one entry of a shape or of a broadcast pattern, and return it as an extent."""
-    if isinstance(value, bool):
+    if isinstance(value, (bool, np.bool_)):
         return 1 if value else None
     if isinstance(value, TracedDim):  # An extent of 0 or 1 is a case of its own.
         if value > 1:
@@ -165,6 +169,11 @@ class Constant(Variable):
         self.data.flags.writeable = False
         self.varying = varying
         super().__init__(TensorType(self.data.dtype, self.data.shape), name)
+
+    @property
+    def value(self) -> Array:
+        """The same as `data`, under Theano's name."""
+        return self.data
 
     @property
     def content(self) -> object:

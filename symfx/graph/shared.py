@@ -193,7 +193,9 @@ def shared(
     if isinstance(value, Variable):
         raise TypeError(f"shared needs an array or a number, not the symbolic variable {value}")
     array = np.asarray(value)
-    type = TensorType(array.dtype, broadcastable=broadcastable or [False] * array.ndim)
+    type = TensorType(
+        array.dtype, broadcastable=[False] * array.ndim if broadcastable is None else broadcastable
+    )
     if not type.admits(array.shape):
         raise ValueError(f"broadcastable={broadcastable} does not fit shape {array.shape}")
     return SharedVariable(type, dtypes.cast_value(array, type.dtype, "the value"), name, borrow)

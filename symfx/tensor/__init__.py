@@ -95,8 +95,10 @@ from symfx.ops import (
     shape_padaxis,
     shape_padleft,
     shape_padright,
+    sigmoid,
     sin,
     sinh,
+    softplus,
     sort,
     specify_shape,
     sqr,
@@ -123,10 +125,24 @@ from symfx.ops import (
 )
 from symfx.ops import add_all as add
 from symfx.ops import mul_all as mul
-from symfx.tensor import arranging, contractions, extra_ops, fft, formulas, nnet, signal, slinalg
+from symfx.tensor import (
+    arranging,
+    contractions,
+    conveniences,
+    extra_ops,
+    fft,
+    formulas,
+    linalg,
+    nnet,
+    signal,
+    slinalg,
+    special,
+)
 from symfx.tensor import inputs as _inputs
 from symfx.tensor.arranging import *  # noqa: F403
 from symfx.tensor.contractions import *  # noqa: F403
+from symfx.tensor.conveniences import *  # noqa: F403
+from symfx.tensor.extra_ops import bincount, diff, fill_diagonal, unique
 from symfx.tensor.formulas import *  # noqa: F403
 from symfx.tensor.inputs import (
     col,
@@ -134,6 +150,7 @@ from symfx.tensor.inputs import (
     matrix,
     row,
     scalar,
+    tensor,
     tensor3,
     tensor4,
     tensor5,
@@ -146,7 +163,9 @@ abs = abs_
 square = sqr
 where = switch
 power = pow
-as_tensor_variable = as_variable
+sign = sgn
+reciprocal = inv
+as_tensor_variable = as_tensor = as_variable
 TensorVariable = Variable
 
 __all__ = [
@@ -167,7 +186,12 @@ __all__ = [
     "transpose", "tri_gamma", "true_div", "trunc", "unbroadcast", "var", "vector", "where", "xor",
     "zeros", "zeros_like",
 ]  # fmt: skip
+__all__ += [
+    "as_tensor", "bincount", "diff", "fill_diagonal", "linalg", "reciprocal", "sigmoid", "sign",
+    "softplus", "special", "tensor", "unique",
+]  # fmt: skip
 __all__ += arranging.__all__
+__all__ += conveniences.__all__
 __all__ += contractions.__all__
 __all__ += formulas.__all__
 __all__ += list(_inputs.TYPED)

@@ -30,11 +30,18 @@ TYPED = {
 def _constructor(kind: str, description: str) -> Callable[..., Variable]:
     """The function that makes inputs of one of the `SHAPES`."""
 
-    def make(name: str | None = None, dtype: DTypeLike | None = None) -> Variable:
-        return TensorType(dtype, SHAPES[kind])(name)
+    def make(
+        name: str | None = None, dtype: DTypeLike | None = None, shape: Shape | None = None
+    ) -> Variable:
+        usual = TensorType(dtype, SHAPES[kind])
+        if shape is not None and not usual.admits(tuple(shape)):
+            raise ValueError(f"a {kind} cannot have the shape {shape}")
+        return usual(name) if shape is None else TensorType(dtype, shape)(name)
 
-    make.__name__ = kind
-    make.__doc__ = f"Make an input that is {description}, of dtype floatX by default."
+    make.__name__ = make.__qualname__ = kind
+    make.__doc__ = (
+        f"Make an input that is {description}, of dtype floatX by default. `shape` may fix extents."
+    )
     return make
 
 
@@ -48,6 +55,11 @@ tensor4 = _constructor("tensor4", "a tensor with 4 axes")
 tensor5 = _constructor("tensor5", "a tensor with 5 axes")
 tensor6 = _constructor("tensor6", "a tensor with 6 axes")
 tensor7 = _constructor("tensor7", "a tensor with 7 axes")
+
+
+def tensor(name: str | None = None, *, dtype: DTypeLike | None = None, shape: Shape) -> Variable:
+    """Make an input of any shape, in which None is an extent that is not known yet."""
+    return TensorType(dtype, shape)(name)
 
 
 def constant(x: TensorLike, name: str | None = None, dtype: DTypeLike | None = None) -> Constant:

@@ -100,10 +100,9 @@ def _local_grad_wrt_weights(
     return _adjoint(_locally_connected(geometry, x, w), g, w)
 
 
-def _with_unshared(
-    plain: Callable[..., Variable], local: Callable[..., Variable]
-) -> Callable[..., Variable]:
-    """Give `plain` a last argument, `unshared`, which chooses `local(geometry, **the others)`."""
+def _with_unshared(name: str, local: Callable[..., Variable]) -> Callable[..., Variable]:
+    """Give the op's function a last argument, `unshared`, which chooses `local(geometry, **the others)`."""
+    plain: Callable[..., Variable] = getattr(ops, name)
     signature = inspect.signature(plain)
     flag = inspect.Parameter("unshared", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=False)
     signature = signature.replace(parameters=[*signature.parameters.values(), flag])
@@ -115,10 +114,11 @@ def _with_unshared(
         arguments = bound.arguments
         if not arguments.pop("unshared"):
             return plain(**arguments)
-        geometry = ops.geometry_of(*[arguments.pop(name) for name in GEOMETRY_OPTIONS])
+        geometry = ops.geometry_of(*[arguments.pop(option) for option in GEOMETRY_OPTIONS])
         return local(geometry, **arguments)
 
     call.__signature__ = signature  # type: ignore[attr-defined]
+    call.__module__, call.__name__, call.__qualname__ = __name__, name, name  # for pickles
     # A `partial` has the docstring of its class, so the one of its function is taken.
     doc = inspect.getdoc(getattr(plain, "func", plain))
     call.__doc__ = (
@@ -128,6 +128,6 @@ def _with_unshared(
     return call
 
 
-conv2d = _with_unshared(ops.conv2d, _locally_connected)
-conv2d_grad_wrt_inputs = _with_unshared(ops.conv2d_grad_wrt_inputs, _local_grad_wrt_inputs)
-conv2d_grad_wrt_weights = _with_unshared(ops.conv2d_grad_wrt_weights, _local_grad_wrt_weights)
+conv2d = _with_unshared("conv2d", _locally_connected)
+conv2d_grad_wrt_inputs = _with_unshared("conv2d_grad_wrt_inputs", _local_grad_wrt_inputs)
+conv2d_grad_wrt_weights = _with_unshared("conv2d_grad_wrt_weights", _local_grad_wrt_weights)
