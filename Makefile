@@ -34,10 +34,11 @@ $(VENV)/.test: $(VENV)/.base
 		|| echo "numba-cuda cannot be installed here, so the CUDA tests will be skipped."
 	touch $@
 
-# Only Lasagne's source package has its tests. It imports pkg_resources, which setuptools 81 dropped.
+# Only Lasagne's source package has its tests. Lasagne and Keras are run on symfx.compat.
 $(VENV)/.oracles: $(VENV)/.test
 	$(BIN)/python -m pip install --quiet 'torch==2.13.0' --editable '.[oracles]'
-	$(BIN)/python -m pip install --quiet mock 'setuptools<81'
+	$(BIN)/python -m pip install --quiet --upgrade setuptools mock h5py pyyaml six
+	$(BIN)/python -m pip install --quiet --no-deps Keras==2.3.1 Keras-Applications Keras-Preprocessing
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary Lasagne --dest $(VENV) Lasagne==0.1
 	tar -xf $(LASAGNE).tar.gz -C $(VENV)
 	touch $@

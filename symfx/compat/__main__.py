@@ -10,7 +10,7 @@ import os
 import runpy
 import sys
 
-from symfx.compat import install
+from symfx.compat import install, python2
 from symfx.formats import DynamicFixed, Fixed, number_format
 from symfx.formats.names import NAMES
 from symfx.precision import Precision
@@ -42,6 +42,7 @@ def main() -> None:
     add("--format", choices=[*PAPER, *NAMES], metavar="NAME", help="dfxp, fp8, ...")
     add("--recipe", metavar="NAME", help="nvfp4, deepseek_fp8, fp8+H100/128, ...")
     parser.add_argument("--round-away", action="store_true", help="round ties as Theano 0.8 did")
+    parser.add_argument("--python2", action="store_true", help="the program is in Python 2")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
     args = parser.parse_args()
@@ -52,19 +53,30 @@ def main() -> None:
     if not args.module and not os.path.exists(program):
         parser.error(f"there is no file {program}")
 
+    if not args.module:
+        sys.path[0] = os.path.dirname(os.path.abspath(program))
     try:
         precision = Precision(recipe_named(args.recipe)) if args.recipe else _precision(args.format)
         install(precision, args.round_away)
-    except ValueError as error:
+        if args.python2:
+            python2.use_python2(sys.path[0])
+    except (ImportError, ValueError) as error:
         parser.error(str(error))
 
     sys.argv = command
     try:
         if args.module:
             runpy.run_module(program, run_name="__main__", alter_sys=True)
+        elif args.python2:
+            python2.run_script(program)
         else:
-            sys.path[0] = os.path.dirname(os.path.abspath(program))
             runpy.run_path(program, run_name="__main__")
+    except (SyntaxError, NameError, ModuleNotFoundError) as error:
+        if not args.python2 and python2.is_sign_of_python2(error):
+            error.add_note(
+                "If this program is in Python 2, run it with python -m symfx.compat --python2"
+            )
+        raise
     finally:
         if precision is not None:
             flag = "--recipe" if args.recipe else "--format"

@@ -13,6 +13,7 @@ import symfx as sx
 import symfx.tensor as T
 from symfx import ops
 from symfx.compat.flags import config
+from symfx.compat.overrides import DisconnectedType as DisconnectedType
 from symfx.compat.promotion import as_tensor, promoted
 from symfx.graph import TensorLike, TensorType, Variable
 
@@ -118,29 +119,34 @@ def join(axis: int, *tensors: TensorLike) -> Variable:
 def grad(
     cost: Variable | None,
     wrt: Variable | Sequence[Variable],
-    *args: Any,
+    consider_constant: Sequence[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+    add_names: bool = True,
+    known_grads: Any = None,
     return_disconnected: str = "zero",
-    **options: Any,
+    null_gradients: str = "raise",
 ) -> Any:
     """The gradient, as `symfx.grad` gives it.
 
     Unless `return_disconnected` is "zero", it is None for a variable on which the cost does not
     depend.
     """
-    differentiate = adapted(sx.grad, "add_names", "null_gradients")
+    if known_grads is None and not isinstance(add_names, (bool, int)):
+        known_grads = add_names  # `symfx.grad` has them in this place.
+
+    def differentiate(x: Any, disconnected: str) -> Any:
+        return sx.grad(cost, x, consider_constant, disconnected, known_grads=known_grads)
+
+    def or_none(x: Variable) -> Any:
+        try:
+            return differentiate(x, "raise")
+        except sx.DisconnectedInputError:
+            differentiate(x, disconnected_inputs)  # This raises or warns, if that was asked for.
+            return None
+
     if return_disconnected == "zero":
-        return differentiate(cost, wrt, *args, **options)
-    if isinstance(wrt, (list, tuple)):
-        return [
-            grad(cost, x, *args, return_disconnected=return_disconnected, **options) for x in wrt
-        ]
-    consider_constant = args[:1]
-    raising = options | {"disconnected_inputs": "raise"}
-    try:
-        return differentiate(cost, wrt, *consider_constant, **raising)
-    except sx.DisconnectedInputError:
-        differentiate(cost, wrt, *args, **options)  # This raises or warns, if that was asked for.
-        return None
+        return differentiate(wrt, disconnected_inputs)
+    return or_none(wrt) if isinstance(wrt, Variable) else [or_none(x) for x in wrt]
 
 
 def old_conv2d(
@@ -189,6 +195,7 @@ def convolution_class(rank: int, wrt: str | None = None) -> type:
         filter_flip: bool = True
         filter_dilation: Any = None
         num_groups: int = 1
+        unshared: bool = False
 
         def __call__(self, a: TensorLike, b: TensorLike, size: Any = None) -> Variable:
             options = {
@@ -198,6 +205,8 @@ def convolution_class(rank: int, wrt: str | None = None) -> type:
                 "filter_dilation": self.filter_dilation or 1,
                 "num_groups": self.num_groups,
             }
+            if self.unshared:
+                raise NotImplementedError("symfx has unshared=True only in conv2d and its adjoints")
             if wrt is None:
                 return function(a, b, **options)
             shape = [None, None, *ops.as_shape(size, rank)]
@@ -260,11 +269,28 @@ class TensorVariable(metaclass=_Symbolic):
     """A class for `isinstance`. As in Theano, shared variables and constants are not of it."""
 
 
-class DisconnectedType:
-    """Theano's type for "no gradient". Calling it gives None, which says that in an op's `grad`."""
+class _Patterned(type):
+    """The metaclass by which Theano's `TensorType` makes symfx's, and recognises them."""
 
-    def __call__(self) -> None:
-        return None
+    def __call__(
+        cls,
+        dtype: DTypeLike,
+        broadcastable: Sequence[Any] = (),
+        name: str | None = None,
+        **options: Any,
+    ) -> TensorType:
+        if "shape" in options or not all(flag in (0, 1) for flag in broadcastable):
+            return TensorType(
+                dtype, options.get("shape", broadcastable)
+            )  # These are symfx's extents.
+        return TensorType(dtype, broadcastable=broadcastable)
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, TensorType)
+
+
+class TheanoTensorType(metaclass=_Patterned):
+    """The type of a tensor, from a dtype and a broadcast pattern, in which 0 stands for False."""
 
 
 def never(*args: Any) -> bool:

@@ -10,7 +10,9 @@ from typing import Any
 import symfx as sx
 from symfx.compat.flags import config
 from symfx.graph import Variable
+from symfx.graph.rewrite import leaves
 from symfx.precision.placement import NoMatchError
+from symfx.util.dtypes import FLOATS
 
 CALIBRATION_STEPS = 10
 """How many steps on the first batch set the ranges of dynamic fixed point."""
@@ -30,6 +32,7 @@ class In:
     autoname: bool = True
     implicit: Any = None
     borrow: Any = None
+    shared: bool = False
 
 
 def Param(variable: Variable, default: Any = None, name: str | None = None, **options: Any) -> In:
@@ -42,15 +45,31 @@ def Out(variable: Variable, borrow: bool = False) -> Variable:
     return variable
 
 
+def _argument(value: Any, variable: Variable) -> Any:
+    """Theano takes a Python float for an integer if it is whole, as Python 3's `n / batch_size` is."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and variable.dtype not in FLOATS else value
+
+
 class TheanoFunction:
     """A compiled function whose inputs may have defaults.
 
     It passes on to `compiled` any request for an attribute that it lacks.
     """
 
-    def __init__(self, compiled: sx.Function, inputs: list[In]) -> None:
+    def __init__(
+        self,
+        compiled: sx.Function,
+        inputs: list[In],
+        outputs: Any = None,
+        mode: Any = None,
+        downcast: bool = False,
+    ) -> None:
         self.compiled = compiled
         self.inputs = inputs
+        self.outputs = outputs
+        self.mode = mode
+        self.downcast = downcast
         precision = compiled.precision
         has_ranges = precision is not None and isinstance(precision.compute, sx.DynamicFixed)
         self.uncalibrated = bool(has_ranges and compiled.trains)
@@ -65,6 +84,9 @@ class TheanoFunction:
             given.append(named.pop(str(name), x.value))
         if named:
             raise TypeError(f"the arguments {list(named)} are unknown, or given twice")
+        given[: len(self.inputs)] = [
+            _argument(value, x.variable) for value, x in zip(given, self.inputs, strict=False)
+        ]
         if self.uncalibrated:
             self._calibrate(given)
         return self.compiled(*given)
@@ -81,6 +103,45 @@ class TheanoFunction:
                 for _ in range(CALIBRATION_STEPS):
                     self.compiled(*arguments)
         self.uncalibrated = False
+
+    def get_shared(self) -> list[sx.SharedVariable]:
+        """The shared variables that the function reads or updates."""
+        graph = self.compiled.input_graph
+        found = [*leaves(graph.roots), *graph.updates]
+        return [x for x in dict.fromkeys(found) if isinstance(x, sx.SharedVariable)]
+
+    def copy(
+        self,
+        share_memory: bool = False,
+        swap: Any = None,
+        delete_updates: bool = False,
+        name: str | None = None,
+        profile: Any = None,
+    ) -> TheanoFunction:
+        """The same function, with the shared variables in `swap` exchanged, or without its updates."""
+        graph, swap = self.compiled.input_graph, swap or {}
+        if unknown := swap.keys() - set(self.get_shared()):
+            raise ValueError(f"the function does not use the shared variable {unknown.pop()}")
+        results = sx.clone(sx.clone(graph.results, list(graph.givens)), swap)
+        count = len(graph.outputs)
+        targets = [swap.get(x, x) for x in graph.updates]
+        updates = [] if delete_updates else list(zip(targets, results[count:], strict=True))
+        outputs: Any = results[:count]
+        if isinstance(self.outputs, dict):
+            outputs = dict(zip(self.outputs, outputs, strict=True))
+        elif isinstance(self.outputs, Variable):
+            outputs = outputs[0]
+        # The graph has its default updates already.
+        return function(
+            self.inputs,
+            outputs,
+            self.mode,
+            updates,
+            no_default_updates=True,
+            name=name,
+            allow_input_downcast=self.downcast,
+            on_unused_input="ignore",
+        )
 
     @property
     def maker(self) -> SimpleNamespace:
@@ -122,6 +183,7 @@ def function(
     if any(x.update is not None for x in described):
         raise NotImplementedError("symfx does not support In(update=...); use a shared variable")
     variables = [x.variable for x in described]
+    mode = config.mode if mode is None else mode
     options: dict[str, Any] = dict(
         updates=updates,
         givens=givens,
@@ -130,14 +192,14 @@ def function(
         no_default_updates=no_default_updates,
         on_unused_input=on_unused_input or config.on_unused_input,
         allow_input_downcast=allow_input_downcast or any(x.allow_downcast for x in described),
-        check_finite=isinstance(mode, NanGuardMode),
+        check_finite=isinstance(mode, NanGuardMode) or mode == "NanGuardMode",
         lazy=True,
     )
     try:
         compiled = sx.function(variables, outputs, precision=config.precision, **options)
     except NoMatchError:  # It has no weights, so there is nothing to round.
         compiled = sx.function(variables, outputs, **options)
-    return TheanoFunction(compiled, described)
+    return TheanoFunction(compiled, described, outputs, mode, options["allow_input_downcast"])
 
 
 def for_eval(output: Variable, inputs: Sequence[Variable]) -> TheanoFunction:

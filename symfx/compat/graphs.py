@@ -1,15 +1,17 @@
-"""Theano's functions that print and compare graphs."""
+"""Theano's functions that print, walk and compare graphs."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 import symfx as sx
 from symfx import ops
 from symfx.compat.functions import TheanoFunction
 from symfx.compat.promotion import as_tensor
-from symfx.graph import Apply, TensorLike, Variable, operands
+from symfx.graph import Apply, TensorLike, Variable, operands, toposort
 from symfx.graph.rewrite import merging, rebuild, remake
 
 
@@ -35,6 +37,13 @@ def graph_inputs(
     They are in Theano's order, on which Lasagne relies: the last variable first, each from the
     left.
     """
+    return [x for x in ancestors(variable_list, blockers) if x.owner is None]
+
+
+def ancestors(
+    variable_list: Iterable[Variable], blockers: Collection[Variable] | None = None
+) -> list[Variable]:
+    """The variables and all that they are computed from, as far as `blockers`."""
     pending = list(variable_list)
     seen: dict[Variable, None] = {}  # A dict keeps the order, which a set would not.
     while pending:
@@ -44,7 +53,40 @@ def graph_inputs(
         seen[x] = None
         if not blockers or x not in blockers:
             pending += reversed(operands(x))
-    return [x for x in seen if x.owner is None]
+    return list(seen)
+
+
+def variables(i: Collection[Variable], o: Iterable[Variable]) -> list[Variable]:
+    """The variables between the inputs `i` and the outputs `o`, with both."""
+    return ancestors(o, set(i))
+
+
+def orphans(i: Collection[Variable], o: Iterable[Variable]) -> list[Variable]:
+    """The leaves that the outputs `o` need beside the inputs `i`."""
+    given = set(i)
+    return [x for x in graph_inputs(o, given) if x not in given]
+
+
+def io_toposort(inputs: Collection[Variable], outputs: Iterable[Variable]) -> list[Apply]:
+    """The nodes between some inputs and outputs, each after those that it reads."""
+    given = set(inputs)
+    roots = list(outputs)
+    between = {x.owner for x in ancestors(roots, given) if x not in given}
+    return [node for node in toposort(roots) if node in between]
+
+
+def get_scalar_constant_value(orig_v: TensorLike, **options: Any) -> Any:
+    """The one value of all the elements of a tensor that depends on constants alone."""
+    x = as_tensor(orig_v)
+    if all(isinstance(leaf, sx.Constant) for leaf in graph_inputs([x])):
+        values = np.unique(sx.function([], x, device="numpy")())
+        if values.size == 1:
+            return values.reshape(())
+    raise NotScalarConstantError(f"{x} is not a constant with one value")
+
+
+class NotScalarConstantError(Exception):
+    """The error of `get_scalar_constant_value`."""
 
 
 def equal_computations(
@@ -72,7 +114,7 @@ def equal_computations(
     return merged[: len(left)] == merged[len(left) :]
 
 
-def is_same_graph(var1: Variable, var2: Variable, givens: Any = None) -> bool:
+def is_same_graph(var1: Variable, var2: Variable, givens: Any = None, debug: bool = False) -> bool:
     """Whether two variables are computed alike, after the replacements in `givens`."""
     a, b = sx.clone([var1, var2], givens)
     return equal_computations([a], [b])

@@ -5,13 +5,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from types import ModuleType
 from typing import Any
 
 import symfx as sx
 import symfx.tensor as T
-from symfx.compat import adapters, functions, graphs, operations, scalars
+from symfx import ops
+from symfx.compat import (
+    adapters,
+    functions,
+    graphs,
+    layers,
+    operations,
+    overrides,
+    scalars,
+    signatures,
+)
 from symfx.compat.adapters import adapted, unavailable
 from symfx.compat.flags import config
 from symfx.compat.promotion import as_tensor, promoting
@@ -24,12 +35,31 @@ Names = dict[str, Any]
 
 PROMOTING_ELEMWISE = (
     "add", "and_", "arctan2", "clip", "int_div", "maximum", "minimum", "mod", "mul", "or_", "pow",
-    "power", "sub", "true_div", "xor",
+    "power", "sub", "true_div", "xor", "eq", "ge", "gt", "le", "lt", "neq",
 )  # fmt: skip
 """The functions whose positional arguments are all promoted by Theano's dtype rules."""
 
 PROMOTING_PRODUCTS = ("batched_dot", "batched_tensordot", "dot", "outer", "tensordot")
 """The functions whose first two arguments are."""
+
+PROMOTING_FIRST = (
+    "cast",
+    "inv",
+    "max",
+    "min",
+    "reshape",
+    "shape_padleft",
+    "shape_padright",
+    "sqr",
+    "tile",
+)
+"""The functions whose first argument is, beside the elementwise ops."""
+
+SCALAR_FUNCTIONS = (
+    "abs_", "cast", "ceil", "clip", "cos", "eq", "exp", "floor", "ge", "gt", "le", "log", "lt", "maximum",
+    "minimum", "neq", "sgn", "sin", "sqr", "sqrt", "switch", "tanh",
+)  # fmt: skip
+"""The functions that `theano.scalar` shares with `theano.tensor`."""
 
 TENSOR_ALIASES = {
     "as_tensor": "as_tensor_variable",
@@ -59,9 +89,15 @@ def _graph() -> Names:
         "Constant": sx.Constant,
         "MissingInputError": sx.MissingInputError,
         "Op": sx.Op,
-        "Type": T.TensorType,
+        "Type": adapters.TheanoTensorType,
         "Variable": sx.Variable,
+        "ancestors": graphs.ancestors,
         "inputs": graphs.graph_inputs,
+        "io_toposort": graphs.io_toposort,
+        "list_of_nodes": graphs.io_toposort,
+        "ops": graphs.io_toposort,
+        "orphans": graphs.orphans,
+        "variables": graphs.variables,
         "is_same_graph": graphs.is_same_graph,
     }
 
@@ -69,13 +105,22 @@ def _graph() -> Names:
 def _gradient() -> Names:
     return {
         **_public(sx.gradient),
-        "DisconnectedType": adapters.DisconnectedType,
+        "DisconnectedType": overrides.DisconnectedType,
+        "Rop": adapted(sx.Rop, "return_disconnected"),
+        "ConsiderConstant": overrides.ZeroGrad,
         "GradientError": sx.GradientError,
+        "NullType": overrides.NullType,
+        "UndefinedGrad": overrides.UndefinedGrad,
+        "ViewOp": overrides.ViewOp,
+        "ZeroGrad": overrides.ZeroGrad,
+        "undefined_grad": overrides.UndefinedGrad(),
         "consider_constant": sx.gradient.zero_grad,
-        "disconnected_type": adapters.DisconnectedType(),
+        "disconnected_type": overrides.DisconnectedType(),
         "grad": adapters.grad,
         "grad_not_implemented": sx.gradient.grad_undefined,
-        "verify_grad": adapted(sx.verify_grad, "mode", "out_type", "cast_to_output_type"),
+        "verify_grad": adapted(
+            sx.verify_grad, "mode", "out_type", "cast_to_output_type", "no_debug_ref"
+        ),
     }
 
 
@@ -91,7 +136,6 @@ def _plurals() -> Names:
 
 def _tensor(gradient: Names) -> Names:
     reduction_options = ("acc_dtype", "op", "no_zeros_in_input")
-    subtensor_options = ("inplace", "tolerate_inplace_aliasing")
     names = {
         **_public(T),
         **_plurals(),
@@ -99,12 +143,20 @@ def _tensor(gradient: Names) -> Names:
         "Apply": sx.Apply,
         "Constant": sx.Constant,
         "Elemwise": scalars.TheanoElemwise,
+        "NotScalarConstantError": graphs.NotScalarConstantError,
         "Op": sx.Op,
+        "TensorType": adapters.TheanoTensorType,
         "TensorConstant": sx.Constant,
         "TensorSharedVariable": sx.SharedVariable,
         "TensorVariable": adapters.TensorVariable,
         "Variable": sx.Variable,
         # Functions with Theano's dtype rules
+        **{
+            name: promoting(x, count=1)
+            for name, x in _public(T).items()
+            if isinstance(x, ops.Elemwise)
+        },
+        **{name: promoting(getattr(T, name), count=1) for name in PROMOTING_FIRST},
         **{name: promoting(getattr(T, name)) for name in PROMOTING_ELEMWISE},
         **{name: promoting(getattr(T, name), count=2) for name in PROMOTING_PRODUCTS},
         "as_tensor_variable": as_tensor,
@@ -114,16 +166,27 @@ def _tensor(gradient: Names) -> Names:
         "switch": promoting(T.switch, first=1),
         # Functions with Theano's arguments
         "flatten": adapted(T.flatten, outdim="ndim"),
+        "Rop": gradient["Rop"],
         "grad": gradient["grad"],
-        "inc_subtensor": adapted(T.inc_subtensor, *subtensor_options),
+        "bincount": adapted(T.bincount, "assert_nonneg"),
+        "std": signatures.std,
+        "var": signatures.var,
+        "alloc": signatures.alloc,
+        "inc_subtensor": signatures.inc_subtensor,
+        "ones_like": signatures.ones_like,
+        "swapaxes": adapted(T.swapaxes, y="x"),
+        "zeros_like": signatures.zeros_like,
         "iround": adapters.iround,
-        "mean": adapted(T.mean, *reduction_options),
+        "mean": signatures.mean,
         "prod": adapted(T.prod, *reduction_options),
         "round": adapters.round_,
-        "set_subtensor": adapted(T.set_subtensor, *subtensor_options),
+        "set_subtensor": signatures.set_subtensor,
         "sum": adapted(T.sum, *reduction_options),
         # Functions that symfx.tensor lacks
         "consider_constant": gradient["consider_constant"],
+        "get_scalar_constant_value": graphs.get_scalar_constant_value,
+        "round_half_away_from_zero": functools.partial(adapters.round_, mode="half_away_from_zero"),
+        "round_half_to_even": functools.partial(adapters.round_, mode="half_to_even"),
         "get_vector_length": adapters.get_vector_length,
         "join": adapters.join,
         "tensor": adapters.tensor,
@@ -138,7 +201,8 @@ def _tensor(gradient: Names) -> Names:
         "integer_dtypes": [*dtypes.SIGNED, *dtypes.UNSIGNED],
         "uint_dtypes": list(dtypes.UNSIGNED),
     }
-    del names["TensorLike"]  # Theano has no such name, and `import *` would bring it in.
+    for name in ("TensorLike", "linalg", "special"):  # `import *` would bring them in.
+        names.pop(name, None)
     return names | {alias: names[name] for alias, name in TENSOR_ALIASES.items()}
 
 
@@ -147,7 +211,9 @@ def _compile() -> Names:
         "Function": functions.TheanoFunction,
         "In": functions.In,
         "Mode": functions.Mode,
-        "OpFromGraph": operations.OpFromGraph,
+        "OpFromGraph": overrides.OpFromGraph,
+        "ViewOp": overrides.ViewOp,
+        "view_op": overrides.ViewOp(),
         "Out": functions.Out,
         "Param": functions.Param,
         "SharedVariable": sx.SharedVariable,
@@ -173,8 +239,10 @@ def _scan() -> Names:
     }
 
 
-def _scalar() -> Names:
+def _scalar(tensor: Names) -> Names:
+    """A scalar op's `grad` gets tensors here, so the functions of tensors serve it."""
     return {
+        **{name: tensor[name] for name in SCALAR_FUNCTIONS},
         "BinaryScalarOp": scalars.ScalarOp,
         "ScalarOp": scalars.ScalarOp,
         "UnaryScalarOp": scalars.ScalarOp,
@@ -199,14 +267,52 @@ def _printing() -> Names:
 
 def _nnet() -> Names:
     conv2d_transpose = adapted(
-        T.nnet.abstract_conv.conv2d_grad_wrt_inputs, input="output_grad", output_shape="input_shape"
+        T.nnet.abstract_conv.conv2d_grad_wrt_inputs,
+        input="output_grad",
+        output_shape="input_shape",
+        input_dilation="subsample",
     )
-    return {**_public(T.nnet), "conv2d_transpose": conv2d_transpose}
+    return {
+        **_public(T.nnet),
+        **{name: promoting(getattr(T.nnet, name), count=1) for name in ("sigmoid", "softplus")},
+        "batch_normalization": layers.batch_normalization,
+        "conv2d_grad_wrt_inputs": T.nnet.abstract_conv.conv2d_grad_wrt_inputs,
+        "conv2d_transpose": conv2d_transpose,
+        "crossentropy_softmax_1hot": layers.crossentropy_softmax_1hot,
+        "crossentropy_softmax_1hot_with_bias": layers.crossentropy_softmax_1hot_with_bias,
+        "crossentropy_categorical_1hot": T.nnet.categorical_crossentropy,
+        "logsoftmax": adapted(T.nnet.logsoftmax, c="x"),
+        "relu": layers.relu,
+        "separable_conv2d": layers.separable_conv2d,
+        "sigmoid_binary_crossentropy": layers.sigmoid_binary_crossentropy,
+        "softmax": adapted(T.nnet.softmax, c="x"),
+        "softmax_with_bias": layers.softmax_with_bias,
+        "ultra_fast_sigmoid": layers.ultra_fast_sigmoid,
+    }
+
+
+def _nlinalg() -> Names:
+    return {
+        **{
+            name: getattr(T.linalg, name)
+            for name in ("det", "eigh", "matrix_dot", "matrix_power", "pinv", "qr", "svd", "trace")
+        },
+        "alloc_diag": T.diag,
+        "diag": T.diag,
+        "extract_diag": T.diagonal,
+        "matrix_inverse": T.linalg.inv,
+        "norm": T.linalg.norm,
+    }
 
 
 def _abstract_conv() -> Names:
     return {
         **_public(T.nnet.abstract_conv),
+        "bilinear_upsampling": layers.bilinear_upsampling,
+        "conv2d": signatures.abstract_conv2d,
+        "get_conv_output_shape": layers.get_conv_output_shape,
+        "get_conv_shape_1axis": layers.get_conv_shape_1axis,
+        "separable_conv2d": layers.separable_conv2d,
         "AbstractConv2d": adapters.convolution_class(2),
         "AbstractConv2d_gradInputs": adapters.convolution_class(2, wrt="inputs"),
         "AbstractConv2d_gradWeights": adapters.convolution_class(2, wrt="weights"),
@@ -220,7 +326,12 @@ def _pool() -> Names:
     old_keywords = {"ds": "ws", "st": "stride", "padding": "pad"}
     pool_2d = adapted(T.signal.pool.pool_2d, **old_keywords)
     pool_3d = adapted(T.signal.pool.pool_3d, **old_keywords)
-    return {"max_pool_2d": pool_2d, "pool_2d": pool_2d, "pool_3d": pool_3d}
+    return {
+        "max_pool_2d": pool_2d,
+        "max_pool_2d_same_size": signatures.max_pool_2d_same_size,
+        "pool_2d": pool_2d,
+        "pool_3d": pool_3d,
+    }
 
 
 def _gpu_basic_ops() -> Names:
@@ -232,7 +343,12 @@ def _gpu_basic_ops() -> Names:
 
 
 def _gpu_dnn() -> Names:
-    return {"dnn_available": adapters.never, "dnn_present": adapters.never}
+    return {
+        "dnn_available": adapters.never,
+        "dnn_conv": layers.dnn_conv,
+        "dnn_pool": layers.dnn_pool,
+        "dnn_present": adapters.never,
+    }
 
 
 def modules() -> dict[str, Names]:
@@ -241,12 +357,13 @@ def modules() -> dict[str, Names]:
     compile = _compile()
     gradient = _gradient()
     graph = _graph()
+    neighbours = {"images2neibs": layers.images2neibs, "neibs2images": layers.neibs2images}
     nnet = _nnet()
     pool = _pool()
-    scalar = _scalar()
+    tensor = _tensor(gradient)
+    scalar = _scalar(tensor)
     scan = _scan()
     settings = {"change_flags": config.change_flags, "config": config}
-    tensor = _tensor(gradient)
     return {
         "theano": {
             **compile,
@@ -255,8 +372,10 @@ def modules() -> dict[str, Names]:
             **settings,
             "Lop": sx.Lop,
             "OrderedUpdates": Updates,
-            "Rop": sx.Rop,
-            "TensorType": T.TensorType,
+            "Rop": gradient["Rop"],
+            "TensorType": adapters.TheanoTensorType,
+            "_asarray": signatures.asarray,
+            "get_scalar_constant_value": graphs.get_scalar_constant_value,
             "__version__": "1.0.5",
             "dot": tensor["dot"],
             "dprint": graphs.debugprint,
@@ -279,12 +398,16 @@ def modules() -> dict[str, Names]:
         "theano.gof": graph,
         "theano.gof.fg": graph,
         "theano.gof.graph": graph,
+        "theano.gof.null_type": {"NullType": overrides.NullType},
         "theano.gof.op": graph,
         "theano.gradient": gradient,
         "theano.ifelse": {"ifelse": sx.ifelse},
         "theano.printing": _printing(),
         "theano.sandbox": {},
         "theano.sandbox.blocksparse": _public(T.nnet.blocksparse),
+        "theano.sandbox.linalg": _nlinalg(),
+        "theano.sandbox.neighbours": neighbours,
+        "theano.sandbox.softsign": {"softsign": T.nnet.softsign},
         "theano.sandbox.rng_mrg": {"MRG_RandomStreams": adapters.MRG_RandomStreams},
         "theano.scalar": scalar,
         "theano.scalar.basic": scalar,
@@ -294,14 +417,25 @@ def modules() -> dict[str, Names]:
         "theano.tensor": tensor,
         "theano.tensor.basic": tensor,
         "theano.tensor.elemwise": tensor,
-        "theano.tensor.extra_ops": {**_public(T.extra_ops), "cpu_contiguous": as_tensor},
-        "theano.tensor.fft": _public(T.fft),
+        "theano.tensor.extra_ops": {
+            **_public(T.extra_ops),
+            "bincount": tensor["bincount"],
+            "cpu_contiguous": as_tensor,
+            "ravel_multi_index": T.ravel_multi_index,
+            "unravel_index": T.unravel_index,
+        },
+        "theano.tensor.nlinalg": _nlinalg(),
+        "theano.tensor.fft": {name: adapted(x, inp="x") for name, x in _public(T.fft).items()},
         "theano.tensor.nnet": nnet,
         "theano.tensor.nnet.abstract_conv": _abstract_conv(),
         "theano.tensor.nnet.blocksparse": _public(T.nnet.blocksparse),
-        "theano.tensor.nnet.bn": _public(T.nnet.bn),
+        "theano.tensor.nnet.bn": {
+            **_public(T.nnet.bn),
+            "batch_normalization": layers.batch_normalization,
+        },
         "theano.tensor.nnet.conv": {"conv2d": adapters.old_conv2d},
         "theano.tensor.nnet.ctc": _public(T.nnet.ctc),
+        "theano.tensor.nnet.neighbours": neighbours,
         "theano.tensor.nnet.nnet": nnet,
         "theano.tensor.nnet.sigm": nnet,
         "theano.tensor.opt": {"Assert": operations.Assert, "assert_op": operations.Assert()},
@@ -314,10 +448,15 @@ def modules() -> dict[str, Names]:
         "theano.tensor.signal.conv": {"conv2d": adapters.image_conv2d},
         "theano.tensor.signal.downsample": pool,
         "theano.tensor.signal.pool": pool,
-        "theano.tensor.slinalg": _public(T.slinalg),
+        "theano.tensor.slinalg": {
+            **_public(T.slinalg),
+            "cholesky": T.linalg.cholesky,
+            "kron": T.linalg.kron,
+        },
         "theano.tensor.subtensor": tensor,
         "theano.tensor.type": tensor,
         "theano.tensor.var": tensor,
+        "theano.tensor.xlogx": {"xlogx": signatures.xlogx, "xlogy0": promoting(T.special.xlogy)},
         "theano.tests": {},
         "theano.tests.unittest_tools": {"verify_grad": gradient["verify_grad"]},
         "theano.updates": {"OrderedUpdates": Updates},
@@ -326,7 +465,11 @@ def modules() -> dict[str, Names]:
         "theano.gpuarray.basic_ops": _gpu_basic_ops(),
         "theano.gpuarray.blas": {"GpuCorrMM": unavailable("gpuarray.blas.GpuCorrMM")},
         "theano.gpuarray.dnn": _gpu_dnn(),
-        "theano.sandbox.cuda": {"cuda_available": False, "cuda_enabled": False},
+        "theano.sandbox.cuda": {
+            "cuda_available": False,
+            "cuda_enabled": False,
+            "use": signatures.use_device,
+        },
         "theano.sandbox.cuda.basic_ops": _gpu_basic_ops(),
         "theano.sandbox.cuda.blas": {"GpuCorrMM": unavailable("sandbox.cuda.blas.GpuCorrMM")},
         "theano.sandbox.cuda.dnn": _gpu_dnn(),

@@ -1,4 +1,4 @@
-"""Theano's ops that wrap a function or a graph, and those that watch a value."""
+"""Theano's ops that wrap a function, and those that watch a value."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import symfx as sx
+from symfx.compat.overrides import OpFromGraph as OpFromGraph  # Pickles know it by this module.
 from symfx.compat.promotion import as_tensor
 from symfx.graph import Apply, Op, TensorLike, Variable
 from symfx.util.dtypes import Array
@@ -34,21 +34,6 @@ def as_op(itypes: Any, otypes: Any, infer_shape: Any = None) -> Callable[..., Op
     return lambda fn: FromFunction(fn, itypes, otypes)
 
 
-class OpFromGraph:
-    """A graph that can be called like an op. Each call makes a copy of it on the new inputs."""
-
-    def __init__(
-        self, inputs: list[Variable], outputs: list[Variable], inline: bool = False
-    ) -> None:
-        self.inputs = inputs
-        self.outputs = outputs
-
-    def __call__(self, *inputs: TensorLike) -> Any:
-        """Copy the graph, and return its output, or a list of several."""
-        outputs = sx.clone(self.outputs, list(zip(self.inputs, inputs, strict=True)))
-        return outputs[0] if len(outputs) == 1 else outputs
-
-
 class Watch(Op):
     """An op that gives its first input unchanged, after the host has looked at all of them."""
 
@@ -71,11 +56,23 @@ class Watch(Op):
 class Print(Watch):
     """An op that prints a message, and these attributes of its input, whenever it runs."""
 
-    def __init__(self, message: str = "", attrs: Sequence[str] = ("__str__",)) -> None:
+    global_fn: Callable[..., None] | None = None
+    """What to call with the op and the value, in place of printing."""
+
+    def __init__(
+        self,
+        message: str = "",
+        attrs: Sequence[str] = ("__str__",),
+        global_fn: Callable[..., None] | None = None,
+    ) -> None:
         self.message = message
         self.attrs = attrs
+        self.global_fn = global_fn
 
     def look(self, value: Array, *others: Array) -> None:
+        if self.global_fn is not None:
+            self.global_fn(self, value)
+            return
         for name in self.attrs:
             found = getattr(value, name)
             print(self.message, name, "=", found() if callable(found) else found)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import symfx.tensor
 from symfx.graph import Constant, TensorLike, Variable, as_variable
 from symfx.graph.operators import Operators
 from symfx.util import dtypes
@@ -19,7 +20,32 @@ from symfx.util import dtypes
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 """The operators of variables whose operands are promoted."""
 
-METHODS = ("dot", "clip", "flatten", "round", "sum", "prod", "mean")
+COMPARISONS = ("lt", "le", "gt", "ge")
+"""Those of them that have no reflected form."""
+
+UFUNCS = {
+    "absolute": "abs_", "divide": "true_div", "floor_divide": "int_div", "greater": "gt",
+    "greater_equal": "ge", "less": "lt", "less_equal": "le", "multiply": "mul", "negative": "neg",
+    "remainder": "mod", "rint": "round_half_to_even", "subtract": "sub",
+}  # fmt: skip
+"""The names in `theano.tensor` of those of NumPy's ufuncs that are called otherwise there."""
+
+NATIVE = {"bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor"}
+"""The names in `symfx.tensor` of the operators that it has under no name of NumPy's."""
+
+METHODS = (
+    "dot",
+    "clip",
+    "flatten",
+    "round",
+    "sum",
+    "prod",
+    "mean",
+    "var",
+    "std",
+    "zeros_like",
+    "ones_like",
+)
 """The methods of variables that follow the function of the same name in `theano.tensor`."""
 
 MOST_OPERANDS = 99
@@ -29,11 +55,14 @@ MOST_OPERANDS = 99
 def as_tensor(x: TensorLike, name: str | None = None, ndim: int | None = None) -> Variable:
     """Make a variable by Theano's rule: a Python float is float32 if that holds it, or else floatX.
 
+    A list of numbers has the dtype that NumPy gives it.
     Leading axes of length 1 are added or dropped to give it the rank `ndim`.
     """
     result: Variable
     if type(x) is float and _fits_float32(x):
         result = Constant(np.float32(x), name)
+    elif isinstance(x, (list, tuple)) and _is_plain(x):
+        result = Constant(np.asarray(x), name)
     else:
         result = as_variable(x, name)
     if ndim is None or ndim == result.ndim:
@@ -42,6 +71,11 @@ def as_tensor(x: TensorLike, name: str | None = None, ndim: int | None = None) -
         return result.dimshuffle(*range(result.ndim - ndim, result.ndim))
     new_axes = ["x"] * (ndim - result.ndim)
     return result.dimshuffle(*new_axes, *range(result.ndim))
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether nested lists hold no variable."""
+    return all(map(_is_plain, x)) if isinstance(x, (list, tuple)) else not isinstance(x, Variable)
 
 
 def _fits_float32(x: float) -> bool:
@@ -72,6 +106,12 @@ def promoting(
     return call
 
 
+def _is_called_by_symfx() -> bool:
+    """Whether the function that asks was called by symfx's own code."""
+    caller = sys._getframe(2).f_globals.get("__name__")  # noqa: SLF001
+    return f"{caller}.".startswith("symfx.")
+
+
 def apply_to_operators(tensor: Mapping[str, Any]) -> None:
     """Make the operators and methods of variables follow Theano's rules and the names in `tensor`.
 
@@ -81,8 +121,7 @@ def apply_to_operators(tensor: Mapping[str, Any]) -> None:
     def wrapped(method: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **options: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__")  # noqa: SLF001
-            if f"{caller}.".startswith("symfx."):
+            if _is_called_by_symfx():
                 return method(*args, **options)
             return function(*args, **options)
 
@@ -92,5 +131,22 @@ def apply_to_operators(tensor: Mapping[str, Any]) -> None:
         for name in (f"__{operator}__", f"__r{operator}__"):
             method = getattr(Operators, name)
             setattr(Operators, name, wrapped(method, promoting(method)))
+    for name in COMPARISONS:
+        setattr(Operators, f"__{name}__", wrapped(getattr(Operators, f"__{name}__"), tensor[name]))
     for name in METHODS:
         setattr(Operators, name, wrapped(getattr(Operators, name), tensor[name]))
+
+    def array_ufunc(
+        self: Variable, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any
+    ) -> Any:
+        """Make `np.sqrt(x)` symbolic. `array += x` gives a variable, and leaves the array as it was."""
+        name = UFUNCS.get(ufunc.__name__, ufunc.__name__)
+        if name in ("equal", "not_equal"):  # `==` compares identity.
+            return (inputs[0] is inputs[1]) == (name == "equal")
+        if method != "__call__" or options or name not in tensor:
+            return NotImplemented
+        if _is_called_by_symfx():
+            return getattr(symfx.tensor, NATIVE.get(name, name))(*inputs)
+        return tensor[name](*inputs)
+
+    Operators.__array_ufunc__ = array_ufunc  # type: ignore[assignment]

@@ -15,6 +15,7 @@ import numpy as np
 
 import symfx.tensor as T
 from symfx import ops
+from symfx.compat.overrides import own_slopes, with_slopes
 from symfx.compat.promotion import promoted
 from symfx.formats import float_format
 from symfx.graph import Apply, Op, TensorLike, TensorType, Variable
@@ -171,7 +172,7 @@ def upgrade_to_float(*dtypes: str) -> str:
 
 
 class ScalarOp:
-    """The base class of users' scalar ops, which define `c_code` or `impl`, and perhaps `grad`."""
+    """The base class of users' scalar ops, which define `c_code` or `impl`, and perhaps `grad` or `L_op`."""
 
     def __init__(self, output_types_preference: Any = None, name: str | None = None) -> None:
         self.output_types_preference = output_types_preference
@@ -210,7 +211,8 @@ class TheanoElemwise:
         variables = [ops.broadcast_to(x, shape) for x in variables]
         value = self._translated(variables, dtype) if hasattr(op, "c_code") else None
         value = OnHost(op, dtype)(*variables) if value is None else T.cast(value, dtype)
-        return ops.WithGradient(self._gradient)(ops.broadcast_to(value, shape), *variables)
+        slopes = own_slopes(self, TheanoElemwise) or self.L_op
+        return with_slopes(slopes, variables, [ops.broadcast_to(value, shape)])[0]
 
     def _translated(self, inputs: list[Variable], dtype: str) -> Value | None:
         """Translate the op's `c_code` into a graph. Return None if its `impl` has to serve."""
@@ -232,10 +234,15 @@ class TheanoElemwise:
             message = f"symfx cannot translate the c_code of {type(op).__name__}: {error}"
             raise NotImplementedError(message) from None
 
-    def _gradient(self, *arguments: Variable) -> Any:
-        """Call the op's own `grad`. The arguments are the inputs and the output's gradient."""
-        if not hasattr(self.scalar_op, "grad"):
+    def L_op(self, inputs: list[Variable], outputs: list[Variable], grads: list[Variable]) -> Any:
+        """Call the scalar op's own `L_op` or `grad`."""
+        slopes = own_slopes(self.scalar_op, ScalarOp)
+        if slopes is None:
             raise NotImplementedError(f"{type(self.scalar_op).__name__} has no grad method")
+        return slopes(tuple(inputs), tuple(outputs), tuple(grads))  # type: ignore[arg-type]
+
+    def _gradient(self, *arguments: Variable) -> Any:
+        """The rule that released pickles name. It gets the inputs and the output's gradient."""
         return self.scalar_op.grad(arguments[:-1], arguments[-1:])
 
 

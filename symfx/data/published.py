@@ -50,6 +50,24 @@ def _check_not_cifar100(path: Path) -> None:
             raise DataError(f"{place}: {cifar.CIFAR_100}") from None
 
 
+def _copies(name: str, path: str | os.PathLike[str]) -> list[Copy]:
+    """The copies of a data set that lie at a path."""
+    if name not in KINDS:
+        raise ValueError(f"there is no data set {name!r}; choose from {', '.join(KINDS)}")
+    forms, _, expected = KINDS[name]
+    try:
+        return find(Path(path), forms, expected)
+    except NotFound:
+        if name == "cifar10":
+            _check_not_cifar100(Path(path))
+        raise
+
+
+def load_raw(name: str, path: str | os.PathLike[str]) -> Dataset:
+    """As `load`, but with the bytes of the pixels as they are."""
+    return _read_consistent(_copies(name, path))
+
+
 def load(name: str, path: str | os.PathLike[str]) -> Dataset:
     """Load the data set "mnist", "cifar10" or "svhn", split and preprocessed as in the paper.
 
@@ -59,16 +77,8 @@ def load(name: str, path: str | os.PathLike[str]) -> Dataset:
     >>> data.inputs.shape, data.valid
     ((6400, 1, 28, 28), range(4500, 5400))
     """
-    if name not in KINDS:
-        raise ValueError(f"there is no data set {name!r}; choose from {', '.join(KINDS)}")
-    path = Path(path)
-    forms, prepare, expected = KINDS[name]
-    try:
-        copies = find(path, forms, expected)
-    except NotFound:
-        if name == "cifar10":
-            _check_not_cifar100(path)
-        raise
+    copies = _copies(name, path)
+    _, prepare, _ = KINDS[name]
     if prepare is None:
         data = _read_consistent(copies)
     else:

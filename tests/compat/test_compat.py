@@ -1,15 +1,18 @@
 """Theano programs, each in a process of its own. Values are those that Theano 1.0.5 gives."""
 
 import importlib.util
+import json
 import os
 import re
 
+import numpy as np
 import pytest
 
 from symfx.data import SAMPLE
 
 from tools.support import ROOT, output_of, python
 
+PROGRAMS = ROOT / "tests" / "compat" / "programs"
 HEADER = "import numpy as np, theano, theano.tensor as T\n"
 
 
@@ -76,6 +79,71 @@ assert double(a).eval({a: 2}) == 4 and T.round(a).eval({a: 2.5}) == 2
     passes("assert T.round(T.constant(2.5)).eval() == 3", "--round-away")
 
 
+def test_what_programs_rely_on(tmp_path):
+    options = "-q", "-c", os.devnull, "-p", "no:cacheprovider", "--confcutdir", PROGRAMS
+    report = output_of(
+        "-m", "symfx.compat", "-m", "pytest", *options, PROGRAMS / "reliances.py", cwd=tmp_path
+    )
+    assert "19 passed" in report
+
+
+def test_expressions_have_theanos_dtypes_and_values():
+    expected = json.loads((PROGRAMS / "expressions.json").read_text())
+    found = json.loads(output_of("-m", "symfx.compat", PROGRAMS / "expressions.py"))
+    assert found.keys() == expected.keys()
+    for text, (dtype, shape, numbers) in expected.items():
+        assert found[text][:2] == [dtype, shape], text
+        np.testing.assert_allclose(found[text][2], numbers, 1e-6, 1e-9, err_msg=text)
+
+
+def test_the_grad_of_an_op_from_graph_counts_as_it_did_before_theano_1(passes):
+    passes("""
+a, x = T.vector(), T.vector()
+op = theano.OpFromGraph([a], [T.round(a)])
+op.grad = lambda inputs, grads: [3 * grads[0]]
+assert T.grad(op(x).sum(), x).eval({x: [0.3]}).tolist() == [3]
+""")
+
+
+def test_every_function_of_the_tensor_language_pickles(passes):
+    passes("""
+import inspect, pickle
+from theano.tensor.signal import pool
+for module in (T, T.nnet, T.nnet.abstract_conv, T.extra_ops, T.nlinalg, theano.gradient, pool):
+    for name in module.__all__:
+        if callable(function := getattr(module, name)):
+            assert callable(pickle.loads(pickle.dumps(function))), name
+""")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_settings_come_from_theanorc_and_then_from_flags(encoding, tmp_path):
+    text = "# Réglages\r\n[global]\r\nfloatX = float32\r\non_unused_input = warn\r\n[lib]\r\ncnmem = 1\r\n"
+    (tmp_path / ".theanorc").write_bytes(text.encode(encoding))
+    (tmp_path / "a.py").write_text(
+        "from theano import config as c; print(c.floatX, c.on_unused_input)"
+    )
+    settings = dict(HOME=str(tmp_path), THEANO_FLAGS="on_unused_input=ignore")
+    assert output_of("-m", "symfx.compat", tmp_path / "a.py", **settings) == "float32 ignore\n"
+
+
+def test_a_gpu_that_is_missing_is_named(program):
+    text = "print((T.constant(1) + 1).eval())"
+    result = program(text, flags="device=cuda99")
+    assert result.stdout == "2\n" and "GPU 99 was asked for" in result.stderr
+    assert program(text, flags="device=cuda99,force_device=True").returncode
+
+
+def test_removed_names_come_back(passes):
+    passes("""
+import collections, cPickle, pkg_resources, time
+assert isinstance([], collections.Iterable) and np.int is int and time.clock() > 0
+assert np.cast["float32"](1).dtype == "float32" and list(xrange(2)) == [0, 1]
+assert pkg_resources.get_distribution("numpy").version == np.__version__
+assert cPickle.loads(cPickle.dumps(3)) == 3
+""")
+
+
 def test_scalar_ops(passes):
     passes("""
 from theano.scalar.basic import UnaryScalarOp, same_out_nocomplex
@@ -105,6 +173,8 @@ assert T.Elemwise(Slow())(x).eval(at).tolist() == [3, 4, 6]
         ("T.nnet.nothing", "", "symfx does not support theano.tensor.nnet.nothing"),
         ("", "device=opencl", "device must be cpu, gpu or cuda"),
         ("", "floatX=int8", "floatX must be"),
+        ("", "cast_policy=numpy", "symfx does not support cast_policy=numpy"),
+        ("theano.OpFromGraph([], [], rop_overrides=len)", "", "not support rop_overrides"),
     ],
 )
 def test_what_is_missing_fails_by_name(text, flags, message, program):
@@ -130,6 +200,18 @@ def test_importing_symfx_shadows_nothing(tmp_path):
     )
 
 
+@pytest.mark.parametrize("options", [[], ["--format", "dfxp"]], ids=["float32", "dfxp"])
+@pytest.mark.slow
+def test_keras_fits_and_evaluates(options, tmp_path):
+    if importlib.util.find_spec("keras") is None:
+        pytest.skip("it needs Keras 2.3.1, as `make test-all` has it")
+    settings = dict(KERAS_BACKEND="theano", KERAS_HOME=str(tmp_path))
+    result = python("-m", "symfx.compat", *options, PROGRAMS / "keras_networks.py", **settings)
+    assert result.returncode == 0, result.stderr
+    assert min(json.loads(result.stdout).values()) > 0.9
+    assert ("weight" in result.stderr) == bool(options)
+
+
 @pytest.fixture
 def lasagne():
     if (spec := importlib.util.find_spec("lasagne")) is None:
@@ -141,9 +223,7 @@ def test_lasagnes_own_suite(lasagne, tmp_path):
     if not os.path.isdir(tests := f"{lasagne}/tests"):
         pytest.skip("an installed Lasagne has no tests; put its source on PYTHONPATH")
     options = "-q", "-c", "/dev/null", "-p", "no:cacheprovider", "--confcutdir", tests, tests
-    report = output_of(
-        "-m", "symfx.compat", "-m", "pytest", *options, cwd=tmp_path, THEANO_FLAGS="floatX=float64"
-    )
+    report = output_of("-m", "symfx.compat", "-m", "pytest", *options, cwd=tmp_path)
     assert "485 passed" in report
 
 
