@@ -10,6 +10,7 @@ import sys
 from symfx.compat import functions, promotion, pylearn2
 from symfx.compat.flags import config
 from symfx.compat.importing import Finder
+from symfx.compat.members import add_members
 from symfx.compat.names import modules
 from symfx.compat.removed import restore_names
 from symfx.graph.operators import Operators
@@ -29,6 +30,7 @@ def install(precision: Precision | None = None, round_away: bool = False) -> Non
         if "theano" in sys.modules:
             raise ImportError("Theano has been imported already; call install() before that")
         restore_names()
+        add_members()
         contents = modules() | pylearn2.modules()
         promotion.apply_to_operators(contents["theano.tensor"])
         Operators.evaluator = functions.for_eval  # type: ignore[method-assign, assignment]

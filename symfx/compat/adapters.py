@@ -17,6 +17,9 @@ from symfx.compat.overrides import DisconnectedType as DisconnectedType
 from symfx.compat.promotion import as_tensor, promoted
 from symfx.graph import TensorLike, TensorType, Variable
 
+CUT_DEVIATION = 0.87962566103423978
+"""The standard deviation of a standard normal distribution that is cut at 2."""
+
 
 def adapted(function: Callable[..., Any], *unused: str, **renamed: str) -> Callable[..., Any]:
     """Make `function` ignore the keywords in `unused`, and know others by their old names too.
@@ -90,7 +93,7 @@ def get_vector_length(x: TensorLike) -> int:
 def round_(a: TensorLike, mode: str | None = None) -> Variable:
     """Round to the nearest integer. By default ties go to even, or as `install` was told."""
     default = "half_away_from_zero" if config.round_away else "half_to_even"
-    return T.round(a, mode or default)
+    return T.round(as_tensor(a), mode or default)
 
 
 def iround(a: TensorLike, mode: str | None = None) -> Variable:
@@ -217,7 +220,21 @@ def convolution_class(rank: int, wrt: str | None = None) -> type:
     return Convolution
 
 
-class MRG_RandomStreams(sx.RandomStreams):
+class TheanoStreams(sx.RandomStreams):
+    """Random streams with the further names that Theano's have."""
+
+    @property
+    def state_updates(self) -> list[tuple[sx.SharedVariable, Variable]]:
+        """The same as `updates()`."""
+        return self.updates()
+
+    def binomial(self, *args: Any, **options: Any) -> Variable:
+        """Count successes. `prob` is the old name of `p`."""
+        result: Variable = adapted(super().binomial, prob="p")(*args, **options)
+        return result
+
+
+class MRG_RandomStreams(TheanoStreams):
     """Random streams with the arguments of Theano's MRG generator, but with symfx's values."""
 
     def __init__(self, seed: int = 12345, use_cuda: bool | None = None) -> None:
@@ -225,10 +242,19 @@ class MRG_RandomStreams(sx.RandomStreams):
         for name in ("uniform", "normal", "truncated_normal", "binomial", "multinomial"):
             setattr(self, name, _WithoutStreams(getattr(self, name)))
 
-    @property
-    def state_updates(self) -> list[tuple[sx.SharedVariable, Variable]]:
-        """The same as `updates()`."""
-        return self.updates()
+    def normal(
+        self,
+        size: Any = None,
+        avg: TensorLike = 0.0,
+        std: TensorLike = 1.0,
+        ndim: int | None = None,
+        dtype: DTypeLike | None = None,
+        truncate: bool = False,
+    ) -> Variable:
+        """Draw from a normal distribution, which with `truncate` is cut at twice `std`."""
+        if truncate:
+            return super().truncated_normal(size, avg, as_tensor(std) * CUT_DEVIATION, ndim, dtype)
+        return super().normal(size, avg, std, ndim, dtype)
 
     def choice(self, size: Any = 1, a: Any = None, *args: Any, **options: Any) -> Variable:
         """Draw elements of `a`, or by default indices along the last axis of the keyword `p`."""

@@ -47,8 +47,11 @@ def Out(variable: Variable, borrow: bool = False) -> Variable:
 
 def _argument(value: Any, variable: Variable) -> Any:
     """Theano takes a Python float for an integer if it is whole, as Python 3's `n / batch_size` is."""
-    is_whole = isinstance(value, float) and value.is_integer()
-    return int(value) if is_whole and variable.dtype not in FLOATS else value
+    if variable.dtype in FLOATS or not isinstance(value, (float, list, tuple)):
+        return value
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    return [_argument(item, variable) for item in value]
 
 
 class TheanoFunction:
@@ -146,7 +149,7 @@ class TheanoFunction:
     @property
     def maker(self) -> SimpleNamespace:
         """The object through which programs reach the graph, as `f.maker.fgraph`."""
-        return SimpleNamespace(fgraph=self.compiled.graph)
+        return SimpleNamespace(fgraph=self.compiled.graph, inputs=self.inputs)
 
     def __getattr__(self, name: str) -> Any:
         # While the function is being unpickled, `self.compiled` would recurse without end.

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections import OrderedDict
-from types import ModuleType
-from typing import Any
 
 import symfx as sx
 import symfx.tensor as T
-from symfx import ops
 from symfx.compat import (
     adapters,
     functions,
     graphs,
+    layer_names,
     layers,
+    op_makers,
     operations,
     overrides,
     scalars,
@@ -25,13 +24,12 @@ from symfx.compat import (
 )
 from symfx.compat.adapters import adapted, unavailable
 from symfx.compat.flags import config
-from symfx.compat.promotion import as_tensor, promoting
+from symfx.compat.layer_names import Names, public
+from symfx.compat.op_makers import class_of
+from symfx.compat.promotion import as_tensor, on_floats, promoting, promoting_factors
 from symfx.tensor.inputs import PREFIXES, SHAPES
 from symfx.tensor.scan import Updates
 from symfx.util import dtypes
-
-Names = dict[str, Any]
-"""The contents of one module."""
 
 PROMOTING_ELEMWISE = (
     "add", "and_", "arctan2", "clip", "int_div", "maximum", "minimum", "mod", "mul", "or_", "pow",
@@ -39,12 +37,11 @@ PROMOTING_ELEMWISE = (
 )  # fmt: skip
 """The functions whose positional arguments are all promoted by Theano's dtype rules."""
 
-PROMOTING_PRODUCTS = ("batched_dot", "batched_tensordot", "dot", "outer", "tensordot")
+PROMOTING_PRODUCTS = ("batched_dot", "batched_tensordot", "outer", "tensordot")
 """The functions whose first two arguments are."""
 
 PROMOTING_FIRST = (
     "cast",
-    "inv",
     "max",
     "min",
     "reshape",
@@ -69,18 +66,10 @@ TENSOR_ALIASES = {
     "bitwise_xor": "xor",
     "div_proxy": "true_div",
     "floor_div": "int_div",
-    "largest": "maximum",
     "second": "fill",
-    "smallest": "minimum",
     "where": "switch",
 }
 """The second names that functions have in `theano.tensor`."""
-
-
-def _public(module: ModuleType) -> Names:
-    """The public names of a module, without its submodules, which have their own entries."""
-    found = {name: getattr(module, name) for name in module.__all__}
-    return {name: x for name, x in found.items() if not isinstance(x, ModuleType)}
 
 
 def _graph() -> Names:
@@ -104,10 +93,15 @@ def _graph() -> Names:
 
 def _gradient() -> Names:
     return {
-        **_public(sx.gradient),
+        **public(sx.gradient),
         "DisconnectedType": overrides.DisconnectedType,
         "Rop": adapted(sx.Rop, "return_disconnected"),
         "ConsiderConstant": overrides.ZeroGrad,
+        "DisconnectedGrad": class_of(sx.gradient.disconnected_grad),
+        "GradClip": overrides.GradClip,
+        "GradScale": overrides.GradScale,
+        "disconnected_grad_": sx.gradient.disconnected_grad,
+        "zero_grad_": sx.gradient.zero_grad,
         "GradientError": sx.GradientError,
         "NullType": overrides.NullType,
         "UndefinedGrad": overrides.UndefinedGrad,
@@ -137,7 +131,7 @@ def _plurals() -> Names:
 def _tensor(gradient: Names) -> Names:
     reduction_options = ("acc_dtype", "op", "no_zeros_in_input")
     names = {
-        **_public(T),
+        **public(T),
         **_plurals(),
         # Classes
         "Apply": sx.Apply,
@@ -151,15 +145,12 @@ def _tensor(gradient: Names) -> Names:
         "TensorVariable": adapters.TensorVariable,
         "Variable": sx.Variable,
         # Functions with Theano's dtype rules
-        **{
-            name: promoting(x, count=1)
-            for name, x in _public(T).items()
-            if isinstance(x, ops.Elemwise)
-        },
+        **{name: on_floats(getattr(T, name)) for name in ("ceil", "floor", "trunc")},
         **{name: promoting(getattr(T, name), count=1) for name in PROMOTING_FIRST},
         **{name: promoting(getattr(T, name)) for name in PROMOTING_ELEMWISE},
         **{name: promoting(getattr(T, name), count=2) for name in PROMOTING_PRODUCTS},
         "as_tensor_variable": as_tensor,
+        "dot": promoting_factors(T.dot),
         "concatenate": adapters.concatenate,
         "constant": adapters.constant,
         "stack": adapters.stack,
@@ -171,6 +162,16 @@ def _tensor(gradient: Names) -> Names:
         "bincount": adapted(T.bincount, "assert_nonneg"),
         "std": signatures.std,
         "var": signatures.var,
+        **{
+            name: getattr(signatures, name)
+            for name in ("arange", "ceil_intdiv", "fill", "inv", "largest", "smallest")
+        },
+        "DimShuffle": class_of(op_makers.dimshuffle, "input_broadcastable", "new_order", "inplace"),
+        "Join": class_of(adapters.join),
+        "Reshape": class_of(T.reshape, "ndim"),
+        "Sum": class_of(T.sum, "axis", "dtype"),
+        "scalar_from_tensor": as_tensor,
+        "tensor_from_scalar": as_tensor,
         "alloc": signatures.alloc,
         "inc_subtensor": signatures.inc_subtensor,
         "ones_like": signatures.ones_like,
@@ -265,75 +266,6 @@ def _printing() -> Names:
     }
 
 
-def _nnet() -> Names:
-    conv2d_transpose = adapted(
-        T.nnet.abstract_conv.conv2d_grad_wrt_inputs,
-        input="output_grad",
-        output_shape="input_shape",
-        input_dilation="subsample",
-    )
-    return {
-        **_public(T.nnet),
-        **{name: promoting(getattr(T.nnet, name), count=1) for name in ("sigmoid", "softplus")},
-        "batch_normalization": layers.batch_normalization,
-        "conv2d_grad_wrt_inputs": T.nnet.abstract_conv.conv2d_grad_wrt_inputs,
-        "conv2d_transpose": conv2d_transpose,
-        "crossentropy_softmax_1hot": layers.crossentropy_softmax_1hot,
-        "crossentropy_softmax_1hot_with_bias": layers.crossentropy_softmax_1hot_with_bias,
-        "crossentropy_categorical_1hot": T.nnet.categorical_crossentropy,
-        "logsoftmax": adapted(T.nnet.logsoftmax, c="x"),
-        "relu": layers.relu,
-        "separable_conv2d": layers.separable_conv2d,
-        "sigmoid_binary_crossentropy": layers.sigmoid_binary_crossentropy,
-        "softmax": adapted(T.nnet.softmax, c="x"),
-        "softmax_with_bias": layers.softmax_with_bias,
-        "ultra_fast_sigmoid": layers.ultra_fast_sigmoid,
-    }
-
-
-def _nlinalg() -> Names:
-    return {
-        **{
-            name: getattr(T.linalg, name)
-            for name in ("det", "eigh", "matrix_dot", "matrix_power", "pinv", "qr", "svd", "trace")
-        },
-        "alloc_diag": T.diag,
-        "diag": T.diag,
-        "extract_diag": T.diagonal,
-        "matrix_inverse": T.linalg.inv,
-        "norm": T.linalg.norm,
-    }
-
-
-def _abstract_conv() -> Names:
-    return {
-        **_public(T.nnet.abstract_conv),
-        "bilinear_upsampling": layers.bilinear_upsampling,
-        "conv2d": signatures.abstract_conv2d,
-        "get_conv_output_shape": layers.get_conv_output_shape,
-        "get_conv_shape_1axis": layers.get_conv_shape_1axis,
-        "separable_conv2d": layers.separable_conv2d,
-        "AbstractConv2d": adapters.convolution_class(2),
-        "AbstractConv2d_gradInputs": adapters.convolution_class(2, wrt="inputs"),
-        "AbstractConv2d_gradWeights": adapters.convolution_class(2, wrt="weights"),
-        "AbstractConv3d": adapters.convolution_class(3),
-        "AbstractConv3d_gradInputs": adapters.convolution_class(3, wrt="inputs"),
-        "AbstractConv3d_gradWeights": adapters.convolution_class(3, wrt="weights"),
-    }
-
-
-def _pool() -> Names:
-    old_keywords = {"ds": "ws", "st": "stride", "padding": "pad"}
-    pool_2d = adapted(T.signal.pool.pool_2d, **old_keywords)
-    pool_3d = adapted(T.signal.pool.pool_3d, **old_keywords)
-    return {
-        "max_pool_2d": pool_2d,
-        "max_pool_2d_same_size": signatures.max_pool_2d_same_size,
-        "pool_2d": pool_2d,
-        "pool_3d": pool_3d,
-    }
-
-
 def _gpu_basic_ops() -> Names:
     return {
         "as_cuda_ndarray_variable": as_tensor,
@@ -358,8 +290,8 @@ def modules() -> dict[str, Names]:
     gradient = _gradient()
     graph = _graph()
     neighbours = {"images2neibs": layers.images2neibs, "neibs2images": layers.neibs2images}
-    nnet = _nnet()
-    pool = _pool()
+    nnet = layer_names.nnet()
+    pool = layer_names.pool()
     tensor = _tensor(gradient)
     scalar = _scalar(tensor)
     scan = _scan()
@@ -404,8 +336,8 @@ def modules() -> dict[str, Names]:
         "theano.ifelse": {"ifelse": sx.ifelse},
         "theano.printing": _printing(),
         "theano.sandbox": {},
-        "theano.sandbox.blocksparse": _public(T.nnet.blocksparse),
-        "theano.sandbox.linalg": _nlinalg(),
+        "theano.sandbox.blocksparse": public(T.nnet.blocksparse),
+        "theano.sandbox.linalg": layer_names.nlinalg(),
         "theano.sandbox.neighbours": neighbours,
         "theano.sandbox.softsign": {"softsign": T.nnet.softsign},
         "theano.sandbox.rng_mrg": {"MRG_RandomStreams": adapters.MRG_RandomStreams},
@@ -418,28 +350,28 @@ def modules() -> dict[str, Names]:
         "theano.tensor.basic": tensor,
         "theano.tensor.elemwise": tensor,
         "theano.tensor.extra_ops": {
-            **_public(T.extra_ops),
+            **public(T.extra_ops),
             "bincount": tensor["bincount"],
             "cpu_contiguous": as_tensor,
             "ravel_multi_index": T.ravel_multi_index,
             "unravel_index": T.unravel_index,
         },
-        "theano.tensor.nlinalg": _nlinalg(),
-        "theano.tensor.fft": {name: adapted(x, inp="x") for name, x in _public(T.fft).items()},
+        "theano.tensor.nlinalg": layer_names.nlinalg(),
+        "theano.tensor.fft": {name: adapted(x, inp="x") for name, x in public(T.fft).items()},
         "theano.tensor.nnet": nnet,
-        "theano.tensor.nnet.abstract_conv": _abstract_conv(),
-        "theano.tensor.nnet.blocksparse": _public(T.nnet.blocksparse),
+        "theano.tensor.nnet.abstract_conv": layer_names.abstract_conv(),
+        "theano.tensor.nnet.blocksparse": public(T.nnet.blocksparse),
         "theano.tensor.nnet.bn": {
-            **_public(T.nnet.bn),
+            **public(T.nnet.bn),
             "batch_normalization": layers.batch_normalization,
         },
         "theano.tensor.nnet.conv": {"conv2d": adapters.old_conv2d},
-        "theano.tensor.nnet.ctc": _public(T.nnet.ctc),
+        "theano.tensor.nnet.ctc": public(T.nnet.ctc),
         "theano.tensor.nnet.neighbours": neighbours,
         "theano.tensor.nnet.nnet": nnet,
         "theano.tensor.nnet.sigm": nnet,
         "theano.tensor.opt": {"Assert": operations.Assert, "assert_op": operations.Assert()},
-        "theano.tensor.shared_randomstreams": {"RandomStreams": sx.RandomStreams},
+        "theano.tensor.shared_randomstreams": {"RandomStreams": adapters.TheanoStreams},
         "theano.tensor.sharedvar": {
             "ScalarSharedVariable": sx.SharedVariable,
             "TensorSharedVariable": sx.SharedVariable,
@@ -448,11 +380,7 @@ def modules() -> dict[str, Names]:
         "theano.tensor.signal.conv": {"conv2d": adapters.image_conv2d},
         "theano.tensor.signal.downsample": pool,
         "theano.tensor.signal.pool": pool,
-        "theano.tensor.slinalg": {
-            **_public(T.slinalg),
-            "cholesky": T.linalg.cholesky,
-            "kron": T.linalg.kron,
-        },
+        "theano.tensor.slinalg": layer_names.slinalg(),
         "theano.tensor.subtensor": tensor,
         "theano.tensor.type": tensor,
         "theano.tensor.var": tensor,

@@ -214,6 +214,27 @@ class ZeroGrad(ViewOp):
         return [None]
 
 
+class GradClip(ViewOp):
+    """The op of `grad_clip`."""
+
+    def __init__(self, clip_lower_bound: float, clip_upper_bound: float) -> None:
+        self.clip_lower_bound = clip_lower_bound
+        self.clip_upper_bound = clip_upper_bound
+
+    def grad(self, inputs: Variables, output_grads: Variables) -> Sequence[Any]:
+        return [ops.clip(output_grads[0], self.clip_lower_bound, self.clip_upper_bound)]
+
+
+class GradScale(ViewOp):
+    """The op of `grad_scale`."""
+
+    def __init__(self, multiplier: float) -> None:
+        self.multiplier = multiplier
+
+    def grad(self, inputs: Variables, output_grads: Variables) -> Sequence[Any]:
+        return [output_grads[0] * self.multiplier]
+
+
 class UndefinedGrad(ViewOp):
     """The op of `undefined_grad`, through which it is an error to differentiate."""
 

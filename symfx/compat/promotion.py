@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import symfx.ops
 import symfx.tensor
 from symfx.graph import Constant, TensorLike, Variable, as_variable
 from symfx.graph.operators import Operators
@@ -106,6 +107,31 @@ def promoting(
     return call
 
 
+def promoting_factors(product: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a product cast its two factors first of all, so that a gradient reaches one of integers."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        factors = promoted(*args[:2])
+        floats = [x.dtype for x in factors if x.dtype in dtypes.FLOATS]
+        factors = [x.astype(floats[0]) if floats and x.dtype not in floats else x for x in factors]
+        return product(*factors, *args[2:], **options)
+
+    call.__doc__ = product.__doc__
+    return call
+
+
+def on_floats(function: Callable[..., Variable]) -> Callable[..., Variable]:
+    """Make a function of one tensor take integers as floats that hold them."""
+
+    def call(x: TensorLike) -> Variable:
+        value = as_tensor(x)
+        is_float = value.dtype in dtypes.FLOATS
+        return function(value if is_float else value.astype(np.result_type(value.dtype, "float32")))
+
+    call.__doc__ = function.__doc__
+    return call
+
+
 def _is_called_by_symfx() -> bool:
     """Whether the function that asks was called by symfx's own code."""
     caller = sys._getframe(2).f_globals.get("__name__")  # noqa: SLF001
@@ -131,6 +157,8 @@ def apply_to_operators(tensor: Mapping[str, Any]) -> None:
         for name in (f"__{operator}__", f"__r{operator}__"):
             method = getattr(Operators, name)
             setattr(Operators, name, wrapped(method, promoting(method)))
+    apply = symfx.ops.Elemwise.__call__
+    symfx.ops.Elemwise.__call__ = wrapped(apply, promoting(apply, first=1, count=1))  # type: ignore[method-assign]
     for name in COMPARISONS:
         setattr(Operators, f"__{name}__", wrapped(getattr(Operators, f"__{name}__"), tensor[name]))
     for name in METHODS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import DTypeLike
 import symfx as sx
 import symfx.tensor as T
 from symfx.compat.flags import config
-from symfx.compat.promotion import as_tensor
+from symfx.compat.promotion import as_tensor, promoted
 from symfx.graph import TensorLike, Variable
 from symfx.util.dtypes import Array
 
@@ -19,6 +20,38 @@ from symfx.util.dtypes import Array
 def alloc(value: TensorLike, *shape: Any) -> Variable:
     """A tensor of some shape that is filled with `value`, and has its dtype."""
     return T.alloc(as_tensor(value), *shape)
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None) -> Variable:
+    """Evenly spaced numbers, which are int64 or else have the common dtype of the arguments."""
+    common = np.result_type(*(as_tensor(x).dtype for x in (start, stop, step) if x is not None))
+    return T.arange(start, stop, step, common if dtype is None and common.kind == "f" else dtype)
+
+
+def fill(model: TensorLike, value: TensorLike) -> Variable:
+    """`value` in the shape of `model`, with its own dtype."""
+    return T.fill(model, as_tensor(value))
+
+
+def inv(a: TensorLike) -> Variable:
+    """The reciprocal."""
+    return T.true_div(*promoted(1.0, a))
+
+
+def largest(*args: TensorLike) -> Variable:
+    """The elementwise maximum of any number of tensors."""
+    return functools.reduce(T.maximum, promoted(*args))
+
+
+def smallest(*args: TensorLike) -> Variable:
+    """The elementwise minimum of any number of tensors."""
+    return functools.reduce(T.minimum, promoted(*args))
+
+
+def ceil_intdiv(a: TensorLike, b: TensorLike) -> Variable:
+    """The quotient, rounded up."""
+    x, y = promoted(a, b)
+    return x // y + T.neq(x % y, 0)
 
 
 def zeros_like(model: TensorLike, dtype: DTypeLike | None = None, opt: bool = False) -> Variable:

@@ -61,10 +61,6 @@ class TensorType:
     def __call__(self, name: str | None = None) -> Variable:
         return Variable(self, name=name)
 
-    def make_variable(self, name: str | None = None) -> Variable:
-        """The same as calling the type, under Theano's name."""
-        return self(name)
-
     def __str__(self) -> str:
         return f"{self.dtype}{show_shape(self.shape)}"
 

@@ -134,6 +134,14 @@ def test_a_gpu_that_is_missing_is_named(program):
     assert program(text, flags="device=cuda99,force_device=True").returncode
 
 
+def test_a_truncated_normal_is_cut_at_two_deviations(passes):
+    passes("""
+from theano.sandbox.rng_mrg import MRG_RandomStreams
+draws = MRG_RandomStreams(1).normal((20000,), 1, 3, truncate=True, nstreams=2).eval()
+assert 5.9 < abs(draws - 1).max() <= 6.001
+""")
+
+
 def test_removed_names_come_back(passes):
     passes("""
 import collections, cPickle, pkg_resources, time

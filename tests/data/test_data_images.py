@@ -17,6 +17,7 @@ import scipy.io
 import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
+from symfx.compat.pylearn2 import datasets as pylearn2
 from symfx.data import SAMPLE, DataError, cifar, load, preprocess, published, store, svhn
 from symfx.data.dataset import assemble
 
@@ -390,6 +391,38 @@ def test_svhn_is_split_by_class_and_normalised(tmp_path, cache):
     assert origin[data.train].tolist() != sorted(origin[data.train])
     shutil.rmtree(cache)
     assert load("svhn", tmp_path / "test_32x32.mat").digest == data.digest
+
+
+def test_pylearn2s_cifar(tmp_path, monkeypatch, unwhitened):
+    write(tmp_path / "cifar10", batches())
+    monkeypatch.setenv("PYLEARN2_DATA_PATH", str(tmp_path))
+    rows = COLOURS.reshape(70, -1)
+    part = pylearn2.CIFAR10("train", center=True, start=50, stop=60, axes=("c", 0, 1, "b"))
+    assert_array_equal(part.X, rows[50:60] - 127.5)
+    assert_array_equal(part.y, LABELS[50:60, None])
+    assert_array_equal(part.get_topological_view(), COLOURS[50:60].transpose(1, 2, 3, 0) - 127.5)
+    folder = "cifar10/pylearn2_gcn_whitened"
+    test = pylearn2.ZCA_Dataset(
+        *(pylearn2.load(f"{folder}/{x}.pkl") for x in ("test", "preprocessor"))
+    )
+    assert_array_equal(test.X, rows[60:])
+    assert_array_equal(test.y, np.eye(10)[LABELS[60:]])
+    assert len(unwhitened) == 1
+    with pytest.raises(ValueError, match="from 0 to 61 of 60"):
+        pylearn2.CIFAR10("train", start=0, stop=61)
+
+
+def test_pylearn2s_svhn(tmp_path, monkeypatch, cache):
+    labels = np.arange(70) % 10
+    parts = {"train": slice(30), "extra": slice(30, 60), "test": slice(60, 70)}
+    write(
+        tmp_path / "SVHN", {f"{p}_32x32.mat": mat(COLOURS[s], labels[s]) for p, s in parts.items()}
+    )
+    monkeypatch.setenv("PYLEARN2_DATA_PATH", str(tmp_path))
+    test = pylearn2.SVHN("test", scale=True)
+    assert_allclose(test.X, COLOURS[60:].reshape(10, -1) / 255, 1e-6)
+    assert_array_equal(test.y, np.eye(10))
+    assert [len(pylearn2.SVHN(part).X) for part in ("splitted_train", "valid")] == [40, 20]
 
 
 def test_large_svhn_files_give_the_papers_validation_set(monkeypatch):

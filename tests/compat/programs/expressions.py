@@ -88,7 +88,13 @@ EXPRESSIONS = [
     "overridden(grad_overrides=[lambda xs, gs: 3 * gs[0], 'default'])",
     "overridden(lop_overrides=lambda xs, ys, gs: [gs[0] * ys[0], gs[0]])",
     "slope(i * d, i)", "grad(d.sum(), d, None, 'raise', False)",
+    "slope(T.dot(i, m), i)", "slope(T.outer(i, d), i)", "slope(theano.gradient.GradClip(-0.1, 0.6)(d), d)",
+    "slope(theano.gradient.GradScale(2)(d), d)",
     # Argument forms
+    "T.arange(0, 1, 0.25)", "T.fill(d, 0.5)", "T.inv(2)", "T.floor(i)", "T.round(0.5)", "T.largest(d, f, i)",
+    "T.as_tensor(d.type.clone('float32').filter([1, 2]))", "T.ceil_intdiv(i, 2)", "T.Sum(axis=0)(m)",
+    "T.DimShuffle((False, False), (1, 'x', 0))(m)", "pool.Pool(True)(image, (2, 2))",
+    "slinalg.solve_lower_triangular(m, d)", "T.as_tensor(int(T.tanh(d).owner.op == T.tanh))",
     "np.sqrt(abs(d))", "np.exp(f)", "np.ones(3) * f", "np.float32(2) * f", "np.zeros(3) < d",
     "added_in_place()", "d.tanh()", "m[[slice(1, None), slice(None, 2)]]", "m.var(0, 1, corrected=True)",
     "m.std(1, corrected=True)", "T.mean(m, 0, None, False, True)", "T.inc_subtensor(d[:1], 5, False, True)",
