@@ -256,6 +256,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     train.add_argument("--format", type=_format, help=f"{', '.join(OPTIONS)} (default: dfxp)")
     train.add_argument("--recipe", type=_recipe, metavar="NAME", help=RECIPE_HELP)
+    train.add_argument("--report", action="store_true", help="print the table of all the sites")
     train.add_argument(
         "--checkpoint",
         type=_path,

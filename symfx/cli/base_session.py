@@ -7,7 +7,8 @@ import json
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,9 +17,12 @@ import symfx as sx
 from symfx import parallel
 from symfx.gpt.training import TextRun
 from symfx.paper import results
-from symfx.paper.progress import Epoch, is_first_rank
+from symfx.paper.progress import Diverged, Epoch, is_first_rank
 from symfx.paper.results import Result
 from symfx.paper.training import Run
+
+OUTPUTS = ("result.json", "graph.html", "curves.png", "ranges.png")
+"""The files of --out that an earlier run may have left, beside the metrics."""
 
 
 @contextmanager
@@ -58,6 +62,9 @@ class BaseSession:
     source: Path | None
     data: Any
     """It has a `digest`."""
+
+    pace: tuple[int, float]
+    """The steps that this command took in its latest run, and their seconds."""
 
     def __init__(self, args: argparse.Namespace, on_worker: bool = False) -> None:
         self.args = args
@@ -111,8 +118,40 @@ class BaseSession:
             if planned != run.settings.epochs:
                 self.say(f"The schedules stay those of {planned} epochs, with which the run began.")
 
+    @contextmanager
+    def _holding(
+        self,
+        out: Path | None,
+        run: Run | TextRun,
+        shown: sx.Function | None,
+        state: Callable[[], str],
+    ) -> Iterator[None]:
+        """Make `out` hold this run alone, and however the block ends, the page of the function `shown`.
+
+        A finished run that is repeated takes no step, so the page of its real end is kept. `state`
+        gives the hash by which that is known.
+        """
+        if out is None:
+            yield
+            return
+        page = out / "graph.html"
+        is_finished = len(run.progress.history) > run.settings.epochs
+        earlier = results.read_result(out) if is_finished and page.exists() else None
+        if earlier is None:
+            for name in OUTPUTS:
+                (out / name).unlink(missing_ok=True)
+        try:
+            yield
+        except (Diverged, KeyboardInterrupt):
+            if shown and not self.ranks:  # The other ranks would not wait for the page.
+                sx.show(shown, page)
+            raise
+        if shown and (earlier is None or earlier.get("state_sha256") != state()):
+            sx.show(shown, page)
+
     def _train_epochs(self, run: Run | TextRun, out: Path | None) -> None:
         """Train, and report each epoch. An interruption says how to resume."""
+        steps, start = run.progress.steps, time.perf_counter()
         if out:
             out.mkdir(parents=True, exist_ok=True)
             results.write_metrics(out, run.progress.history)
@@ -124,6 +163,7 @@ class BaseSession:
                         results.write_metrics(out, run.progress.history)
                 if received:
                     raise KeyboardInterrupt
+            self.pace = run.progress.steps - steps, time.perf_counter() - start
         except KeyboardInterrupt:
             if run.path and run.path.exists():
                 raise KeyboardInterrupt(f"; the same command resumes from {run.path}") from None

@@ -6,6 +6,7 @@ import argparse
 import functools
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from symfx.cli.trials import executor_for, run_all, session_for, validation_erro
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
+from symfx.precision.report import about_nonfinite
 from symfx.selftest import run as run_selftest
 from symfx.util import files
 
@@ -24,17 +26,35 @@ RESULTS = Path("symfx-results")
 
 
 def train(args: argparse.Namespace) -> None:
-    """Train one network, and report its errors and what was rounded."""
+    """Train one network, and say in a few lines how it went."""
     session = session_for(args)
     if isinstance(session, Session) and not args.recipe:
         settings = session.settings(args.format)
     else:
         settings = session.with_recipe(args.recipe or "float32")
     run, result = session.train(settings, args.checkpoint, args.out, with_viewer=True)
-    if run.precision is not None and not args.json:
-        session.say(f"\n{run.precision.report()}\n")
-    when = "at epoch {best_epoch}, the best by validation; {seconds:.0f} s.".format(**result)
-    session.conclude(result, f"{session.outcome(result).capitalize()} {when}")
+    if run.precision is not None and args.report:
+        session.say(f"\n{run.precision.report()}")
+    steps, seconds = session.pace
+    lines = [
+        f"\nTrained {session.name} in {settings.describe()}.",
+        f"{session.outcome(result).capitalize()} at epoch {result['best_epoch']}, the best by validation.",
+        f"{steps:,} steps took {seconds:.1f} s on {run.device}, with compiling and evaluating.",
+        *(_concerns(run.precision) if run.precision else ()),
+        f"The page of this run is {args.out / 'graph.html'}."
+        if args.out
+        else "For a page and plots of a run, add --out DIR.",
+    ]
+    session.conclude(result, "\n".join(lines))
+
+
+def _concerns(precision: sx.Precision) -> Iterator[str]:
+    """A line for each thing that needs attention. Overflows are none: they are how ranges move."""
+    if first := precision.first_nonfinite:
+        yield about_nonfinite(*first)
+    if lost := [name for name, site in precision.sites.items() if site.steps and not site.peak]:
+        others = f" and {len(lost) - 1} more" if lost[1:] else ""
+        yield f"Every value rounds to zero at {lost[0]}{others}; --report lists the sites."
 
 
 def compare(args: argparse.Namespace) -> None:

@@ -84,19 +84,19 @@ class Session(BaseSession):
             run.network.precision.diagnostics = run.batches
         self._announce(run, title, ", streaming the data" if run.feed.streams else "")
         history = run.progress.history
-        try:
-            self._train_epochs(run, out)
-        finally:
-            if out and history:
-                results.write_plots(out, title, history)
+        shown = run.network.train if with_viewer else None
+        with self._holding(out, run, shown, run.network.state_sha256):
+            try:
+                self._train_epochs(run, out)
+            finally:
+                if out and history:
+                    results.write_plots(out, title, history)
         result = results.summary(run) | {
             "data": "sample" if self.source == data.SAMPLE else str(self.source),
             "seconds": round(time.perf_counter() - start, 2),
         }
         if out:
             results.write_result(out, result)
-            if with_viewer:
-                sx.show(run.network.train, out / "graph.html")
         return run, result
 
     def best_epoch(self, settings: Settings, precision: sx.Precision | None) -> Epoch:

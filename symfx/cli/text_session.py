@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import symfx as sx
 from symfx.cli.base_session import BaseSession
 from symfx.gpt.text import load_text
 from symfx.gpt.training import TextRun, TextSettings
@@ -53,11 +52,12 @@ class TextSession(BaseSession):
             run.precision.diagnostics = run.batches
         self._announce(run, title)
         history = run.progress.history
-        try:
-            self._train_epochs(run, out)
-        finally:
-            if out and history:
-                results.write_losses(out / "curves.png", title, history)
+        with self._holding(out, run, run.train if with_viewer else None, run.state_sha256):
+            try:
+                self._train_epochs(run, out)
+            finally:
+                if out and history:
+                    results.write_losses(out / "curves.png", title, history)
         best = min(history, key=lambda epoch: epoch["valid_loss"])
         result = {
             "version": results.VERSION,
@@ -72,8 +72,6 @@ class TextSession(BaseSession):
         }
         if out:
             results.write_result(out, result)
-            if with_viewer:
-                sx.show(run.train, out / "graph.html")
         return run, result
 
     def epoch_line(self, epoch: Epoch, epochs: int) -> str:

@@ -18,7 +18,15 @@ from symfx import codegen, nn, optim
 from symfx.data import DataError
 from symfx.gpt.model import Gpt
 from symfx.gpt.text import CONTEXT, Text, windows
-from symfx.paper.progress import Diverged, Epoch, Progress, is_first_rank, read_progress
+from symfx.paper.progress import (
+    Diverged,
+    Epoch,
+    Progress,
+    is_first_rank,
+    read_progress,
+    restore_samples,
+    saved_samples,
+)
 from symfx.parallel import Ranks
 from symfx.precision.spellings import recipe_named
 from symfx.util import files
@@ -127,6 +135,7 @@ class TextRun:
             files.remove_drafts(self.path, age=0)
         if self.path and self.resumed:
             sx.load(self.path, self.train)
+            restore_samples(self.path, self.precision)
         for epoch in range(len(self.progress.history), self.settings.epochs + 1):
             metrics: Epoch = {"epoch": epoch}
             if epoch:
@@ -188,7 +197,8 @@ class TextRun:
 
     def _save(self) -> None:
         if self.path is not None and is_first_rank(self.ranks):
-            sx.save(self.path, self.train, {"run": self._identity, "progress": vars(self.progress)})
+            extra = {"run": self._identity, "progress": vars(self.progress)}
+            sx.save(self.path, self.train, extra | saved_samples(self.precision))
 
     def state_sha256(self) -> str:
         """A hash of the parameters."""

@@ -10,6 +10,8 @@ from typing import Any
 from symfx.compile.checkpoint import CheckpointError, read_extra
 from symfx.ir.extent import ceil_div
 from symfx.parallel import Ranks
+from symfx.precision import Precision
+from symfx.precision.diagnostics import Sample
 
 Epoch = dict[str, Any]
 """The metrics of an epoch, which make a line of metrics.jsonl."""
@@ -31,6 +33,28 @@ class Progress:
 
     history: list[Epoch] = field(default_factory=list)
     """The metrics of each finished epoch. Epoch 0 is the state before training."""
+
+
+def saved_samples(precision: Precision | None) -> dict[str, Any]:
+    """What diagnostics have seen, as a further entry for a checkpoint. Figures are kept as text."""
+    sites = precision.sites.items() if precision else ()
+    samples = {
+        name: [[x.step, *map(repr, x[1:-1]), list(x.exponents.items())] for x in site.samples]
+        for name, site in sites
+        if site.samples
+    }
+    return {"samples": samples} if samples else {}
+
+
+def restore_samples(path: Path, precision: Precision | None) -> None:
+    """Give the sites the samples of a checkpoint, if it has any."""
+    for name, rows in read_extra(path).get("samples", {}).items():
+        if precision is None or name not in precision.sites:
+            raise CheckpointError(f"{path} has samples of {name}, which is no site of this run")
+        precision.sites[name].samples = [
+            Sample._make([step, *map(float, figures), dict(exponents)])
+            for step, *figures, exponents in rows
+        ]
 
 
 def is_first_rank(ranks: Ranks | None) -> bool:

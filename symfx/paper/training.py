@@ -21,7 +21,15 @@ from symfx.ir.extent import ceil_div
 from symfx.paper import protocol
 from symfx.paper.feed import Feed
 from symfx.paper.model import Network
-from symfx.paper.progress import Diverged, Epoch, Progress, is_first_rank, read_progress
+from symfx.paper.progress import (
+    Diverged,
+    Epoch,
+    Progress,
+    is_first_rank,
+    read_progress,
+    restore_samples,
+    saved_samples,
+)
 from symfx.paper.tasks import TASKS, Settings
 from symfx.parallel import Ranks
 from symfx.util import files
@@ -131,6 +139,7 @@ class Run:
             files.remove_drafts(self.path, age=0)
         if self.resumed:
             sx.load(self.path, self.network.train, [self.feed.inputs, self.feed.labels])
+            restore_samples(self.path, self.network.precision)
         else:
             self._save()
 
@@ -245,6 +254,7 @@ class Run:
         if self.path is not None and is_first_rank(self.ranks):
             self._check_state()
             extra = {"run": self._identity, "progress": vars(self.progress)}
+            extra |= saved_samples(self.network.precision)
             sx.save(self.path, self.network.train, extra, [self.feed.inputs, self.feed.labels])
 
     def _check_output(self) -> None:

@@ -111,6 +111,35 @@ def test_failures_are_named(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_the_last_lines_are_few_unless_the_report_is_asked_for(capsys):
+    assert main("train t.npz --epochs 1 --device numpy".split()) == 0
+    ending = capsys.readouterr().out.split("\n\n")[-1].splitlines()
+    assert [line.split()[0] for line in ending[:2]] == ["Trained", "Test"] and len(ending) == 4
+    assert main("train t.npz --epochs 1 --device numpy --report".split()) == 0
+    assert "W1.weight.grad" in capsys.readouterr().out
+
+
+def test_the_folder_holds_one_run_whole(command, tmp_path):
+    page = tmp_path / "o/graph.html"
+
+    def sampled():
+        data = json.loads(
+            page.read_text().split('type="application/json">')[1].split("</script>")[0]
+        )
+        return [step for step, _ in data["sites"][0]["series"]["peak"]]
+
+    command("train t.npz --epochs 2 --checkpoint c.npz --out o")
+    first, steps = page.read_text(), sampled()
+    command("train t.npz --epochs 2 --checkpoint c.npz --out o")
+    assert page.read_text() == first
+    command("train t.npz --epochs 3 --checkpoint c.npz --out o")
+    assert len(steps) == 2 and len(sampled()) == 3 and sampled()[:2] == steps
+
+    assert main("train t.npz HFLP --rate 1e9 --device numpy --out o".split()) == 1
+    assert not (tmp_path / "o/result.json").exists()
+    assert "The first NaN or infinity" in page.read_text()
+
+
 def test_a_table_is_learned_and_its_results_are_written(command, tmp_path):
     result = command("train t.npz --epochs 5 --out o")
     epochs = [json.loads(line) for line in (tmp_path / "o/metrics.jsonl").read_text().splitlines()]
