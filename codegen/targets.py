@@ -29,8 +29,8 @@ class Executable(Protocol):
     def timed(self, arguments: list[Array]) -> list[float]:
         """Run, and return the seconds that each launch took."""
 
-    def source(self) -> str:
-        """Return the generated source of all the launches."""
+    def source(self, first: int = 0) -> str:
+        """Return the generated source of all the launches, which it numbers from `first`."""
 
 
 @runtime_checkable

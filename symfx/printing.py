@@ -175,7 +175,7 @@ class Page:
 def show(function: Function, path: str | os.PathLike[str] = "symfx.html") -> Page:
     """Write one self-contained page: the graph after each pass, the kernels, and the sites.
 
-    Kernels, times and statistics are for the arguments of the latest call. Nothing is updated.
+    Kernels and times are for the arguments of the latest call. Nothing is updated.
     """
     if not isinstance(function, Function):
         raise TypeError(f"show needs a compiled function, not {function!r}")

@@ -123,16 +123,16 @@ class CompiledKernels:
         """List the kernels and the source of each launch."""
         return [(x.kernels, x.source.comment + definition(x.source)) for x in self.launches]
 
-    def source(self) -> str:
+    def source(self, first: int = 0) -> str:
         """Print every kernel. One whose code equals an earlier one's only refers to that."""
         names: dict[str, str] = {}
         parts = [HEADER]
-        for source in (launch.source for launch in self.launches):
+        for number, source in enumerate((launch.source for launch in self.launches), first):
             code = definition(source)
             if code in names:
-                parts.append(f"{source.comment}# {names[code]} again\n")
+                parts.append(f"{source.comment}# kernel{number} is {names[code]} again\n")
             else:
-                names[code] = f"kernel{len(names)}"
+                names[code] = f"kernel{number}"
                 parts.append(source.comment + definition(source, names[code]))
         return "\n\n".join(parts)
 

@@ -246,8 +246,8 @@ class CpuExecutable:
     def listing(self) -> list[tuple[list[Kernel], str]]:
         return self.compiled.listing()
 
-    def source(self) -> str:
-        return self.compiled.source()
+    def source(self, first: int = 0) -> str:
+        return self.compiled.source(first)
 
 
 def _separate(borrowed: list[SharedVariable], updated: set[SharedVariable]) -> None:

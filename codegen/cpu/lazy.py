@@ -119,8 +119,8 @@ class LazyExecutable:
     def timed(self, arguments: list[Array]) -> list[float]:
         return self.compiled.timed(arguments)
 
-    def source(self) -> str:
-        return self.compiled.source()
+    def source(self, first: int = 0) -> str:
+        return self.compiled.source(first)
 
 
 class EmulatedMemory(dict[Variable, Array]):

@@ -239,9 +239,9 @@ class CudaExecutable:
                 records.append(record_of(kernels[0])._replace(label=_label(kernels[0], work)))
         return records
 
-    def listing(self) -> list[tuple[list[Kernel], str]]:
+    def listing(self, first: int = 0) -> list[tuple[list[Kernel], str]]:
         listing = []
-        for number, (kernels, work) in enumerate(self.commands):
+        for number, (kernels, work) in enumerate(self.commands, first):
             if isinstance(work, FusedLaunch):
                 source = work.source(f"kernel{number}", comments=True)
             else:
@@ -249,8 +249,8 @@ class CudaExecutable:
             listing.append((kernels, source))
         return listing
 
-    def source(self) -> str:
-        return "\n\n".join([HEADER, *(source for _, source in self.listing())])
+    def source(self, first: int = 0) -> str:
+        return "\n\n".join([HEADER, *(source for _, source in self.listing(first))])
 
 
 def _label(kernel: Kernel, work: object) -> str:

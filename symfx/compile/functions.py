@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,14 +16,14 @@ from symfx.compile.signature import Binder, build_graph
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph
 from symfx.inspection.check import compare
-from symfx.inspection.profile import Profile, launches, profile
+from symfx.inspection.profile import Profile, TimedLaunch, launches, profile, time_on_host
 from symfx.parallel import Ranks, divided, world
 from symfx.passes.log import with_released_names
 from symfx.passes.options import Options
 from symfx.precision import Precision
 from symfx.precision.diagnostics import Sample, quantizers, rounded_from, sample
 from symfx.precision.site import site_of
-from symfx.runtime.plan import Plan
+from symfx.runtime.plan import Plan, source_of
 from symfx.runtime.program import Program
 from symfx.util.checks import check_choice
 from symfx.util.dtypes import Array
@@ -149,7 +150,7 @@ class Function:
     def source(self, /, *args: Any, **named: Any) -> str:
         """The generated kernels: for these arguments, or else for those of the latest call."""
         with LOCK:
-            return "\n".join(plan.source() for plan in self._plans("source", args, named))
+            return source_of(self._plans("source", args, named))
 
     def kernels(self, /, *args: Any, **named: Any) -> list[codegen.KernelRecord]:
         """List the kernels that a call with these arguments would run, or that the latest call ran.
@@ -171,7 +172,7 @@ class Function:
             raise ValueError(
                 f"kernels depend on shapes: call the function first, or give {method}() arguments"
             )
-        return self._latest.latest
+        return list(self._latest.every_plan())
 
     def profile(self, /, *args: Any, **named: Any) -> Profile:
         """Measure each kernel's time, bytes and operations for these arguments.
@@ -222,16 +223,31 @@ class Function:
         return samples
 
     def to_html(self) -> str:
-        """The page that `sx.show` writes, for the arguments of the latest call."""
+        """The page that `sx.show` writes. Its times are for the arguments of the latest call."""
         with LOCK:
-            timed, samples = [], {}
-            if self._arguments is not None:
-                timed = launches(self.compilation.alone, self._arguments)
-                samples = self.diagnose(*self._arguments) if self.precision else {}
-            self.compilation.latest = self.compilation.alone
             sites = [site for node in quantizers(self.graph).values() if (site := site_of(node))]
+            measured = self._measure(
+                needs_samples=bool(sites) and not any(x.samples for x in sites)
+            )
+            self.compilation.latest = self.compilation.alone
             title = f"{self.name or 'function'}({self._input_names()}) on {self.device}"
-            return viewer.render(title, self._logged(), self.graph, timed, sites, samples)
+            nonfinite = self.precision.first_nonfinite if self.precision else None
+            return viewer.render(title, self._logged(), self.graph, sites, nonfinite, measured)
+
+    def _measure(self, needs_samples: bool) -> viewer.Measured:
+        """Repeat the latest call for the page. If it fails now, the page has the cause, and no times."""
+        program = self.compilation.alone
+        listed = [
+            TimedLaunch(*x, math.nan) for plan in program.every_plan() for x in plan.listing()
+        ]
+        if self._arguments is None:
+            return viewer.Measured(listed, failure="no direct call has succeeded yet")
+        try:
+            timed = launches(program, self._arguments)
+            samples = self.diagnose(*self._arguments) if needs_samples else {}
+        except Exception as error:  # A user's op may raise anything.
+            return viewer.Measured(listed, failure=f"the latest call cannot be repeated: {error}")
+        return viewer.Measured(timed, time_on_host(program, timed), samples)
 
     def _repr_html_(self) -> str:
         return viewer.framed(self.to_html())

@@ -56,6 +56,9 @@ class Profile:
     kernels: list[KernelProfile]
     ceilings: dict[str, float]
 
+    host_seconds: float = 0.0
+    """The further time of users' ops, and of driving loops that have `until`."""
+
     @property
     def seconds(self) -> float:
         """The time of all the kernels."""
@@ -63,12 +66,18 @@ class Profile:
 
     def __repr__(self) -> str:
         """A table, in which the kernels that take under 1% of the time share a row."""
-        small = [kernel for kernel in self.kernels if kernel.seconds < self.seconds / 100]
-        rows = [kernel for kernel in self.kernels if kernel.seconds >= self.seconds / 100]
+        numbered = [x._replace(label=f"{n}: {x.label}") for n, x in enumerate(self.kernels)]
+        small = [kernel for kernel in numbered if kernel.seconds < self.seconds / 100]
+        rows = [kernel for kernel in numbered if kernel.seconds >= self.seconds / 100]
+        host = (
+            [KernelProfile("on the host", "", self.host_seconds, 0, 0, 0)]
+            if self.host_seconds
+            else []
+        )
         if small:
             rows.append(_total(f"{len(small)} smaller kernels", small))
-        if self.kernels:
-            rows.append(_total("all", self.kernels))
+        if self.kernels or host:
+            rows += [*host, _total("all", [*self.kernels, *host])]
         lines = [f"{'us':>10} {'MB':>8} {'M ops':>9} {'ceiling':>7}  {'shape':20} kernel"]
         for row in rows:
             figures = (
@@ -98,6 +107,9 @@ class TimedLaunch(NamedTuple):
     source: str
     seconds: float
 
+    runs: int = 1
+    """How often the host launches them in a call. `seconds` is for all those times."""
+
     @property
     def works(self) -> list[codegen.Work]:
         """How much each of the kernels does."""
@@ -112,10 +124,22 @@ def launches(
     with restoring(program.graph.updates):
         program(arguments)
         known = program.prepare(arguments)
-        for plan in program.latest:
+        for number, plan in enumerate(program.latest):
             if isinstance(plan, CompiledPlan):
                 results += _timed(plan.variant.executable, plan.arguments_from(known), seconds)
+            for loop, body in program.loops_after(number):
+                steps = loop.steps
+                each = launches(body, loop.arguments, seconds)
+                results += [
+                    x._replace(seconds=x.seconds * steps, runs=x.runs * steps) for x in each
+                ]
     return results
+
+
+def time_on_host(program: Program, timed: Sequence[TimedLaunch]) -> float:
+    """The seconds of the nodes that the host ran for `launches`, less their loops' kernels."""
+    in_loops = sum(launch.seconds for launch in timed if launch.runs > 1)
+    return max(0.0, sum(program.host_seconds.values()) - in_loops)
 
 
 def _timed(
@@ -138,16 +162,22 @@ def profile(program: Program, arguments: Sequence[Array], device: str) -> Profil
     ceilings = {"bytes": _bandwidth(device, 1 << min(28, math.ceil(math.log2(largest))))}
     for kind in sorted({work.kind or "float32" for work in works}):
         ceilings[kind] = product_rate(device, kind)
-    return Profile([_against(ceilings, launch) for launch in timed], ceilings)
+    return Profile(
+        [_against(ceilings, launch) for launch in timed], ceilings, time_on_host(program, timed)
+    )
 
 
 def _against(ceilings: dict[str, float], launch: TimedLaunch) -> KernelProfile:
     works = launch.works
-    moved = sum(work.bytes for work in works)
-    operations = sum(work.operations for work in works)
-    computing = sum(work.operations / ceilings[work.kind or "float32"] for work in works)
+    moved = launch.runs * sum(work.bytes for work in works)
+    operations = launch.runs * sum(work.operations for work in works)
+    computing = launch.runs * sum(
+        work.operations / ceilings[work.kind or "float32"] for work in works
+    )
     largest = max(works, key=lambda work: work.operations)
     label = largest.label if len(works) == 1 else f"{largest.label} (and {len(works) - 1} more)"
+    if launch.runs > 1:
+        label = f"{launch.runs} times {label}"
     least = max(computing, moved / ceilings["bytes"])
     return KernelProfile(label, largest.shape, launch.seconds, moved, operations, least)
 

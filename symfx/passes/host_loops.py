@@ -57,6 +57,10 @@ class HostLoop(Op):
         self.loop = loop
         self.sequence_count = len(rows)
         self.inputs = [loop.length, *loop.initial, *rows.values(), *captured]
+        self.steps = 0
+        """How many steps its latest run took."""
+        self.arguments: list[Array] = []
+        """What the body got in the last of them."""
 
     def standing_for(self, node: Apply) -> Apply:
         """A node of this op, with the outputs' types and the origin of a `Scan` node."""
@@ -76,7 +80,8 @@ class HostLoop(Op):
         rows: list[list[Array]] = []  # What each step has collected.
         for step in steps[::direction]:
             current = [sequence[step, ...] for sequence in sequences]
-            results = self.body([np.array(step, "int64"), *state, *current, *captured])
+            self.arguments = [np.array(step, "int64"), *state, *current, *captured]
+            results = self.body(self.arguments)
             _check_shapes("a state", state, results)
             state = results[:carry_count]
             rows.append(results[carry_count : carry_count + len(loop.collected)])
@@ -84,6 +89,7 @@ class HostLoop(Op):
             if loop.until is not None and results[-1]:
                 break
 
+        self.steps = len(rows)
         if rows:
             stacks = [np.stack(column) for column in zip(*rows[::direction], strict=True)]
         else:

@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from symfx import ops
 from symfx.formats import FixedPoint, Format
 from symfx.graph import Apply, Variable, producer
 from symfx.graph.rewrite import Graph
+from symfx.precision.diagnostics import Sample
 from symfx.precision.products import ProductRecord
 from symfx.precision.site import Site
 from symfx.util.dtypes import FLOATS
 
 PRODUCT_COLUMNS = ("product", "a", "b", "rotation", "multiplier", "accumulator", "overflows")
 
-NUMBER_COLUMNS = ("bits", "range", "peak", "overflow", "overflows", "underflow", "SNR")
+SITE_COLUMNS = (
+    "site",
+    "role",
+    "format",
+    "bits",
+    "range",
+    "peak",
+    "not finite",
+    "overflow",
+    "underflow",
+    "SNR",
+    "notes",
+)
+
+NUMBER_COLUMNS = (
+    "bits",
+    "range",
+    "peak",
+    "not finite",
+    "overflow",
+    "overflows",
+    "underflow",
+    "SNR",
+)
 """These are aligned to the right, and the columns of text to the left."""
 
 
@@ -49,17 +73,26 @@ def report(
         heads = [head for head in PRODUCT_COLUMNS if any(head in row for row in rows)]
         lines += _table(heads, rows)
     if sites:
-        heads = ["site", "role", "format", "bits", "range", "peak"]
-        if any(site.samples for site in sites):
-            heads += ["overflow", "underflow", "SNR"]
         lines += [""] if products else []
-        lines += _table([*heads, "notes"], map(_cells, sites))
+        lines += _table(*site_table(sites))
     if nonfinite:
-        step, name = nonfinite
-        lines += ["", f"The first NaN or infinity was at step {step}, in {name}."]
+        lines += ["", about_nonfinite(*nonfinite)]
     if floats:
         lines += ["", "Left in float:", *(f"  {line}" for line in floats)]
     return "\n".join(lines)
+
+
+def about_nonfinite(step: int, name: str) -> str:
+    """The sentence that says where values ceased to be finite."""
+    return f"The first NaN or infinity was at step {step}, in {name}."
+
+
+def site_table(
+    sites: Sequence[Site], others: Mapping[str, Sample] = {}
+) -> tuple[list[str], list[dict[str, str]]]:
+    """The heads and the rows of the sites, each with its last sample, or else its one of `others`."""
+    rows = [_cells(x, x.samples[-1] if x.samples else others.get(x.name)) for x in sites]
+    return [head for head in SITE_COLUMNS if any(head in row for row in rows)], rows
 
 
 def _table(heads: Sequence[str], body: Iterable[dict[str, str]]) -> list[str]:
@@ -96,7 +129,7 @@ def _share(share: float) -> str:
     return "<0.01%" if 0 < share < 5e-5 else f"{share:.2%}"
 
 
-def _cells(site: Site) -> dict[str, str]:
+def _cells(site: Site, last: Sample | None) -> dict[str, str]:
     cells = {
         "site": site.name,
         "role": site.role,
@@ -106,9 +139,11 @@ def _cells(site: Site) -> dict[str, str]:
         "peak": f"{site.peak:.4g}",
         "notes": notes(site),
     }
-    if site.samples:
-        last = site.samples[-1]
+    if last is not None and last.nonfinite:
+        cells["not finite"] = _share(last.nonfinite)
+    if last is not None and (last.nonfinite < 1 or last.overflow):
         cells["overflow"] = f"{last.overflow:.2%}"
+    if last is not None and last.nonfinite < 1:  # Otherwise there is nothing to measure.
         cells["underflow"] = f"{last.underflow:.2%}"
         cells["SNR"] = f"{last.snr:.1f} dB"
     return cells

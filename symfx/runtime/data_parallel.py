@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symfx import ops
-from symfx.codegen import KernelRecord, StaticGraph
+from symfx.codegen import Kernel, KernelRecord, StaticGraph
 from symfx.graph import Apply, Variable, toposort
 from symfx.graph.rewrite import leaves, rebuild
 from symfx.graph.shared import SharedVariable, Transient
@@ -21,7 +21,7 @@ from symfx.parallel.ranks import Message, travels_alone
 from symfx.passes.log import PassLog
 from symfx.passes.pipeline import divide_among_ranks
 from symfx.passes.specialise import Specialised
-from symfx.runtime.plan import Known, Plan, make_plan
+from symfx.runtime.plan import Known, Plan, make_plan, source_of
 from symfx.util.dtypes import Array
 
 
@@ -147,8 +147,11 @@ class DataParallelPlan(Plan):
     def _plans(self) -> list[Plan]:
         return [*(round.plan for round in self.rounds), self.final]
 
-    def source(self) -> str:
-        return "\n".join(plan.source() for plan in self._plans)
+    def source(self, first: int = 0) -> str:
+        return source_of(self._plans, first)
+
+    def listing(self) -> list[tuple[list[Kernel], str]]:
+        return [launch for plan in self._plans for launch in plan.listing()]
 
     def records(self) -> list[KernelRecord]:
         return [record for plan in self._plans for record in plan.records()]

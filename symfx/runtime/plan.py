@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -31,6 +31,15 @@ def make_plan(specialised: Specialised, known: Known, is_last: bool, log: PassLo
     return CompiledPlan(specialised, known, log)
 
 
+def source_of(plans: Iterable[Plan], first: int = 0) -> str:
+    """The code of several plans, whose launches are numbered through from `first`."""
+    parts = []
+    for plan in plans:
+        parts.append(plan.source(first))
+        first += len(plan.listing())
+    return "\n".join(parts)
+
+
 def _is_light(graph: codegen.StaticGraph) -> bool:
     """Whether a stage only passes arguments on to a user's op, or does arithmetic on indices."""
     nodes = toposort(graph.roots)
@@ -55,8 +64,12 @@ class Plan(ABC):
         """Update the state and return the outputs, given the values of `graph.arguments`."""
 
     @abstractmethod
-    def source(self) -> str:
-        """The code that runs."""
+    def source(self, first: int = 0) -> str:
+        """The code that runs. Its launches are numbered from `first`."""
+
+    def listing(self) -> list[tuple[list[codegen.Kernel], str]]:
+        """The kernels and the source of each launch."""
+        return []
 
     def records(self) -> list[codegen.KernelRecord]:
         """Describe the kernels that run."""
@@ -115,7 +128,7 @@ class NumpyPlan(Plan):
             set_values(dict(zip(targets, results[count:], strict=True)))
         return results[:count]
 
-    def source(self) -> str:
+    def source(self, first: int = 0) -> str:
         lines = [ascii(f"{node.outputs} = {node}")[1:-1] for node in self.interpreter.nodes]
         return "".join(f"# {line}\n" for line in lines)
 
@@ -177,8 +190,11 @@ class CompiledPlan(Plan):
             else:
                 variant = self._without_codes
 
-    def source(self) -> str:
-        return self.variant.executable.source()
+    def source(self, first: int = 0) -> str:
+        return self.variant.executable.source(first)
+
+    def listing(self) -> list[tuple[list[codegen.Kernel], str]]:
+        return self.variant.executable.listing()
 
     def records(self) -> list[codegen.KernelRecord]:
         return self.variant.executable.records()

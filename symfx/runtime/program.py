@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from symfx import ops
-from symfx.graph import Constant, Variable, toposort
+from symfx.graph import Apply, Constant, Variable, toposort
 from symfx.graph.rewrite import Graph, leaves
 from symfx.graph.shared import SharedVariable, Width
 from symfx.ir.extent import DynamicDim, is_dynamic
+from symfx.passes.host_loops import HostLoop
 from symfx.passes.interpreter import perform
 from symfx.passes.log import PassLog
 from symfx.passes.options import Options
@@ -48,6 +51,8 @@ class Program:
         self.options = options
         self.halves: list[Program] = []
         """If its latest step ran as a forward and a backward program: those two."""
+        self.host_seconds: dict[Apply, float] = {}
+        """The time of each node that the host ran in the latest call."""
         self._latest: list[Plan | ResizedPlan] = []
         self._repeats: object = None
         """What a call must match to go straight to the latest plan."""
@@ -59,6 +64,19 @@ class Program:
         """The plans of the latest call, one for each stage, with all that there is to inspect."""
         with LOCK:
             return [x.in_full() if isinstance(x, ResizedPlan) else x for x in self._latest]
+
+    def loops_after(self, number: int) -> list[tuple[HostLoop, Program]]:
+        """The loops that the host ran after a stage of the latest call, each with its body."""
+        nodes = self.planners[number].stage.host_nodes
+        loops = (node.op for node in nodes if node in self.host_seconds)
+        return [(x, cast(Program, x.body)) for x in loops if isinstance(x, HostLoop) and x.steps]
+
+    def every_plan(self) -> Iterator[Plan]:
+        """The plans of the latest call in their order, with those of the bodies of such loops."""
+        for number, plan in enumerate(self.latest):
+            yield plan
+            for _, body in self.loops_after(number):
+                yield from body.every_plan()
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         with LOCK:
@@ -78,6 +96,7 @@ class Program:
         """Run all but the last stage, and leave the plans of this call in `latest`."""
         known = dict(zip(self.graph.inputs, arguments, strict=True))
         plans = []
+        host_seconds = {}
         for planner in self.planners:
             plan, stage = planner.plan(known), planner.stage
             plans.append(plan)
@@ -87,12 +106,14 @@ class Program:
             known.update((extent, results[extent]) for extent in stage.extents)
             for node, outcomes in stage.host_nodes.items():
                 if all(bool(known[condition]) == is_true for condition, is_true in outcomes):
+                    start = time.perf_counter()
                     outputs = perform(node, [results[x].copy() for x in node.inputs])
+                    host_seconds[node] = time.perf_counter() - start
                 else:
                     outputs = [placeholder(y) for y in node.outputs]
                 for y, output in zip(node.outputs, outputs, strict=True):
                     known[y] = np.array(output, order="C")
-        self._latest = plans
+        self._latest, self.host_seconds = plans, host_seconds
         self._repeats = None
         return known
 

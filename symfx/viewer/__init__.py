@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from symfx import ops
 from symfx.graph import Apply, Constant, Variable, toposort
@@ -15,14 +15,27 @@ from symfx.graph.rewrite import Graph, shown_inputs, value_inputs
 from symfx.graph.shared import SharedVariable
 from symfx.inspection.profile import TimedLaunch
 from symfx.precision.diagnostics import Sample
-from symfx.precision.report import notes
+from symfx.precision.report import about_nonfinite, site_table
 from symfx.precision.site import Site
 
 Item = dict[str, Any]
 """Something that the page draws, as JSON: a node, a kernel or a site."""
 
-MOST_SAMPLES = 200
-"""How many samples of each site the page holds. A longer history is thinned."""
+MOST_INTERVALS = 100
+"""Into how many intervals a long history is divided. A curve keeps the extremes of each."""
+
+
+class Measured(NamedTuple):
+    """What repeating a function's latest call showed."""
+
+    launches: Sequence[TimedLaunch]
+    host_seconds: float = 0.0
+
+    samples: Mapping[str, Sample] = {}
+    """Those of the sites, if diagnostics have taken none."""
+
+    failure: str | None = None
+    """Why the launches have no times."""
 
 
 def _kind(node: Apply) -> str:
@@ -81,18 +94,25 @@ def _graph_items(graph: Graph) -> list[Item]:
     return items
 
 
-def _kernel_items(launches: Sequence[TimedLaunch]) -> list[Item]:
+def _kernel_items(measured: Measured) -> list[Item]:
     """A box for each launch, which lists its nodes and reads the launches that wrote its inputs."""
+    launches = measured.launches
     items: list[Item] = []
     writers: dict[Variable, int] = {}
     every = (node.outputs[0] for launch in launches for k in launch.kernels for node in k.nodes)
     order = {node: place for place, node in enumerate(toposort(every))}
-    total = sum(launch.seconds for launch in launches) or 1
-    for number, (kernels, source, seconds) in enumerate(launches):
+    total = sum(launch.seconds for launch in launches) + measured.host_seconds or 1
+
+    def timed(name: str, seconds: float) -> str:
+        return (
+            name if measured.failure else f"{name}: {seconds * 1e6:.1f} µs, {seconds / total:.0%}"
+        )
+
+    for number, (kernels, source, seconds, runs) in enumerate(launches):
         nodes = sorted({node for kernel in kernels for node in kernel.nodes}, key=order.__getitem__)
         used = (x for kernel in kernels for x in kernel.buffers if x not in kernel.written)
         item = {
-            "label": f"kernel {number}: {seconds * 1e6:.1f} µs, {seconds / total:.0%}",
+            "label": timed(f"kernel {number}" + f", {runs} times" * (runs > 1), seconds),
             "kind": "kernel",
             "reads": sorted({writers[x] for x in used if x in writers}),
             "members": [[str(node.op), _kind(node)] for node in nodes],
@@ -101,35 +121,56 @@ def _kernel_items(launches: Sequence[TimedLaunch]) -> list[Item]:
         }
         items.append(item)
         writers.update((x, number) for kernel in kernels for x in kernel.written)
+    if measured.host_seconds:
+        text = ["This is the time of users' ops, and of driving loops that have until."]
+        label = timed("on the host", measured.host_seconds)
+        items.append({"label": label, "kind": "input", "reads": [], "text": text})
     return items
 
 
-def _site_item(site: Site, now: Sample | None) -> Item:
-    """A site's row and its curves, which end in the sample of the latest arguments."""
-    samples = [*site.samples, now] if now else site.samples
-    stride = max(1, math.ceil(len(samples) / MOST_SAMPLES))
-    kept = samples[::-stride][::-1]
+def _curve(samples: Sequence[Sample], field: str) -> list[tuple[int, float | str]]:
+    """The steps and the values of one figure. JSON has only text for a value that is not finite."""
+    values = [getattr(sample, field) for sample in samples]
+    length = max(1, math.ceil(len(values) / MOST_INTERVALS))
+    kept = {0, len(values) - 1} if values else set()
+    kept.update([place for place, value in enumerate(values) if value][:1])  # where it began
+    for start in range(0, len(values), length):
+        interval = range(start, min(start + length, len(values)))
+        kept.update(extreme(interval, key=values.__getitem__) for extreme in (min, max))
+    points = ((samples[place].step, values[place]) for place in sorted(kept))
+    return [(step, value if math.isfinite(value) else str(value)) for step, value in points]
+
+
+def _site_item(site: Site, cells: dict[str, str], other: Sample | None) -> Item:
+    """A site's row, as the report has it, and its curves."""
+    samples = site.samples or ([other] if other else [])
+    fields = ("nonfinite", "limit", "peak", "overflow", "underflow", "snr")
     return {
         "name": site.name,
-        "role": site.role,
-        "format": str(site.format),
-        "range": site.range,
-        "notes": notes(site),
+        "cells": cells,
         "exponents": sorted(samples[-1].exponents.items()) if samples else [],
-        "series": {
-            field: [x if math.isfinite(x) else str(x) for x in (getattr(s, field) for s in kept)]
-            for field in ("step", "limit", "peak", "overflow", "underflow", "snr")
-        },
+        "series": {field: _curve(samples, field) for field in fields},
     }
+
+
+def _about_steps(sites: Sequence[Site], others: Mapping[str, Sample]) -> str:
+    """Say of which steps the figures of the sites are."""
+    peaks = "The peak is the largest since calibration."
+    if taken := [site.samples[-1].step for site in sites if site.samples]:
+        return f"{peaks} Shares and SNR are of step {max(taken)}, the last that was sampled."
+    if others:
+        step = max(sample.step for sample in others.values())
+        return f"{peaks} Shares and SNR are of step {step}, if it had the latest arguments again."
+    return peaks
 
 
 def render(
     title: str,
     passes: Mapping[str, Graph],
     opening: Graph,
-    launches: Sequence[TimedLaunch],
     sites: Sequence[Site],
-    now: Mapping[str, Sample],
+    nonfinite: tuple[int, str] | None,
+    measured: Measured,
 ) -> str:
     """The page, with a view of the graph after each pass. It opens on the graph `opening`.
 
@@ -141,13 +182,23 @@ def render(
         items = _graph_items(graph)
         views.append({"name": name, "items": None if views and items == before else items})
         before = items
-    if launches:
-        views.append({"name": "kernels", "items": _kernel_items(launches)})
+    if measured.launches:
+        views.append({"name": "kernels", "items": _kernel_items(measured)})
+    notices = [about_nonfinite(*nonfinite)] if nonfinite else []
+    if measured.failure:
+        notices.append(f"There are no times, since {measured.failure}")
+    others = measured.samples
+    heads, rows = site_table(sites, others)
     data = {
         "title": title,
         "views": views,
         "opening": max(n for n, graph in enumerate(passes.values()) if graph is opening),
-        "sites": [_site_item(s, now.get(s.name)) for s in sites],
+        "notices": notices,
+        "heads": heads,
+        "steps": _about_steps(sites, others),
+        "sites": [
+            _site_item(x, row, others.get(x.name)) for x, row in zip(sites, rows, strict=True)
+        ],
     }
     parts = {
         name: resources.files(__name__).joinpath(f"page.{name}").read_text("utf-8")

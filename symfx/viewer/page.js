@@ -160,7 +160,7 @@ function choose(node) {
 const number = (x) => (typeof x === "number" ? String(Number(x.toPrecision(4))) : (x ?? ""));
 const percent = (x) => (x === undefined ? "" : `${number(100 * x)}%`);
 const SERIES = {
-  limit: ["largest value", number], peak: ["peak", number], overflow: ["overflow", percent],
+  nonfinite: ["not finite", percent], limit: ["largest value", number], peak: ["peak", number], overflow: ["overflow", percent],
   underflow: ["underflow", percent], snr: ["SNR, dB", number],
 };
 
@@ -170,7 +170,7 @@ function histogram(parent, site, width, height, labelled) {
   const low = site.exponents[0][0], high = site.exponents.at(-1)[0];
   const bar = width / (high - low + 1), top = most(site.exponents.map(([, count]) => count));
   for (const [exponent, count] of site.exponents) {
-    const h = Math.max(1, (height * count) / top), beyond = 2 ** exponent > site.series.limit.at(-1);
+    const h = Math.max(1, (height * count) / top), beyond = 2 ** exponent > site.series.limit.at(-1)[1];
     const place = { x: (exponent - low) * bar, y: height - h, width: bar * 0.85, height: h };
     make("title", make("rect", svg, { ...place, class: beyond ? "beyond" : "" }), {}, `2^${exponent}: ${count}`);
   }
@@ -180,45 +180,73 @@ function histogram(parent, site, width, height, labelled) {
 }
 
 function curve(site, field, [label, shown]) {
-  const points = site.series[field].map((y, i) => [site.series.step[i], y]);
-  const finite = points.filter(([, y]) => typeof y === "number");
-  make("h3", $("details"), {}, `${label}: ${shown(site.series[field].at(-1))}`);
+  const points = site.series[field], finite = points.filter(([, y]) => typeof y === "number");
+  const first = shown === percent ? points.find(([, y]) => y) : undefined;
+  if (field === "nonfinite" && !first) return;
+  const [step, last] = points.at(-1), since = first ? `; first sampled at step ${first[0]}` : "";
+  const isEmpty = site.series.nonfinite.at(-1)[1] === 1 && ["peak", "snr"].includes(field);
+  make("h3", $("details"), {}, `${label} at step ${step}: ${isEmpty ? "nothing is finite" : shown(last)}${since}`);
   if (finite.length < 2) return;
   const [xs, ys] = [0, 1].map((axis) => finite.map((point) => point[axis]));
-  const share = (value, all) => (value - least(all)) / (most(all) - least(all) || 1);
-  const svg = make("svg", $("details"), { class: "plot", width: 340, height: 56 });
-  const line = finite.map(([x, y]) => `${60 + 276 * share(x, xs)},${40 - 36 * share(y, ys)}`);
-  make("polyline", svg, { points: line.join(" ") });
+  const scale = (all) => {
+    const low = least(all), span = most(all) - low || 1;
+    return (value) => (value - low) / span;
+  };
+  const [across, up] = [scale(xs), scale(ys)];
+  const placeOf = ([x, y]) => [60 + 274 * across(x), 40 - 36 * up(y)];
+  const svg = make("svg", $("details"), { class: `plot ${field}`, width: 340, height: 56 });
+  make("path", svg, { d: "M57 2V43H336" });
+  make("polyline", svg, { points: finite.map(placeOf).join(" ") });
+  for (const point of finite) {
+    const [cx, cy] = placeOf(point);
+    const dot = make("circle", svg, { cx, cy, r: 3, class: point === first ? "first" : "" });
+    make("title", dot, {}, `step ${point[0]}: ${shown(point[1])}`);
+  }
   make("text", svg, { y: 10 }, shown(most(ys)));
   make("text", svg, { y: 42 }, shown(least(ys)));
   make("text", svg, { x: 336, y: 54, "text-anchor": "end" }, `steps ${xs[0]} to ${xs.at(-1)}`);
 }
 
 function showStatistics(site) {
-  if (!site.series.step.length) return make("p", $("details"), {}, "Call the function for statistics.");
+  if (!site.series.peak.length) return make("p", $("details"), {}, "No step has been sampled.");
   make("h3", $("details"), {}, "Magnitudes before rounding");
   histogram($("details"), site, 340, 70, true);
   for (const [field, style] of Object.entries(SERIES)) curve(site, field, style);
 }
 
+function sortBy(heading, body) {
+  const falling = heading.getAttribute("aria-sort") !== "descending";
+  for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
+  heading.setAttribute("aria-sort", falling ? "descending" : "ascending");
+  const textOf = (row) => row.cells[heading.cellIndex].textContent;
+  const valueOf = (row) => parseFloat(textOf(row).replace("<", "").replace("inf", "Infinity") || "-Infinity");
+  const order = (a, b) => valueOf(a) - valueOf(b) || textOf(a).localeCompare(textOf(b), "en", { numeric: true });
+  body.append(...[...body.rows].sort((a, b) => (falling ? order(b, a) : order(a, b))));
+}
+
 function showSites() {
   $("sites").replaceChildren();
-  const table = make("table", $("sites")), head = make("tr", make("thead", table));
-  const fields = Object.entries(SERIES).slice(1), body = make("tbody", table);
-  const heads = ["site", "format", "range", ...fields.map(([, [label]]) => label), "magnitudes"];
-  for (const text of heads) make("th", head, {}, text);
-  items = data.sites.map((site) => {
-    const row = make("tr", body);
-    const latest = fields.map(([field, [, shown]]) => shown(site.series[field].at(-1)));
-    for (const text of [site.name, site.format, site.range ?? "", ...latest]) make("td", row, {}, text);
+  const table = make("table", $("sites")), head = make("tr", make("thead", table)), body = make("tbody", table);
+  for (const text of data.heads) {
+    const heading = make("th", head);
+    make("button", heading, {}, text).onclick = () => sortBy(heading, body);
+  }
+  make("th", head, {}, "magnitudes");
+  const isBroken = (site) => "not finite" in site.cells;
+  const sites = [...data.sites.filter(isBroken), ...data.sites.filter((site) => !isBroken(site))];
+  items = sites.map((site) => {
+    const row = make("tr", body, { class: isBroken(site) ? "broken" : "", tabindex: 0 });
+    for (const name of data.heads) make("td", row, {}, site.cells[name] ?? "");
     histogram(make("td", row), site, 110, 16, false);
     row.onclick = () => {
-      describe(site.name, [`${site.role} in ${site.format}`, site.notes]);
+      const { role, format, bits, notes } = site.cells;
+      describe(site.name, [`${role} in ${format}, now at ${bits} bits`, notes]);
       showStatistics(site);
     };
+    row.onkeydown = (event) => void (event.key === "Enter" && row.click());
     return { label: site.name, element: row };
   });
-  describe(`${items.length} sites`, ["Click one for its statistics over time."]);
+  describe(`${items.length} sites`, [data.steps, "Click one for its statistics over time, or a heading to sort."]);
 }
 
 // Controls
@@ -275,6 +303,7 @@ $("canvas").onpointermove = (event) => {
 };
 
 document.title = $("title").textContent = data.title;
+for (const notice of data.notices) make("p", $("notices"), {}, notice);
 const tabs = data.views.map((view, n) => addTab(view.name, () => showGraph(n), !view.items));
 if (data.sites.length) addTab("sites", showSites);
 tabs[data.opening].click();

@@ -73,8 +73,96 @@ def test_passes_kernels_and_sites_with_a_hostile_name(page, tmp_path):
     page.fill("#search", "weight.grad")
     page.locator("tbody tr:visible").click()
     assert page.inner_text("aside h2") == f"{NAME}.weight.grad"
-    assert "steps 0 to 3" in page.text_content("aside")
+    assert "steps 0 to 2" in page.text_content("aside")
     assert not page.locator("b").count()
+
+
+def rows_of(page):
+    tab(page, "sites")
+    heads = page.locator("th").all_inner_texts()
+    rows = [row.locator("td").all_inner_texts() for row in page.locator("tbody tr").all()]
+    return [dict(zip(heads, row, strict=True)) for row in rows]
+
+
+def linear(format, rate=0, **options):
+    x, W = T.matrix("x"), sx.shared(np.ones((1, 1), "float32"), "W")
+    updates = [(W, W - rate * sx.grad(T.dot(x, W).sum(), W))]
+    precision = sx.Precision(format, diagnostics=1)
+    return sx.function([x], updates=updates, precision=precision, device="numpy", **options)
+
+
+def test_a_long_curve_keeps_single_bad_steps(page, tmp_path):
+    f = linear(sx.Fixed(8, 4))
+    for step in range(1000):
+        f(np.where(np.arange(100)[:, None] < 69 * (step in (301, 702)), 50, 0.01))
+    page.goto(sx.show(f, tmp_path / "f.html").path.as_uri())
+    tab(page, "sites")
+    page.locator("tbody tr", has_text="W.preactivation").first.click()
+    hints = page.locator(".plot.overflow title").all_text_contents()
+    assert [hint for hint in hints if not hint.endswith(" 0%")] == [
+        "step 301: 69%",
+        "step 702: 69%",
+    ]
+    assert page.text_content(".plot.overflow .first") == "step 301: 69%"
+
+
+def test_what_is_not_finite_comes_first(page, tmp_path):
+    f = linear(sx.float_format("float16"), rate=1)
+    for value in (1, np.nan, np.nan):
+        f([[value]])
+    page.goto(sx.show(f, tmp_path / "f.html").path.as_uri())
+    assert "The first NaN or infinity was at step 1, in W.preactivation" in page.inner_text(
+        "#notices"
+    )
+    row = rows_of(page)[0]
+    assert row["not finite"] == "100.00%" and not row.get("SNR") and not row.get("overflow")
+
+
+def test_the_table_is_that_of_the_report_and_sorts(page, tmp_path):
+    f, _ = trainer()
+    f.precision.sites[f"{NAME}.weight"].bits = 5
+    page.goto(sx.show(f, tmp_path / "f.html").path.as_uri())
+    lines = [line.split() for line in f.precision.report().splitlines()]
+    for row in rows_of(page):
+        assert " ".join(row.values()).split() in lines
+    assert "of step 2" in page.inner_text("aside")
+    for _ in range(2):
+        page.get_by_role("button", name="bits").click()
+    assert page.locator("tbody tr").first.locator("td").nth(3).inner_text() == "5"
+
+
+def test_a_loop_with_until_is_on_the_page_in_the_profile_and_in_the_source(page, tmp_path):
+    x = T.vector("x")
+
+    def step(y):
+        return T.exp2(y * 0) + y, sx.until(y.sum() >= 49)
+
+    f = sx.function([x], T.tanh(sx.scan(step, outputs_info=x, n_steps=99)[0][-1]), device="cpu")
+    f([0])
+    profile = f.profile([0])
+    (number,) = [n for n, kernel in enumerate(profile.kernels) if "exp2" in kernel.label]
+    assert profile.kernels[number].label.startswith("50 times") and profile.host_seconds > 0
+    assert "on the host" in repr(profile)
+    assert "exp2" in f.source().split(f"def kernel{number}(")[1].split("def kernel")[0]
+    page.goto(sx.show(f, tmp_path / "f.html").path.as_uri())
+    tab(page, "kernels")
+    assert "exp2" in page.locator(".node", has_text=f"kernel {number}, 50 times").text_content()
+    assert page.locator(".node", has_text="on the host").count() == 1
+
+
+@pytest.mark.parametrize("cause", ["the last batch", "check_finite"])
+def test_there_is_a_page_when_the_step_cannot_run_again(cause, page, tmp_path):
+    i, total = sx.shared(0), sx.shared(np.float32(1))
+    factors = T.constant(np.float32([1e30, 1e30] if cause == "check_finite" else [2]))
+    updates = {i: i + 1, total: total * factors[i]}
+    f = sx.function([], updates=updates, check_finite=True, device="cpu")
+    f()
+    with pytest.raises((FloatingPointError, IndexError)):
+        f()
+    page.goto(sx.show(f, tmp_path / "f.html").path.as_uri())
+    assert "the latest call cannot be repeated" in page.inner_text("#notices")
+    tab(page, "kernels")
+    assert page.locator(".node.kernel").count() and i.get_value() == 1
 
 
 def test_two_thousand_nodes_can_be_searched_and_zoomed(page, tmp_path):
