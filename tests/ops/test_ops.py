@@ -72,5 +72,7 @@ def test_the_table_covers_every_op():
     elsewhere |= {ops.MaxOrZero}  # see test_stabilise.py
     elsewhere |= {ops.Divide, ops.Exchange}  # see test_parallel.py
     elsewhere |= {ops.Half, ops.Dither, *(x for x in vars(scaling).values() if isinstance(x, type))}
+    # That of symfx.torch exists only once PyTorch's tests have been collected, and is tested there.
+    elsewhere |= {x for x in concrete_ops(ops.Primitive) if x.__module__ == "symfx.torch.sizes"}
     assert set(concrete_ops(ops.Primitive)) - elsewhere <= {type(op) for op in used}
     assert {op for op in vars(ops).values() if isinstance(op, ops.Elemwise)} <= used

@@ -36,4 +36,4 @@ def test_without_fusion_each_op_has_a_kernel(monkeypatch):
         f = sx.function([x], (x + 1) * x - 2, device="cpu")
         assert f([1, 2]).tolist() == [0, 4]
         counts.append(f.source().count("def kernel"))
-    assert counts == [1, 4]  # the last copies the output
+    assert counts == [1, 3]

@@ -202,7 +202,9 @@ REFUSED = {
 """The functions that raise a TypeError for a kind of dtype."""
 
 FROM_THE_MATH_LIBRARY = "gamma j0 j1 psi tri_gamma"
-OTHER_NAMES = "abs_ power square where matmul outer tensordot batched_dot batched_tensordot"
+OTHER_NAMES = """
+    abs_ power reciprocal sign square where matmul outer tensordot batched_dot batched_tensordot
+"""
 WITHOUT_ARITHMETIC = """
     addbroadcast alloc and_ arange argsort as_tensor_variable broadcast_to cast compress concatenate
     constant diag diagonal eye fill fill_diagonal flatnonzero flatten flip horizontal_stack
@@ -210,11 +212,13 @@ WITHOUT_ARITHMETIC = """
     patternbroadcast repeat reshape roll searchsorted set_subtensor shape shape_padaxis
     shape_padleft shape_padright specify_shape split squeeze stack stacklists swapaxes switch take
     take_along_axis tile to_one_hot transpose tri tril triu unbroadcast unique vertical_stack xor
-    zeros zeros_like
+    zeros zeros_like as_tensor atleast_1d atleast_2d broadcast_arrays choose expand_dims full
+    full_like matrix_transpose moveaxis tensor
 """
 ELSEWHERE = """
     Lop Rop grad hessian jacobian inc_subtensor conv2d dropout gaussian_dropout fractional_regions
     crossentropy_softmax_argmax_1hot_with_bias lstm_2d nan_to_zero attention rotary
+    ravel_multi_index unravel_index
 """
 
 
