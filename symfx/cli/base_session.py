@@ -126,8 +126,9 @@ class BaseSession:
         shown: sx.Function | None,
         state: Callable[[], str],
     ) -> Iterator[None]:
-        """Make `out` hold this run alone, and however the block ends, the page of the function `shown`.
+        """Clear an earlier run's files from `out`, and after training write the page of `shown` there.
 
+        The page is written after divergence or an interrupt too, except under MPI.
         A finished run that is repeated takes no step, so the page of its real end is kept. `state`
         gives the hash by which that is known.
         """

@@ -50,7 +50,7 @@ PROMOTING_FIRST = (
     "sqr",
     "tile",
 )
-"""The functions whose first argument is, beside the elementwise ops."""
+"""The functions of which only the first argument follows Theano's dtype rules."""
 
 SCALAR_FUNCTIONS = (
     "abs_", "cast", "ceil", "clip", "cos", "eq", "exp", "floor", "ge", "gt", "le", "log", "lt", "maximum",

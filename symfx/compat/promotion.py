@@ -22,7 +22,7 @@ OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "o
 """The operators of variables whose operands are promoted."""
 
 COMPARISONS = ("lt", "le", "gt", "ge")
-"""Those of them that have no reflected form."""
+"""The comparison operators, whose operands are promoted too. They have no reflected form."""
 
 UFUNCS = {
     "absolute": "abs_", "divide": "true_div", "floor_divide": "int_div", "greater": "gt",

@@ -237,16 +237,18 @@ class Function:
     def _measure(self, needs_samples: bool) -> viewer.Measured:
         """Repeat the latest call for the page. If it fails now, the page has the cause, and no times."""
         program = self.compilation.alone
-        listed = [
-            TimedLaunch(*x, math.nan) for plan in program.every_plan() for x in plan.listing()
-        ]
+
+        def untimed(failure: str) -> viewer.Measured:
+            listed = (x for plan in program.every_plan() for x in plan.listing())
+            return viewer.Measured([TimedLaunch(*x, math.nan) for x in listed], failure=failure)
+
         if self._arguments is None:
-            return viewer.Measured(listed, failure="no direct call has succeeded yet")
+            return untimed("no direct call has succeeded yet")
         try:
             timed = launches(program, self._arguments)
             samples = self.diagnose(*self._arguments) if needs_samples else {}
         except Exception as error:  # A user's op may raise anything.
-            return viewer.Measured(listed, failure=f"the latest call cannot be repeated: {error}")
+            return untimed(f"the latest call cannot be repeated: {error}")
         return viewer.Measured(timed, time_on_host(program, timed), samples)
 
     def _repr_html_(self) -> str:
