@@ -8,7 +8,7 @@ LASAGNE = $(abspath $(VENV))/Lasagne-0.1
 .PHONY: demo test test-all lint
 
 demo: $(VENV)/.base
-	$(BIN)/symfx train pi_mnist --epochs 10
+	$(BIN)/symfx train pi_mnist --epochs 10 --out symfx-results/demo
 
 test: $(VENV)/.test
 	$(PYTEST)

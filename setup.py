@@ -12,7 +12,7 @@ if __name__ == "__main__":
         package_data={
             "symfx": ["py.typed"],
             "symfx.data": ["sample/*"],
-            "symfx.viewer": ["page.*"],
+            "symfx.viewer": ["page/*"],
         },
         exclude_package_data={"symfx": ["ops.pyi", "codegen.pyi"]},
     )

@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from tqdm import tqdm
+
 import symfx
 from symfx.util.memory import collecting_afterwards
 
@@ -64,7 +66,8 @@ def compile_all(compiler: str, jobs: Sequence[CompileJob], worth: int) -> dict[s
     *shares, own = [missing[n::count] for n in range(count)]
     with ExitStack() as stack:
         workers = [_start(compiler, share, stack) for share in shares]
-        for job in own:
+        # The shares are about equal, so this process's own shows how far all have come.
+        for job in stack.enter_context(_with_progress(own, len(missing))):
             codes[job.key] = _load_or_compile(compiler, job)
         for worker in workers:
             if worker is not None:
@@ -73,6 +76,14 @@ def compile_all(compiler: str, jobs: Sequence[CompileJob], worth: int) -> dict[s
         if job.key not in codes:
             codes[job.key] = _load_or_compile(compiler, job)
     return codes
+
+
+def _with_progress(jobs: Sequence[CompileJob], count: int) -> tqdm[CompileJob]:
+    """A bar that appears on a terminal if the jobs take a while, and is wiped afterwards."""
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+    return tqdm(
+        jobs, f"compiling {count} kernels", bar_format=layout, delay=0.1, leave=False, disable=None
+    )
 
 
 def _process_count(jobs: Sequence[CompileJob], worth: int) -> int:

@@ -9,7 +9,7 @@ from symfx import ops
 from symfx.autodiff.scan import Gradients, Terms, active_after, pull_back_loop
 from symfx.autodiff.sums import Branch, GradientSums, gradient_dtype, zero_gradient
 from symfx.graph import Apply, Variable, as_variable, describe, toposort
-from symfx.graph.origin import inheriting, locate
+from symfx.graph.origin import Lineage, inheriting, locate
 from symfx.util.dtypes import FLOATS
 
 
@@ -45,7 +45,7 @@ def backward_graph(request: ops.Request) -> list[Variable]:
             flowing = [y for y in reached if y.dtype in FLOATS and y not in blocked]
             if not flowing or active.isdisjoint(_sources(node, flowing)):
                 continue
-            with inheriting(node.origin):
+            with inheriting(node.origin, Lineage(node.lineage, "gradient")):
                 branch = sums.branch_of(flowing)
                 arriving = [sums.total(y, branch) if y in flowing else None for y in node.outputs]
                 if isinstance(node.op, ops.Scan):

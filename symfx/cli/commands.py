@@ -17,6 +17,7 @@ from symfx.cli.trials import executor_for, run_all, session_for, validation_erro
 from symfx.data import download
 from symfx.paper import results
 from symfx.paper.tasks import FORMATS, TASKS
+from symfx.precision.health import health_of
 from symfx.precision.report import about_nonfinite
 from symfx.selftest import run as run_selftest
 from symfx.util import files
@@ -49,12 +50,19 @@ def train(args: argparse.Namespace) -> None:
 
 
 def _concerns(precision: sx.Precision) -> Iterator[str]:
-    """A line for each thing that needs attention. Overflows are none: they are how ranges move."""
+    """A line for each thing that needs attention. A few overflows are none: they are how ranges move."""
     if first := precision.first_nonfinite:
         yield about_nonfinite(*first)
-    if lost := [name for name, site in precision.sites.items() if site.steps and not site.peak]:
-        others = f" and {len(lost) - 1} more" if lost[1:] else ""
-        yield f"Every value rounds to zero at {lost[0]}{others}; --report lists the sites."
+    sites = precision.sites.values()
+    if lost := [site.name for site in sites if site.steps and not site.peak]:
+        yield f"Every value rounds to zero at {_first_of(lost)}; --report lists the sites."
+    for trouble in ("overflow", "underflow"):
+        if names := [x.name for x in sites if health_of(x, x.samples).now == trouble]:
+            yield f"The last sample shows much {trouble} at {_first_of(names)}."
+
+
+def _first_of(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if names[1:] else names[0]
 
 
 def compare(args: argparse.Namespace) -> None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from symfx.compile.signature import Binder, build_graph
 from symfx.graph import Variable
 from symfx.graph.rewrite import Graph
 from symfx.inspection.check import compare
-from symfx.inspection.profile import Profile, TimedLaunch, launches, profile, time_on_host
+from symfx.inspection.profile import Profile, profile
 from symfx.parallel import Ranks, divided, world
 from symfx.passes.log import with_released_names
 from symfx.passes.options import Options
@@ -32,6 +31,17 @@ from symfx.util.settings import config
 
 OutputLayout = str | list[Any]
 """How outputs are returned: "one" alone, "many" in a list, or in a dict with these keys."""
+
+
+class StepInHalves(NamedTuple):
+    """A step that ran as a forward and a backward program, as a wrapped PyTorch module's does."""
+
+    programs: list[Program]
+
+    arguments: list[Array]
+    """Those that the whole function would have had."""
+
+    calls: Callable[[], viewer.Calls]
 
 
 class Function:
@@ -74,6 +84,9 @@ class Function:
         self._arguments: list[Array] | None = None
         """The arguments of the latest call, for `sx.show`."""
 
+        self.halves: StepInHalves | None = None
+        """The latest step, if it was no call of this function itself."""
+
         self.compilation: Compilation
         revision = Revision(precision)
         revision.compile(self, graph, options)
@@ -97,8 +110,13 @@ class Function:
         return outputs[0] if self._layout == "one" else outputs
 
     @contextmanager
-    def sampling(self, arguments: Callable[[], list[Array]]) -> Iterator[None]:
-        """Count the block as a training step. If diagnostics are due, each site gains a sample."""
+    def sampling(
+        self, arguments: Callable[[], list[Array]], updated: Container[Variable] = ()
+    ) -> Iterator[None]:
+        """Count the block as a training step. If diagnostics are due, each site gains a sample.
+
+        `updated` is the state that an earlier half of this step has moved already.
+        """
         precision = self.precision
         is_watched = precision is not None and precision.diagnostics and self.trains
         if precision is None or not is_watched or precision.state.calibration is not None:
@@ -109,7 +127,9 @@ class Function:
         yield
         precision.state.steps += 1
         for name, taken in samples.items():
-            precision.sites[name].samples.append(taken)
+            site = precision.sites[name]
+            is_counted = site.stats.steps in updated
+            site.samples.append(taken._replace(step=taken.step - is_counted))
 
     @property
     def graph(self) -> Graph:
@@ -223,33 +243,33 @@ class Function:
         return samples
 
     def to_html(self) -> str:
-        """The page that `sx.show` writes. Its times are for the arguments of the latest call."""
+        """The page that `sx.show` writes. Its shapes and times are of the latest call."""
         with LOCK:
-            sites = [site for node in quantizers(self.graph).values() if (site := site_of(node))]
-            measured = self._measure(
-                needs_samples=bool(sites) and not any(x.samples for x in sites)
+            compilation = self.compilation
+            arguments = self.halves.arguments if self.halves else self._arguments
+            subject = viewer.Subject(
+                f"{self.name or 'function'}({self._input_names()}) on {self.device}",
+                compilation.rounding,
+                compilation.log.graphs(),
+                dict(zip(self.graph.inputs, arguments or (), strict=False)),
             )
-            self.compilation.latest = self.compilation.alone
-            title = f"{self.name or 'function'}({self._input_names()}) on {self.device}"
-            nonfinite = self.precision.first_nonfinite if self.precision else None
-            return viewer.render(title, self._logged(), self.graph, sites, nonfinite, measured)
+            return viewer.render(subject, self._measure())
 
-    def _measure(self, needs_samples: bool) -> viewer.Measured:
-        """Repeat the latest call for the page. If it fails now, the page has the cause, and no times."""
-        program = self.compilation.alone
-
-        def untimed(failure: str) -> viewer.Measured:
-            listed = (x for plan in program.every_plan() for x in plan.listing())
-            return viewer.Measured([TimedLaunch(*x, math.nan) for x in listed], failure=failure)
-
-        if self._arguments is None:
-            return untimed("no direct call has succeeded yet")
-        try:
-            timed = launches(program, self._arguments)
-            samples = self.diagnose(*self._arguments) if needs_samples else {}
-        except Exception as error:  # A user's op may raise anything.
-            return untimed(f"the latest call cannot be repeated: {error}")
-        return viewer.Measured(timed, time_on_host(program, timed), samples)
+    def _measure(self) -> viewer.Measured:
+        """Repeat the latest call. It gives the sites a sample, unless diagnostics have."""
+        if self.halves:
+            return viewer.measure(self.halves.programs, self.halves.calls, dict)
+        program, arguments = self.compilation.alone, self._arguments
+        if arguments is None:
+            return viewer.untimed([self._latest], "no call has succeeded yet.")
+        sites = self.compilation.rounding.used_sites.values()
+        is_sampled = not sites or any(site.samples for site in sites)
+        self.compilation.latest = program
+        return viewer.measure(
+            [program],
+            lambda: [(program, arguments)],
+            lambda: {} if is_sampled else self.diagnose(*arguments),
+        )
 
     def _repr_html_(self) -> str:
         return viewer.framed(self.to_html())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,17 +13,18 @@ import numpy as np
 from symfx import ops
 from symfx.autodiff.backprop import disconnected
 from symfx.autodiff.scan import active_after
-from symfx.compile.functions import function
+from symfx.compile.functions import StepInHalves, function
 from symfx.gradient import Lop
 from symfx.graph import Variable, toposort
 from symfx.graph.rewrite import leaves
-from symfx.graph.shared import SharedVariable
+from symfx.graph.shared import SharedVariable, restoring
 from symfx.passes.halves import Halves, halve, without_seeds
 from symfx.passes.options import Options
 from symfx.precision import Precision
 from symfx.runtime.program import Program
 from symfx.util.dtypes import FLOATS, Array
 from symfx.util.locking import LOCK
+from symfx.viewer import Calls
 
 
 class HalfPrograms:
@@ -50,6 +53,16 @@ class Tape(NamedTuple):
     arguments: list[Array]
     shapes: list[tuple[int, ...]]
     """Those of the outputs that have seeds."""
+
+
+def _calls(
+    programs: Sequence[Program], arguments: list[Array], seeds: Sequence[Array], count: int
+) -> Calls:
+    """The arguments of both halves, of which the first has `count` outputs before its residuals."""
+    forward, backward = programs
+    with restoring(forward.graph.updates):
+        residuals = forward(arguments)[count:]
+    return [(forward, arguments), (backward, [*arguments, *residuals, *map(np.array, seeds)])]
 
 
 class SplitFunction:
@@ -116,10 +129,23 @@ class SplitFunction:
         with LOCK:
             program, positions = tape.halves.backward(tuple(x is not None for x in seeds))
             given = [x for x in seeds if x is not None]
-            with self.whole.sampling(lambda: [*tape.arguments, *self._with_zeros(tape, seeds)]):
+            updated = tape.halves.forward.graph.updates
+            with self.whole.sampling(
+                lambda: [*tape.arguments, *self._with_zeros(tape, seeds)], updated
+            ):
                 gradients = program([*tape.arguments, *residuals, *given])
             tape.whole.halves = [tape.halves.forward, program]
+            self._remember(tape, [x is not None for x in seeds])
         return {self.wrt[i]: x for i, x in zip(positions, gradients, strict=True)}
+
+    def _remember(self, tape: Tape, are_given: Sequence[bool]) -> None:
+        """Keep what the viewer needs to repeat a step. Zeros that take no memory stand for the seeds."""
+        pairs = zip(self._seeds, tape.shapes, strict=True)
+        zeros = [np.broadcast_to(np.zeros((), x.dtype), shape) for x, shape in pairs]
+        given = list(itertools.compress(zeros, are_given))
+        programs = tape.whole.halves
+        calls = functools.partial(_calls, programs, tape.arguments, given, self._count)
+        self.whole.halves = StepInHalves(programs, [*tape.arguments, *zeros], calls)
 
     def _with_zeros(self, tape: Tape, seeds: Sequence[Array | None]) -> list[Array]:
         return [

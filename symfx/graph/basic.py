@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias, overload
 import numpy as np
 
 from symfx.graph.operators import Operators
-from symfx.graph.origin import Origin, current_origin, inheriting, locate
+from symfx.graph.origin import Origin, current_origin, inheriting, locate, new_lineage
 from symfx.util import dtypes
 from symfx.util.dtypes import Array
 from symfx.util.traced import TracedDim
@@ -227,6 +227,7 @@ class Apply:
         self.inputs = list(inputs)
         self.outputs = list(outputs)
         self.origin = current_origin()
+        self.lineage = new_lineage()
         for index, output in enumerate(outputs):
             output.owner, output.index = self, index
         if loops := op.loops(self):

@@ -1,11 +1,14 @@
-"""Where in the user's program each node was created, and errors that say so."""
+"""Where each node comes from, in the user's program and in the compiler, and errors that say so."""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class SourceLine(NamedTuple):
@@ -24,7 +27,20 @@ class Origin(SourceLine):
     scope = ""
 
 
+@dataclass(eq=False, slots=True)
+class Lineage:
+    """Stands for a node without keeping it alive, and says from which other node it was made.
+
+    A "copy" is its parent on other inputs, a "rewrite" helps to replace it, and a "gradient" helps
+    to differentiate it. By this the viewer follows a node through the passes.
+    """
+
+    parent: Lineage | None = None
+    relation: Literal["copy", "rewrite", "gradient"] = "rewrite"
+
+
 _inherited: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_parent: ContextVar[Lineage | None] = ContextVar("parent", default=None)
 _scope: ContextVar[str] = ContextVar("scope", default="")
 
 
@@ -59,6 +75,11 @@ def current_origin() -> Origin:
     return origin
 
 
+def new_lineage() -> Lineage:
+    """The lineage of a node that is made now. Within a pass, its parent is the node being rewritten."""
+    return Lineage(_parent.get())
+
+
 def _is_internal(frame: FrameType) -> bool:
     """Whether a frame only builds nodes for its caller. The paper's models count as programs."""
     module = f"{frame.f_globals.get('__name__')}."
@@ -68,13 +89,15 @@ def _is_internal(frame: FrameType) -> bool:
 
 
 @contextmanager
-def inheriting(origin: Origin) -> Iterator[None]:
-    """Give `origin` to the nodes created in the block."""
-    token = _inherited.set(origin)
+def inheriting(origin: Origin, parent: Lineage | None = None) -> Iterator[None]:
+    """Give `origin`, and any `parent`, to the nodes created in the block."""
+    origin_token = _inherited.set(origin)
+    parent_token = _parent.set(parent)
     try:
         yield
     finally:
-        _inherited.reset(token)
+        _parent.reset(parent_token)
+        _inherited.reset(origin_token)
 
 
 def locate(error: Exception, what: str, origin: Origin) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeVar
 
 from symfx.graph.basic import Apply, Constant, Variable, describe, toposort
-from symfx.graph.origin import inheriting, locate
+from symfx.graph.origin import Lineage, inheriting, locate
 from symfx.graph.shared import SharedVariable
 
 Substitution = dict[Variable, Variable]
@@ -98,10 +98,11 @@ def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
 
 def copy_node(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """The outputs of a new node like `node`, even if the inputs are the same. They keep their names."""
-    outputs = node.op.remake(node, inputs).outputs
-    for new, old in zip(outputs, node.outputs, strict=True):
+    copy = node.op.remake(node, inputs)
+    copy.lineage = Lineage(node.lineage, "copy")
+    for new, old in zip(copy.outputs, node.outputs, strict=True):
         new.name = old.name
-    return outputs
+    return copy.outputs
 
 
 def rebuild(
@@ -119,7 +120,7 @@ def rebuild(
     for node in toposort(roots, new, follow):
         inputs = [new.get(variable, variable) for variable in node.inputs]
         try:
-            with inheriting(node.origin):
+            with inheriting(node.origin, node.lineage):
                 outputs = visit(node, inputs)
         except Exception as error:
             locate(error, describe(node.op, inputs), node.origin)

@@ -110,6 +110,8 @@ class TimedLaunch(NamedTuple):
     runs: int = 1
     """How often the host launches them in a call. `seconds` is for all those times."""
 
+    is_in_host_loop: bool = False
+
     @property
     def works(self) -> list[codegen.Work]:
         """How much each of the kernels does."""
@@ -131,14 +133,15 @@ def launches(
                 steps = loop.steps
                 each = launches(body, loop.arguments, seconds)
                 results += [
-                    x._replace(seconds=x.seconds * steps, runs=x.runs * steps) for x in each
+                    TimedLaunch(x.kernels, x.source, x.seconds * steps, x.runs * steps, True)
+                    for x in each
                 ]
     return results
 
 
 def time_on_host(program: Program, timed: Sequence[TimedLaunch]) -> float:
     """The seconds of the nodes that the host ran for `launches`, less their loops' kernels."""
-    in_loops = sum(launch.seconds for launch in timed if launch.runs > 1)
+    in_loops = sum(launch.seconds for launch in timed if launch.is_in_host_loop)
     return max(0.0, sum(program.host_seconds.values()) - in_loops)
 
 

@@ -20,7 +20,7 @@ def add_guards(graph: StaticGraph, finite: Sequence[Variable]) -> StaticGraph:
         guards.append(Guard(ops.isnan(value) | ops.isinf(value), None))
     for node in toposort(graph.roots):
         assert isinstance(node.op, ops.Primitive)
-        with inheriting(node.origin):
+        with inheriting(node.origin, node.lineage):
             guards += [Guard(fault, node) for fault in node.op.faults(node)]
     return replace(graph, guards=guards)
 

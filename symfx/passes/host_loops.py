@@ -13,6 +13,7 @@ import numpy as np
 
 from symfx import ops
 from symfx.graph import Apply, Constant, Op, Variable, operands, producer
+from symfx.graph.origin import inheriting
 from symfx.graph.rewrite import Graph, rebuild, remake
 from symfx.graph.shared import SharedVariable
 from symfx.util.dtypes import Array
@@ -64,9 +65,8 @@ class HostLoop(Op):
 
     def standing_for(self, node: Apply) -> Apply:
         """A node of this op, with the outputs' types and the origin of a `Scan` node."""
-        result = Apply(self, self.inputs, [y.type(y.name) for y in node.outputs])
-        result.origin = node.origin
-        return result
+        with inheriting(node.origin, node.lineage):
+            return Apply(self, self.inputs, [y.type(y.name) for y in node.outputs])
 
     def perform(self, node: Apply, inputs: list[Array], output_storage: list[list[Any]]) -> None:
         loop = self.loop

@@ -76,7 +76,7 @@ def _next_changes(roots: list[Variable], rewrites: Sequence[LoopRewrite]) -> Sub
             steps = {node.inputs[0], *node.outputs[0].loops}
             if not touched.isdisjoint(steps):
                 continue
-            with inheriting(node.origin):
+            with inheriting(node.origin, node.lineage):
                 if better := rewrite(node, readers):
                     changes |= better
                     touched |= steps
@@ -99,7 +99,7 @@ def _substituted(roots: list[Variable], better: Substitution) -> list[Variable]:
     new: Substitution = {}
     roots = [best(x) for x in roots]
     for node in toposort(roots, follow=follow):
-        with inheriting(node.origin):
+        with inheriting(node.origin, node.lineage):
             outputs = remake(node, [new.get(x, x) for x in follow(node)])
         new.update(zip(node.outputs, outputs, strict=True))
     return [new.get(x, x) for x in roots]
@@ -286,6 +286,7 @@ def _store_transposes(node: Apply, readers: Readers) -> Substitution:
             continue
         a, b = member.inputs
         if loop.step not in b.loops and producer(b) == ops.DimShuffle((1, 0)):
-            product = ops.Dot()(a, ops.Contiguous()(b))
+            with inheriting(member.origin, member.lineage):
+                product = ops.Dot()(a, ops.Contiguous()(b))
             return _replaced(node, loop.substituted({member.outputs[0]: product}).run())
     return {}

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from symfx import ops
 from symfx.graph import Apply, Variable, operands, producer
+from symfx.graph.origin import inheriting
 from symfx.graph.rewrite import value_inputs
 
 Stacks = Mapping[int, Variable]
@@ -24,7 +25,9 @@ def stacks_ahead(loop: ops.Loop) -> dict[Variable, Variable]:
         if node.outputs[0] in ahead or not all(x in ahead for x in changing):
             continue
         stacks = {position: ahead[x] for position, x in enumerate(node.inputs) if x in ahead}
-        if (stack := vectorised(node, stacks)) is not None:
+        with inheriting(node.origin, node.lineage):
+            stack = vectorised(node, stacks)
+        if stack is not None:
             ahead[node.outputs[0]] = stack
     return ahead
 
@@ -52,6 +55,11 @@ def sum_over_steps(loop: ops.Loop, term: Variable) -> Variable | None:
     node = term.owner
     if node is None or loop.step not in term.loops:
         return None
+    with inheriting(node.origin, node.lineage):
+        return _summed_output(loop, node, term)
+
+
+def _summed_output(loop: ops.Loop, node: Apply, term: Variable) -> Variable | None:
     op, inputs = node.op, node.inputs
     if isinstance(op, (ops.DimShuffle, ops.Reshape, ops.Cast)):
         total = sum_over_steps(loop, inputs[0])

@@ -69,7 +69,7 @@ def report(
         return "No function has been compiled with this precision."
     lines = []
     if products:
-        rows = [_product_cells(product) for product in products]
+        rows = [product_cells(product) for product in products]
         heads = [head for head in PRODUCT_COLUMNS if any(head in row for row in rows)]
         lines += _table(heads, rows)
     if sites:
@@ -106,7 +106,9 @@ def _table(heads: Sequence[str], body: Iterable[dict[str, str]]) -> list[str]:
     return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
-def _product_cells(product: ProductRecord) -> dict[str, str]:
+def product_cells(product: ProductRecord) -> dict[str, str]:
+    """A product's row of the report, by the heads of its columns."""
+
     def operand(format: Format | None, site: Site | None) -> str:
         if format is None or site is None or site.bits == format.bits:
             return str(format or "float")

@@ -119,14 +119,17 @@ def test_the_last_lines_are_few_unless_the_report_is_asked_for(capsys):
     assert "W1.weight.grad" in capsys.readouterr().out
 
 
+def test_the_last_lines_name_a_site_that_underflows(capsys):
+    words = "train t.npz FXP 5 7 7 --epochs 1 --device numpy --out o"
+    assert main(words.split()) == 0
+    assert "The last sample shows much underflow at " in capsys.readouterr().out
+
+
 def test_the_folder_holds_one_run_whole(command, tmp_path):
     page = tmp_path / "o/graph.html"
 
     def sampled():
-        data = json.loads(
-            page.read_text().split('type="application/json">')[1].split("</script>")[0]
-        )
-        return [step for step, _ in data["sites"][0]["series"]["peak"]]
+        return [step for step, _ in data_in(page.read_text())["curves"][0]["peak"]]
 
     command("train t.npz --epochs 2 --checkpoint c.npz --out o")
     first, steps = page.read_text(), sampled()

@@ -31,7 +31,7 @@ GROUPS = {
     "graphs": ["compile", "autodiff/test_gradient.py", "precision/test_precision.py"],
     "branches": ["autodiff/test_branches.py", "tensor/test_dtypes.py", "system/test_growth.py"],
     "recipes": ["formats/test_blocks.py", "formats/test_datapaths.py", "precision/test_recipes.py"],
-    "networks": ["nn", "graph"],
+    "networks": ["nn", "graph", "viewer/test_page_data.py"],
     "pytorch": ["pytorch"],
     "placement": ["precision/test_roles.py", "precision/test_hand_placed.py"],
 }

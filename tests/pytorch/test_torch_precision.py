@@ -10,6 +10,7 @@ import symfx as sx
 from symfx import optim
 
 from tools import recipe_definitions as defined
+from tools.pages import data_of
 
 torch = pytest.importorskip("torch")
 
@@ -189,6 +190,23 @@ def test_a_wrapped_model_is_calibrated_diagnosed_saved_and_shown(tmp_path):
     assert_close(other.state_dict(), model.state_dict())
     assert other(100 * x, y) == model(100 * x, y)
     assert "net.0.weight.preactivation" in model.functions[0].to_html()
+
+
+def test_the_page_of_a_wrapped_module_has_its_shapes_and_times_and_changes_nothing():
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(144, 2)
+    model = wrap(nn.Sequential(*layers), sx.Precision(sx.number_format("fp8"), diagnostics=1))
+    for _ in range(2):
+        model(torch.randn(5, 3, 8, 8)).sum().backward()
+    pending = model(torch.randn(5, 3, 8, 8)).sum()
+    before = copy.deepcopy(model.state_dict())
+    data = data_of(model.functions[0])
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    pending.backward()
+    convolution, linear = data["layers"][:2]
+    assert (convolution["shape"], linear["shape"]) == ("(5, 4, 6, 6)", "(5, 2)")
+    assert all(seconds > 0 for seconds in convolution["seconds"][:2]) and not data["notices"]
+    steps = {tuple(x.step for x in site.samples) for site in model.precision.sites.values()}
+    assert steps == {(0, 1, 2)}
 
 
 def trainer(precision):
