@@ -171,7 +171,8 @@ def apply_to_operators(tensor: Mapping[str, Any]) -> None:
         name = UFUNCS.get(ufunc.__name__, ufunc.__name__)
         if name in ("equal", "not_equal"):  # `==` compares identity.
             return (inputs[0] is inputs[1]) == (name == "equal")
-        if method != "__call__" or options or name not in tensor:
+        fills_another = out is not None and out[0] is not inputs[0]
+        if method != "__call__" or options or fills_another or name not in tensor:
             return NotImplemented
         if _is_called_by_symfx():
             return getattr(symfx.tensor, NATIVE.get(name, name))(*inputs)

@@ -50,6 +50,16 @@ assert (T.constant(1., dtype="float64") * 0.1).eval() == float(np.float32(0.1))
     )
 
 
+def test_a_numpy_function_cannot_fill_an_array_from_a_variable(program):
+    result = program("""
+x, array = T.vector(), np.ones(2, "float32")
+array += x
+print(array.eval({x: [1, 2]}))
+np.exp(x, out=np.empty(2))
+""")
+    assert result.stdout == "[2. 3.]\n" and "TypeError" in result.stderr
+
+
 def test_old_paths_and_signatures(passes):
     passes("""
 import pickle, sys
