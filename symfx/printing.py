@@ -173,9 +173,9 @@ class Page:
 
 
 def show(function: Function, path: str | os.PathLike[str] = "symfx.html") -> Page:
-    """Write one self-contained page: the graph after each pass, the kernels, and the sites.
+    """Write one self-contained page: the layers, and their nodes, sites and kernels.
 
-    Kernels and times are for the arguments of the latest call. Nothing is updated.
+    Shapes, kernels and times are for the arguments of the latest call. Nothing is updated.
     """
     if not isinstance(function, Function):
         raise TypeError(f"show needs a compiled function, not {function!r}")

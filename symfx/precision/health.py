@@ -9,8 +9,8 @@ from typing import NamedTuple
 from symfx.precision.diagnostics import Sample
 from symfx.precision.site import Site
 
-MUCH_OVERFLOW = 0.05
-"""Formats with block scales clip a few per cent of their values by design."""
+MUCH_OVERFLOW = 0.1
+"""Block formats clip by design: NVFP4 may do so to the peak of every 16 values."""
 
 POOR_SNR = 10.0
 """Below so many decibels, the rounding error has over a tenth of the values' power."""
@@ -29,8 +29,8 @@ TROUBLES = {
         f"At least {MUCH_UNDERFLOW:.0%} of the values round to zero and the SNR is below "
         f"{FAIR_SNR:.0f} dB, or some do and it is below {POOR_SNR:.0f} dB."
     ),
-    "no gradient": "The gradient is zero everywhere, even before it is rounded.",
     "coarse": f"The values are within the range, but the SNR is below {POOR_SNR:.0f} dB.",
+    "no gradient": "The gradient is zero everywhere, even before it is rounded.",
 }
 """What can be wrong at a site, the worst first."""
 

@@ -253,7 +253,7 @@ class Search:
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Write a PNG of each trial's error against each cost."""
         from matplotlib.figure import Figure  # Matplotlib is slow to load.
-        from matplotlib.ticker import PercentFormatter
+        from matplotlib.ticker import MaxNLocator, PercentFormatter
 
         assert self.baseline is not None
         limit = self.baseline + self.tolerance
@@ -276,6 +276,7 @@ class Search:
                     panel.scatter(shares, errors, label=name, **style)
             panel.axhspan(self.baseline, limit, alpha=0.15, label="float32 to the tolerance")
             panel.set_xlabel(f"{label}, as a share of float32's")
+            panel.xaxis.set_major_locator(MaxNLocator(5))
             panel.xaxis.set_major_formatter(PercentFormatter(1))
             panel.grid(alpha=0.3)
         panels[0].set_ylabel("error")

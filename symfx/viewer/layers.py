@@ -64,7 +64,7 @@ def layer_items(
     connections = _connections(nodes)
 
     items: list[Item] = []
-    for name in [*results, NO_LAYER]:
+    for name in dict.fromkeys([*results, NO_LAYER]):
         result = results.get(name)
         item = {
             "name": name,

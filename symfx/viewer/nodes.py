@@ -93,7 +93,7 @@ class NodeList:
             "kind": kind,
             "layer": place.layer or NO_LAYER,
             "part": place.part,
-            "type": ", ".join(str(self._types[y]) for y in values),
+            "type": ", ".join(str(self._types.get(y, y.type)) for y in values),
             "reads": [],
         }
         self.items.append(item)

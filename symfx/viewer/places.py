@@ -164,7 +164,8 @@ class Places:
                 wrt = node.op.request(node.inputs).wrt
                 values.update(zip(node.outputs, map(values.get, wrt), strict=True))
             else:  # A scalar, such as the norm of all gradients, ties no layers together.
-                layers[node] = self._deepest(values.get(x) for x in value_inputs(node) if x.ndim)
+                before = self._deepest(values.get(x) for x in value_inputs(node) if x.ndim)
+                layers[node] = self.products.get(node, before)
                 values.update(dict.fromkeys(node.outputs, layers[node]))
         readers = _readers(layers)
         for node in reversed(layers):

@@ -46,7 +46,7 @@ class CallShapes:
             visit([value])
             stand_ins[key] = stand_in(value)
         visit(graph.roots)
-        for x in graph.roots:
+        for x in (*graph.inputs, *graph.roots):
             stand_in(x)
         return {x: new.type for x, new in stand_ins.items()}
 

@@ -16,6 +16,7 @@ from symfx.cli import arguments, main
 from symfx.data import SAMPLE
 from symfx.paper import protocol, training
 
+from tools.pages import data_in
 from tools.support import environment, output_of, write_table
 
 pytestmark = pytest.mark.filterwarnings("error::symfx.PrecisionWarning")

@@ -35,6 +35,24 @@ def test_an_unusable_cache_is_a_warning(tmp_path):
     assert result.stderr.count("RuntimeWarning: cannot write to the kernel cache") == 1
 
 
+def test_only_a_terminal_is_shown_the_progress_of_compiling(tmp_path):
+    program = """
+import sys, time, symfx as sx, symfx.tensor as T
+from symfx.codegen.cpu import compiler
+compile_kernel = compiler.compile_kernel
+compiler.compile_kernel = lambda *job: time.sleep(0.2) or compile_kernel(*job)
+sys.stderr.isatty = lambda: sys.argv[1] == "terminal"
+a, b = T.vector(), T.matrix()
+sx.function([a, b], [a + 1, b * 2], device="cpu")([1, 2], [[3]])
+"""
+    shown, piped = (
+        python("-c", program, kind, SYMFX_CACHE_DIR=tmp_path / kind)
+        for kind in ("terminal", "pipe")
+    )
+    assert "compiling 2 kernels:  50%" in shown.stderr
+    assert (piped.returncode, piped.stderr) == (0, "")
+
+
 def test_a_worker_compiles_half_of_the_kernels(tmp_path):
     program = """
 import numpy as np, symfx as sx, symfx.tensor as T

@@ -81,6 +81,20 @@ def test_shapes_follow_givens_and_an_index_but_no_computed_value():
     assert (types["exp"], types["cos"]) == ("float32(4, 3)", "float32(?,)")
 
 
+def test_a_given_may_replace_a_computed_value():
+    x, y = T.vector("x"), T.vector("y")
+    middle = T.sin(x)
+    f = sx.function([y], T.exp(middle), givens={middle: y * 2}, device="numpy")
+    f([1, 2])
+    assert {x["label"]: x["type"] for x in data_of(f)["nodes"]["input"]}["exp"] == "float32(2,)"
+
+
+def test_a_learning_rule_without_gradients_is_the_update_of_its_layer():
+    x, W = T.matrix("x"), matrix("W", 3, 2)
+    f = sx.function([x], updates={W: W + T.tanh(x @ W).mean(0)}, device="numpy")
+    assert places(data_of(f)["nodes"]["instrument"], "tanh") == [("W", "update")]
+
+
 def test_a_tied_table_and_a_weight_that_is_used_twice():
     x, table, layer = T.ivector("x"), matrix("table", 9, 4), nn.Linear("again", 4, 4)
     f = sx.function([x], layer(T.tanh(layer(table[x]))) @ table.T, device="numpy")

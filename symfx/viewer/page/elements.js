@@ -60,7 +60,12 @@ const named = (...children) => make("span", { class: "name" }, children);
 const swatch = (state) => make("span", { class: `swatch ${classOf(state)}` }, state);
 const badge = (state, text = state) => make("span", { class: `badge ${classOf(state)}` }, text);
 const cell = (classes, ...children) => make("td", { class: classes }, children);
-const list = (items) => make("ul", {}, items.map((item) => make("li", {}, item)));
+const list = (items) =>
+  make(
+    "ul",
+    {},
+    items.map((item) => make("li", {}, item)),
+  );
 const joined = (items, between = ", ") => items.map((item, i) => [i ? between : "", item]);
 
 /** A link to another state of the page, as `go` takes it. */
@@ -74,7 +79,8 @@ function link(state, ...children) {
 }
 
 /** A row that a click or the keyboard can choose. */
-const row = (classes, onclick, ...cells) => make("tr", { class: classes, tabindex: -1, onclick }, cells);
+const row = (classes, onclick, ...cells) =>
+  make("tr", { class: classes, tabindex: -1, onclick }, cells);
 
 /** A table. A head is its text, or that and its classes. Tab stops at the first row only. */
 function table(classes, heads, rows) {
@@ -118,7 +124,11 @@ function sortable(element) {
 function showDetails(tr, heading, content, isWide = false) {
   document.querySelector("tr.chosen")?.classList.remove("chosen");
   tr.classList.add("chosen");
-  const close = make("button", { class: "close", "aria-label": "Close", onclick: closeDetails }, "×");
+  const close = make(
+    "button",
+    { class: "close", "aria-label": "Close", onclick: closeDetails },
+    "×",
+  );
   $("details").replaceChildren(make("div", {}, close, make("h2", {}, heading), content));
   $("details").classList.toggle("wide", isWide);
   $("details").hidden = false;

@@ -1,12 +1,23 @@
 // The kernels of the latest call, numbered as in the profile and in the source.
 
 async function showKernel(tr, kernel, number) {
-  const [sources, nodes] = await Promise.all([unpacked("sources"), nodesAfter(data.passes[data.opening])]);
+  const [sources, nodes] = await Promise.all([
+    unpacked("sources"),
+    nodesAfter(data.passes[data.opening]),
+  ]);
   const served = nodes.filter((node) => node.kernels?.includes(number));
   const time = kernel.seconds === null ? "" : `: ${duration(kernel.seconds)}`;
   const content = [
-    make("p", {}, link({ view: "nodes", layer: kernel.layer }, named(kernel.layer)), `, ${kernel.part}; ${kernel.shape}`),
-    served.length > 0 && [make("h3", {}, "It computes these nodes, or parts of them"), list(served.map(nodeLink))],
+    make(
+      "p",
+      {},
+      link({ view: "nodes", layer: kernel.layer }, named(kernel.layer)),
+      `, ${kernel.part}; ${kernel.shape}`,
+    ),
+    served.length > 0 && [
+      make("h3", {}, "It computes these nodes, or parts of them"),
+      list(served.map(nodeLink)),
+    ],
     make("h3", {}, "Source"),
     make("pre", {}, sources[number]),
   ];
@@ -17,7 +28,11 @@ function timeOf(seconds) {
   if (!totalSeconds) return null;
   return [
     make("td", { class: "number", "data-key": seconds }, duration(seconds)),
-    make("td", { class: "number", "data-key": seconds }, `${((100 * seconds) / totalSeconds).toFixed(1)}%`),
+    make(
+      "td",
+      { class: "number", "data-key": seconds },
+      `${((100 * seconds) / totalSeconds).toFixed(1)}%`,
+    ),
   ];
 }
 
@@ -40,7 +55,12 @@ function kernelsView(state) {
   });
   const heads = [
     ["kernel", "number"],
-    ...(totalSeconds ? [["time", "number"], ["share", "number"]] : []),
+    ...(totalSeconds
+      ? [
+          ["time", "number"],
+          ["share", "number"],
+        ]
+      : []),
     "layer",
     "part",
     ["loops", "optional"],
@@ -50,7 +70,12 @@ function kernelsView(state) {
   const host = ` A further ${duration(data.hostSeconds)} pass on the host, in users' ops and in loops that have until.`;
   return {
     content: [
-      make("p", { class: "faint" }, "The kernels run in the order of their numbers.", data.hostSeconds > 0 && host),
+      make(
+        "p",
+        { class: "faint" },
+        "The kernels run in the order of their numbers.",
+        data.hostSeconds > 0 && host,
+      ),
       sortable(table("kernels", heads, rows)),
     ],
     chosen: rows[state.kernel],

@@ -6,10 +6,16 @@ const MOST_OPENING_ROWS = 24;
 /** Arrange layers by the parts of their dotted names. A group has the name that `layers=` would take. */
 function grouped(layers, depth = 0, name = "*") {
   if (layers.length === 1 && depth) return { name: layers[0].name, layers };
-  const prefixOf = (layer) => layer.name.split(".").slice(0, depth + 1).join(".");
+  const prefixOf = (layer) =>
+    layer.name
+      .split(".")
+      .slice(0, depth + 1)
+      .join(".");
   const members = Map.groupBy(layers, prefixOf);
   const children = [...members].map(([prefix, own]) => grouped(own, depth + 1, `${prefix}.*`));
-  if (children.length === 1 && children[0].children) return { ...children[0], ...(depth ? {} : { name }) };
+  if (children.length === 1 && children[0].children) {
+    return depth ? children[0] : { ...children[0], name }; // All the names go on alike.
+  }
   return { name, layers, children };
 }
 
@@ -30,22 +36,30 @@ function visibleRows(group = tree, depth = 0) {
 function openWhatFits() {
   const rows = visibleRows();
   const closed = rows.map(({ group }) => group).filter((group) => group.children && !group.isOpen);
-  if (closed.length && rows.length + sum(closed.map((group) => group.children.length)) <= MOST_OPENING_ROWS) {
+  if (
+    closed.length &&
+    rows.length + sum(closed.map((group) => group.children.length)) <= MOST_OPENING_ROWS
+  ) {
     for (const group of closed) group.isOpen = true;
     openWhatFits();
   }
 }
 
-const isInFloat = ({ products }) => products.length > 0 && products.every((product) => product.isFloat);
+const isInFloat = ({ products }) =>
+  products.length > 0 && products.every((product) => product.isFloat);
 
 /** The layers that are wholly in float, among others that are not. A group's row only counts them. */
-const exceptions = (layers) => (layers.some((x) => x.products.length && !isInFloat(x)) ? layers.filter(isInFloat) : []);
+const exceptions = (layers) =>
+  layers.some((x) => x.products.length && !isInFloat(x)) ? layers.filter(isInFloat) : [];
 
 /** The formats of one kind of product in some layers, each with the number of products that have it. */
 function formatsOf(layers, kind) {
   const left = exceptions(layers);
-  const products = layers.filter((layer) => !left.includes(layer)).flatMap((layer) => layer.products);
-  const groups = [...Map.groupBy(products.filter((x) => x.kind === kind), (product) => product.summary)];
+  const products = layers
+    .filter((layer) => !left.includes(layer))
+    .flatMap((layer) => layer.products)
+    .filter((product) => product.kind === kind);
+  const groups = [...Map.groupBy(products, (product) => product.summary)];
   groups.sort(([, a], [, b]) => b.length - a.length);
   return groups.map(([text, own]) => ({ text, count: groups.length > 1 ? own.length : 0 }));
 }
@@ -88,7 +102,9 @@ function earliest(sites) {
 function healthOf(sites) {
   if (!sites.some((site) => site.health.now)) return faint(sites.length ? "not sampled" : "");
   const worst = worstOf(sites);
-  if (worst) return badge(worst.trouble, `${worst.trouble} (${worst.sites.length} of ${sites.length})`);
+  if (worst) {
+    return badge(worst.trouble, `${worst.trouble} (${worst.sites.length} of ${sites.length})`);
+  }
   const [step, trouble] = earliest(sites)?.health.first ?? [];
   return [badge("fine"), trouble && faint(`; ${trouble} at step ${step}`)];
 }
@@ -97,7 +113,11 @@ function timeCells(layers, longest) {
   const parts = data.parts.map((_, i) => sum(layers.map((layer) => layer.seconds[i])));
   const pieces = parts.map((seconds, i) => {
     const title = `${data.parts[i]}: ${duration(seconds)}`;
-    return make("span", { class: data.parts[i], style: `width: ${(100 * seconds) / longest}%`, title });
+    return make("span", {
+      class: data.parts[i],
+      style: `width: ${(100 * seconds) / longest}%`,
+      title,
+    });
   });
   return [
     cell("number", `${((100 * sum(parts)) / totalSeconds).toFixed(1)}%`),
@@ -110,15 +130,24 @@ function layerRow({ group, depth }, longest) {
   const sites = sitesOf(layers);
   const floats = exceptions(layers).length;
   const snr = least(sites.map((site) => site.health.snr ?? Infinity));
-  const twisty = make("span", { class: "twisty", "aria-hidden": true }, children && (group.isOpen ? "▾" : "▸"));
+  const twisty = make(
+    "span",
+    { class: "twisty", "aria-hidden": true },
+    children && (group.isOpen ? "▾" : "▸"),
+  );
   const tr = row(
     "layer",
     () => (children ? toggle(group) : go({ view: "nodes", layer: name })),
     cell("wraps", make("div", { class: "titled" }, twisty, named(name))),
-    cell("optional faint", children ? [counted(layers.length, "layer"), floats > 0 && `, ${floats} in float`] : layers[0].shape),
+    cell(
+      "optional faint",
+      children
+        ? [counted(layers.length, "layer"), floats > 0 && `, ${floats} in float`]
+        : layers[0].shape,
+    ),
     formatCells(layers),
     data.sites.length > 0 && [
-      cell("wraps", healthOf(sites)),
+      cell(worstOf(sites) ? "" : "wraps", healthOf(sites)),
       cell("number optional", snr < Infinity && `${snr.toFixed(0)} dB`),
     ],
     totalSeconds > 0 && timeCells(layers, longest),
@@ -143,16 +172,31 @@ function layerTable() {
     const read = group.isOpen ? [] : group.layers.flatMap((layer) => layer.reads);
     return [...new Set(read.map((name) => numbers.get(name)))].filter((source) => source < i);
   });
-  const longest = most(tree.children.map((group) => sum(group.layers.flatMap((layer) => layer.seconds))));
+  const longest = most(
+    tree.children.map((group) => sum(group.layers.flatMap((layer) => layer.seconds))),
+  );
   const heads = [
     "Layer",
     ["Result", "optional"],
     ...Object.values(KINDS),
     ...(data.sites.length ? ["Health", ["SNR", "number optional"]] : []),
-    ...(totalSeconds ? [["Time", "number"], ["", "optional"]] : []),
+    ...(totalSeconds
+      ? [
+          ["Time", "number"],
+          ["", "optional"],
+        ]
+      : []),
   ];
-  const element = table("", heads, rows.map((each) => layerRow(each, longest || 1)));
-  const frame = railed(element, sources, rows.map(({ group }) => !group.isOpen && "product"));
+  const element = table(
+    "",
+    heads,
+    rows.map((each) => layerRow(each, longest || 1)),
+  );
+  const frame = railed(
+    element,
+    sources,
+    rows.map(({ group }) => !group.isOpen && "product"),
+  );
   frame.id = "layers";
   return frame;
 }
@@ -165,12 +209,22 @@ function attention() {
     const { name, health } = earliest(sites);
     const count = ` at ${counted(sites.length, "site")}. The first to have trouble was `;
     const site = link({ view: "sites", site: name }, named(name));
-    return make("p", { class: "attention" }, badge(trouble, capitalised(trouble)), count, site, `, at step ${health.first[0]}.`);
+    return make(
+      "p",
+      { class: "attention" },
+      badge(trouble, capitalised(trouble)),
+      count,
+      site,
+      `, at step ${health.first[0]}.`,
+    );
   });
 }
 
 function timeLegend() {
-  const times = data.parts.map((part, i) => [part, sum(data.layers.map((layer) => layer.seconds[i]))]);
+  const times = data.parts.map((part, i) => [
+    part,
+    sum(data.layers.map((layer) => layer.seconds[i])),
+  ]);
   const shares = [...times, ["on the host", data.hostSeconds]].filter(([, seconds]) => seconds);
   return shares.map(([part, seconds]) => {
     const label = data.parts.includes(part) ? swatch(part) : part;
@@ -186,14 +240,23 @@ function layersView() {
     [data.sites.length, "site"],
     [data.kernels.length, "kernel"],
   ].flatMap(([n, noun]) => (n ? [counted(n, noun)] : []));
-  const time = totalSeconds > 0 && [make("span", {}, `${duration(totalSeconds)} a call:`), timeLegend()];
+  const time = totalSeconds > 0 && [
+    make("span", {}, `${duration(totalSeconds)} a call:`),
+    timeLegend(),
+  ];
   const notes = [
     "Choose a row to open it.",
     data.sites.length && `${data.steps} A row has the least SNR of its sites.`,
-    totalSeconds && "What is fused with a product, as an update often is, counts with that product's time.",
+    totalSeconds &&
+      "What is fused with a product, as an update often is, counts with that product's time.",
   ];
   return [
-    make("div", { class: "line" }, make("strong", { style: "flex: 1 1 22em" }, counts.join(", ")), time),
+    make(
+      "div",
+      { class: "line" },
+      make("strong", { style: "flex: 1 1 22em" }, counts.join(", ")),
+      time,
+    ),
     attention(),
     layerTable(),
     make("p", { class: "faint" }, joined(notes.filter(Boolean), " ")),

@@ -34,7 +34,8 @@ async function replaceView(build) {
 
 async function show(state, focus) {
   current = { ...state, view: Object.hasOwn(VIEWS, state.view) ? state.view : "layers" };
-  for (const tab of $("tabs").children) tab.ariaCurrent = tab.dataset.view === current.view ? "page" : null;
+  for (const tab of $("tabs").children)
+    tab.ariaCurrent = tab.dataset.view === current.view ? "page" : null;
   await replaceView(() => VIEWS[current.view](current));
   if (focus) $(focus).focus();
   else if (document.hasFocus() && document.activeElement === document.body) $("view").focus();
@@ -44,15 +45,23 @@ async function results(has) {
   const pass = data.passes.find(({ name }) => name === current.pass) ?? data.passes[data.opening];
   const layers = data.layers.filter(({ name }) => has(name));
   const sites = data.sites.filter(({ name }) => has(name));
-  const nodes = (await nodesAfter(pass)).filter(({ label, product = "" }) => has(`${label} ${product}`));
+  const nodes = (await nodesAfter(pass)).filter(({ label, product = "" }) =>
+    has(`${label} ${product}`),
+  );
   const found = [
     ...layers.map(({ name }) => [{ view: "nodes", pass: pass.name, layer: name }, name, "layer"]),
     ...sites.map(({ name }) => [{ view: "sites", site: name }, name, "site"]),
-    ...nodes.map((x) => [{ view: "nodes", pass: pass.name, layer: x.layer, node: x.number }, x.label, placeOf(x)]),
+    ...nodes.map((x) => [
+      { view: "nodes", pass: pass.name, layer: x.layer, node: x.number },
+      x.label,
+      placeOf(x),
+    ]),
   ];
   const rows = found
     .slice(0, MOST_RESULTS)
-    .map(([state, name, where]) => row("result", () => go(state), cell("breaks name", name), cell("faint wraps", where)));
+    .map(([state, name, where]) =>
+      row("result", () => go(state), cell("breaks name", name), cell("faint wraps", where)),
+    );
   const rest = found.length > rows.length ? `, of which these are the first ${rows.length}` : "";
   const count = `${whole(found.length)} found among the layers, the sites and the nodes after ${pass.name}${rest}.`;
   return [make("p", { role: "status" }, count), table("", [], rows)];
@@ -69,7 +78,8 @@ async function search() {
   }
 }
 
-const visible = () => [...$("view").querySelectorAll("tr[tabindex]")].filter((tr) => tr.checkVisibility());
+const visible = () =>
+  [...$("view").querySelectorAll("tr[tabindex]")].filter((tr) => tr.checkVisibility());
 
 function moveFocus(tr, step) {
   const rows = visible();
@@ -95,7 +105,8 @@ function onKey({ key, target }) {
 }
 
 document.onkeydown = (event) => {
-  const isTyped = event.target.matches("#search, select") || event.ctrlKey || event.metaKey || event.altKey;
+  const isTyped =
+    event.target.matches("#search, select") || event.ctrlKey || event.metaKey || event.altKey;
   if (!isTyped && onKey(event)) event.preventDefault();
 };
 

@@ -26,16 +26,19 @@ function nodeLink(node) {
 
 async function showNode(tr, node, nodes) {
   const site = data.sites.find(({ name }) => name === node.site);
-  const kernels = (node.kernels ?? []).map((kernel) => link({ view: "kernels", kernel }, String(kernel)));
+  const kernels = (node.kernels ?? []).map((kernel) =>
+    link({ view: "kernels", kernel }, String(kernel)),
+  );
   const reads = node.reads.map((read) => (isRow(read) ? nodeLink(nodes[read]) : named(read)));
   showDetails(tr, named(node.label), [
     make("p", {}, named(node.type), faint(`; ${placeOf(node)}`)),
     node.added && make("p", {}, `The pass ${node.pass.name} added it.`),
-    kernels.length > 0 && make("p", {}, `It is computed in kernel${kernels[1] ? "s" : ""} `, joined(kernels), "."),
+    kernels.length > 0 &&
+      make("p", {}, `It is computed in kernel${kernels[1] ? "s" : ""} `, joined(kernels), "."),
     node.origin && make("p", { class: "faint" }, `Created at ${node.origin}.`),
     reads.length > 0 && [make("h3", {}, "It reads"), list(reads)],
     node.readers.length > 0 && [make("h3", {}, "It is read by"), list(node.readers.map(nodeLink))],
-    site && (await aboutSite(site)),
+    site && [make("h3", {}, "Its site"), await aboutSite(site)],
   ]);
   for (const frame of document.querySelectorAll(".railed")) frame.redraw();
 }
@@ -47,7 +50,10 @@ function nodeRow(node, nodes, members) {
   const label = [
     make("span", { class: "label" }, node.label),
     node.product && faint(` ${node.product}`),
-    constants.length > 0 && constants.length < 3 && !node.site && faint(` with ${constants.join(", ")}`),
+    constants.length > 0 &&
+      constants.length < 3 &&
+      !node.site &&
+      faint(` with ${constants.join(", ")}`),
   ];
   const tr = row(
     `node ${node.kind}${node.added ? " added" : ""}`,
@@ -81,14 +87,33 @@ function section(part, own, nodes) {
     for (const source of node.sources) {
       if (!numbers.has(source)) add(source, ghostRow(source, node), "ghost", []);
     }
-    add(node, nodeRow(node, nodes, members), node.kind, node.sources.map((source) => numbers.get(source)));
+    add(
+      node,
+      nodeRow(node, nodes, members),
+      node.kind,
+      node.sources.map((source) => numbers.get(source)),
+    );
   }
   const added = own.filter((node) => node.added).length;
   const count = faint(` ${counted(own.length, "node")}${added ? `, ${whole(added)} new` : ""}`);
-  const element = table("nodes", [], rows.map(({ tr }) => tr));
-  const graph = railed(element, rows.map(({ sources }) => sources), rows.map(({ kind }) => kind), LEAST_GUTTER);
+  const element = table(
+    "nodes",
+    [],
+    rows.map(({ tr }) => tr),
+  );
+  const graph = railed(
+    element,
+    rows.map(({ sources }) => sources),
+    rows.map(({ kind }) => kind),
+    LEAST_GUTTER,
+  );
   const isOpen = own[0].part !== "counters";
-  return make("details", { class: "part", ...(isOpen && { open: "" }) }, make("summary", {}, capitalised(part), count), graph);
+  return make(
+    "details",
+    { class: "part", ...(isOpen && { open: "" }) },
+    make("summary", {}, capitalised(part), count),
+    graph,
+  );
 }
 
 function chooser(label, options, current, onchoose) {
@@ -101,11 +126,20 @@ function chooser(label, options, current, onchoose) {
 function aboutLayer(layer) {
   const rows = layer.products.map((product) => product.cells);
   const heads = data.productHeads.filter((head) => rows.some((cells) => head in cells));
-  const lines = rows.map((cells) => make("tr", {}, heads.map((head) => cell("wraps", cells[head]))));
+  const lines = rows.map((cells) =>
+    make(
+      "tr",
+      {},
+      heads.map((head) => cell("wraps", cells[head])),
+    ),
+  );
   const sites = sitesOf([layer]).map(({ name, health }) =>
     make("span", {}, link({ view: "sites", site: name }, named(name)), " ", badge(health.now)),
   );
-  return [rows.length > 0 && table("products", heads, lines), sites.length > 0 && make("div", { class: "line" }, sites)];
+  return [
+    rows.length > 0 && table("products", heads, lines),
+    sites.length > 0 && make("div", { class: "line" }, sites),
+  ];
 }
 
 /** The layer that a pass opens on: all of them if they are small, or else the first that it changed. */
@@ -123,21 +157,36 @@ async function nodesView(state) {
   const names = new Set(group.layers.map((layer) => layer.name));
   const own = nodes.filter((node) => group === tree || names.has(node.layer));
 
-  const additions = Map.groupBy(nodes.filter((node) => node.added), (node) => node.layer);
+  const additions = Map.groupBy(
+    nodes.filter((node) => node.added),
+    (node) => node.layer,
+  );
   const layerOptions = groups.map(({ name, layers }) => {
     const added = sum(layers.map((layer) => additions.get(layer.name)?.length ?? 0));
-    return [name, (name === tree.name ? "all layers" : name) + (added ? ` (${whole(added)} new)` : "")];
+    return [
+      name,
+      (name === tree.name ? "all layers" : name) + (added ? ` (${whole(added)} new)` : ""),
+    ];
   });
-  const change = (changes, focus) => go({ view: "nodes", pass: pass.name, layer: group.name, ...changes }, focus);
+  const change = (changes, focus) =>
+    go({ view: "nodes", pass: pass.name, layer: group.name, ...changes }, focus);
   const parts = [...Map.groupBy(own, partOf)];
-  parts.sort(([, [a]], [, [b]]) => data.parts.indexOf(a.part) - data.parts.indexOf(b.part) || (a.loop ?? 0) - (b.loop ?? 0));
+  parts.sort(
+    ([, [a]], [, [b]]) =>
+      data.parts.indexOf(a.part) - data.parts.indexOf(b.part) || (a.loop ?? 0) - (b.loop ?? 0),
+  );
   return {
     content: [
       make(
         "div",
         { class: "line" },
         chooser("Layer", layerOptions, group.name, (layer) => change({ layer }, "Layer")),
-        chooser("Pass", data.passes.map(({ name }) => [name, name]), pass.name, (name) => change({ pass: name }, "Pass")),
+        chooser(
+          "Pass",
+          data.passes.map(({ name }) => [name, name]),
+          pass.name,
+          (name) => change({ pass: name }, "Pass"),
+        ),
         faint(pass.purpose),
       ),
       !group.children && aboutLayer(group.layers[0]),
@@ -163,6 +212,10 @@ function passesView() {
   });
   return [
     make("p", {}, "The compiler's passes ran in this order. Choose one to see the graph after it."),
-    table("passes", ["Pass", "What it does", ["Nodes", "number"], ["Added", "number"], ["Removed", "number"]], rows),
+    table(
+      "passes",
+      ["Pass", "What it does", ["Nodes", "number"], ["Added", "number"], ["Removed", "number"]],
+      rows,
+    ),
   ];
 }

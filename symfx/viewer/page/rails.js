@@ -25,14 +25,21 @@ function railed(element, sources, kinds, leastGutter = 0) {
   const rows = [...element.tBodies[0].rows];
   const lanes = lanesOf(sources, kinds);
   const count = Math.max(1, most(lanes) + 1);
-  const step = Math.min(WIDEST_LANE, WIDEST_GUTTER / count);
+  const step = Math.min(WIDEST_LANE, Math.min(WIDEST_GUTTER, innerWidth / 7) / count);
   const picture = make("svg", { width: 1, height: 1, "aria-hidden": true });
-  const frame = make("div", { class: "railed", style: `--gutter: ${Math.max(leastGutter, count * step + 8)}px` }, element, picture);
+  const frame = make(
+    "div",
+    { class: "railed", style: `--gutter: ${Math.max(leastGutter, count * step + 8)}px` },
+    element,
+    picture,
+  );
   const xs = lanes.map((lane) => 6 + lane * step);
 
   function draw() {
     const top = frame.getBoundingClientRect().top;
-    const ys = rows.map((tr) => tr.getBoundingClientRect()).map((box) => box.top + box.height / 2 - top);
+    const ys = rows
+      .map((tr) => tr.getBoundingClientRect())
+      .map((box) => box.top + box.height / 2 - top);
     const chosen = rows.findIndex((tr) => tr.classList.contains("chosen"));
     const edge = (from, to) => {
       const bend = ys[to] - 16;
@@ -41,7 +48,10 @@ function railed(element, sources, kinds, leastGutter = 0) {
     };
     picture.replaceChildren();
     sources.forEach((own, to) => own.forEach((from) => picture.append(edge(from, to))));
-    kinds.forEach((kind, i) => kind && picture.append(make("circle", { class: kind, cx: xs[i], cy: ys[i], r: 4.5 })));
+    kinds.forEach(
+      (kind, i) =>
+        kind && picture.append(make("circle", { class: kind, cx: xs[i], cy: ys[i], r: 4.5 })),
+    );
   }
 
   frame.redraw = draw;

@@ -17,14 +17,26 @@ async function aboutSite(site) {
   return [
     facts,
     make("h3", {}, `Magnitudes before rounding, at step ${series.peak.at(-1)[0]}`),
-    site.exponents.length ? histogram(site, PLOT.width, 60, true) : faint("Every value is zero, or not finite."),
+    site.exponents.length
+      ? histogram(site, PLOT.width, 60, true)
+      : faint("Every value is zero, or not finite."),
     curvesOf(series),
   ];
 }
 
 function siteRow(site, ...cells) {
-  const layer = make("p", {}, "It lies in the layer ", link({ view: "nodes", layer: site.layer }, named(site.layer)), ".");
-  const tr = row("site", async () => showDetails(tr, named(site.name), [layer, await aboutSite(site)]), cells);
+  const layer = make(
+    "p",
+    {},
+    "It lies in the layer ",
+    link({ view: "nodes", layer: site.layer }, named(site.layer)),
+    ".",
+  );
+  const tr = row(
+    "site",
+    async () => showDetails(tr, named(site.name), [layer, await aboutSite(site)]),
+    cells,
+  );
   tr.searched = `${site.name} ${site.cells.role} ${site.cells.format} ${site.health.now}`;
   site.row = tr;
   return tr;
@@ -36,7 +48,9 @@ function sitesView(state) {
   const rank = (site) => STATES.indexOf(site.health.now);
   const began = (site) => (rank(site) < STATES.indexOf("fine") ? site.health.first[0] : 0);
   const sites = data.sites.toSorted((a, b) => rank(a) - rank(b) || began(a) - began(b));
-  const [, ...heads] = data.heads.filter((head) => head === "site" || sites.some(({ cells }) => cells[head]));
+  const [, ...heads] = data.heads.filter(
+    (head) => head === "site" || sites.some(({ cells }) => cells[head]),
+  );
   const styleOf = (head) => (NUMBER_HEADS.includes(head) ? "number" : "");
   const rows = sites.map((site) =>
     siteRow(
@@ -48,8 +62,14 @@ function sitesView(state) {
   );
   return {
     content: [
-      make("p", { class: "faint" }, `${data.steps} The peak is the largest since calibration.`),
-      sortable(table("sites", ["site", "health", ...heads.map((head) => [head, styleOf(head)])], rows)),
+      make(
+        "p",
+        { class: "faint" },
+        `${data.steps} The peak is the largest rounded value since calibration.`,
+      ),
+      sortable(
+        table("sites", ["site", "health", ...heads.map((head) => [head, styleOf(head)])], rows),
+      ),
     ],
     chosen: chosenSite(state),
   };
@@ -74,21 +94,42 @@ function healthView(state) {
   const { columns } = data;
   if (!columns.length) return make("p", {}, data.steps);
   const sites = sitesOf(data.layers);
-  const rows = sites.map((site) => siteRow(site, cell("name", site.name), cell("", strip(site.strip))));
+  const rows = sites.map((site) =>
+    siteRow(site, cell("name", site.name), cell("", strip(site.strip))),
+  );
   const element = table("map", ["site", ""], rows);
-  const ticks = new Set([columns[0][0], ...(columns[2] ? [columns[columns.length >> 1][0]] : []), columns.at(-1)[1]]);
-  const axis = make("div", { class: "axis" }, [...ticks].map((step) => make("span", {}, `step ${step}`)));
+  const ticks = new Set([
+    columns[0][0],
+    ...(columns[2] ? [columns[columns.length >> 1][0]] : []),
+    columns.at(-1)[1],
+  ]);
+  const axis = make(
+    "div",
+    { class: "axis" },
+    [...ticks].map((step) => make("span", {}, `step ${step}`)),
+  );
   element.tHead.rows[0].cells[1].append(axis);
 
-  const legend = STATES.filter(Boolean).map((name) => make("span", { title: data.troubles[name] ?? "" }, swatch(name)));
+  const legend = STATES.filter(Boolean).map((name) =>
+    make("span", { title: data.troubles[name] ?? "" }, swatch(name)),
+  );
   const onchange = () => {
     sites.forEach((site) => site.row.classList.toggle("calm", only.checked && !site.health.first));
   };
   const only = make("input", { type: "checkbox", onchange });
   return {
     content: [
-      make("div", { class: "line" }, legend, make("label", {}, only, " Only sites that have had trouble")),
-      make("p", { class: "faint" }, columns[1] ? "Each column shows the worst of its sampled steps." : data.steps),
+      make(
+        "div",
+        { class: "line" },
+        legend,
+        make("label", {}, only, " Only sites that have had trouble"),
+      ),
+      make(
+        "p",
+        { class: "faint" },
+        columns[1] ? "Each column shows the worst of its sampled steps." : data.steps,
+      ),
       element,
     ],
     chosen: chosenSite(state),
