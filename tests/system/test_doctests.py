@@ -35,6 +35,20 @@ def test_pages(page, tmp_path):
     printed = output_of("page.py", cwd=tmp_path)
     for _, expected in blocks:
         assert expected in printed
+    if page.name == "tutorial.md":
+        assert {"curves.png", "search.png", "failing.html"} <= {x.name for x in tmp_path.iterdir()}
+
+
+def test_every_link_and_picture_of_the_manual_exists():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.S)
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+                assert anchor in anchors, (page.name, path, anchor)
 
 
 def percentages(example, *args):
