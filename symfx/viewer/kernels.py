@@ -41,7 +41,7 @@ def seconds_by_place(launches: Sequence[TimedLaunch], places: Places) -> Mapping
 
 
 def kernel_items(launches: Sequence[TimedLaunch], places: Places) -> list[Item]:
-    """A row for each launch, which is described by the largest of its kernels."""
+    """A row for each launch, which is described by its largest product, or else its largest kernel."""
     every = (node.outputs[0] for launch in launches for k in launch.kernels for node in k.nodes)
     order = {node: place for place, node in enumerate(toposort(every))}
     items = []
@@ -50,7 +50,7 @@ def kernel_items(launches: Sequence[TimedLaunch], places: Places) -> list[Item]:
             {x for kernel in launch.kernels for x in kernel.nodes}, key=order.__getitem__
         )
         pairs = zip(launch.kernels, launch.works, strict=True)
-        kernel, work = max(pairs, key=lambda pair: pair[1].operations)
+        kernel, work = max(pairs, key=lambda pair: (pair[0].is_matmul, pair[1].operations))
         layer, part = _place_of(kernel, places)
         item = {
             "ops": list(dict.fromkeys(str(node.op) for node in nodes)) or ["copy"],
