@@ -109,6 +109,12 @@ class Kernel:
         return isinstance(self.main_reduction, Matmul)
 
     @property
+    def instruction(self) -> str | None:
+        """The type as which a matrix product multiplies its operands. Other kernels have None."""
+        matmul = self.main_reduction
+        return matmul.instruction if isinstance(matmul, Matmul) else None
+
+    @property
     def is_empty(self) -> bool:
         """Whether the kernel does nothing, and so need not run."""
         return not (self.stores or self.side_reductions or self.call)

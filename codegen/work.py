@@ -51,9 +51,7 @@ class KernelRecord(NamedTuple):
 def record_of(kernel: Kernel, blocks: int | None = None) -> KernelRecord:
     """Describe a kernel to its user."""
     work = work_of(kernel)
-    matmul = kernel.main_reduction
-    instruction = matmul.instruction if isinstance(matmul, Matmul) else None
-    return KernelRecord(work.label, work.bytes, work.operations, instruction, blocks)
+    return KernelRecord(work.label, work.bytes, work.operations, kernel.instruction, blocks)
 
 
 def work_of(kernel: Kernel) -> Work:

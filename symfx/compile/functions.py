@@ -42,6 +42,7 @@ class StepInHalves(NamedTuple):
     """Those that the whole function would have had."""
 
     calls: Callable[[], viewer.Calls]
+    """Gives each program with its arguments. It runs the first, for the residuals."""
 
 
 class Function:
@@ -84,8 +85,8 @@ class Function:
         self._arguments: list[Array] | None = None
         """The arguments of the latest call, for `sx.show`."""
 
-        self.halves: StepInHalves | None = None
-        """The latest step, if it was no call of this function itself."""
+        self.latest_halves: Callable[[], StepInHalves] | None = None
+        """Describes the latest step for `sx.show`, if that ran in two halves instead of as a call."""
 
         self.compilation: Compilation
         revision = Revision(precision)
@@ -155,13 +156,10 @@ class Function:
 
         A pass that release 0.1.0 called otherwise appears under that name too.
         """
-        return with_released_names(self._logged())
-
-    def _logged(self) -> dict[str, Graph]:
         graphs = self.compilation.log.graphs() | self._latest.log.graphs()
         if self._latest.latest:
             graphs |= self._latest.latest[-1].log.graphs()
-        return graphs
+        return with_released_names(graphs)
 
     def bind(self, /, *args: Any, **named: Any) -> list[Array]:
         """The arguments of a call, checked and converted to arrays of the inputs' types."""
@@ -246,19 +244,20 @@ class Function:
         """The page that `sx.show` writes. Its shapes and times are of the latest call."""
         with LOCK:
             compilation = self.compilation
-            arguments = self.halves.arguments if self.halves else self._arguments
+            halves = self.latest_halves() if self.latest_halves else None
+            arguments = halves.arguments if halves else self._arguments
             subject = viewer.Subject(
                 f"{self.name or 'function'}({self._input_names()}) on {self.device}",
                 compilation.rounding,
                 compilation.log.graphs(),
                 dict(zip(self.graph.inputs, arguments or (), strict=False)),
             )
-            return viewer.render(subject, self._measure())
+            return viewer.render(subject, self._measure(halves))
 
-    def _measure(self) -> viewer.Measured:
+    def _measure(self, halves: StepInHalves | None) -> viewer.Measured:
         """Repeat the latest call. It gives the sites a sample, unless diagnostics have."""
-        if self.halves:
-            return viewer.measure(self.halves.programs, self.halves.calls, dict)
+        if halves:
+            return viewer.measure(halves.programs, halves.calls, diagnose=lambda: {})
         program, arguments = self.compilation.alone, self._arguments
         if arguments is None:
             return viewer.untimed([self._latest], "no call has succeeded yet.")

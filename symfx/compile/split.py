@@ -55,16 +55,6 @@ class Tape(NamedTuple):
     """Those of the outputs that have seeds."""
 
 
-def _calls(
-    programs: Sequence[Program], arguments: list[Array], seeds: Sequence[Array], count: int
-) -> Calls:
-    """The arguments of both halves, of which the first has `count` outputs before its residuals."""
-    forward, backward = programs
-    with restoring(forward.graph.updates):
-        residuals = forward(arguments)[count:]
-    return [(forward, arguments), (backward, [*arguments, *residuals, *map(np.array, seeds)])]
-
-
 class SplitFunction:
     """Computes `outputs` now, and later the gradients for `wrt`, given those of the outputs.
 
@@ -127,7 +117,8 @@ class SplitFunction:
     ) -> dict[Variable, Array]:
         """The gradient of each variable that the seeds reach. An output without one has None."""
         with LOCK:
-            program, positions = tape.halves.backward(tuple(x is not None for x in seeds))
+            are_given = tuple(x is not None for x in seeds)
+            program, positions = tape.halves.backward(are_given)
             given = [x for x in seeds if x is not None]
             updated = tape.halves.forward.graph.updates
             with self.whole.sampling(
@@ -135,17 +126,21 @@ class SplitFunction:
             ):
                 gradients = program([*tape.arguments, *residuals, *given])
             tape.whole.halves = [tape.halves.forward, program]
-            self._remember(tape, [x is not None for x in seeds])
+            self.whole.latest_halves = functools.partial(self._step_of, tape, program, are_given)
         return {self.wrt[i]: x for i, x in zip(positions, gradients, strict=True)}
 
-    def _remember(self, tape: Tape, are_given: Sequence[bool]) -> None:
-        """Keep what the viewer needs to repeat a step. Zeros that take no memory stand for the seeds."""
-        pairs = zip(self._seeds, tape.shapes, strict=True)
-        zeros = [np.broadcast_to(np.zeros((), x.dtype), shape) for x, shape in pairs]
-        given = list(itertools.compress(zeros, are_given))
-        programs = tape.whole.halves
-        calls = functools.partial(_calls, programs, tape.arguments, given, self._count)
-        self.whole.halves = StepInHalves(programs, [*tape.arguments, *zeros], calls)
+    def _step_of(self, tape: Tape, backward: Program, are_given: Sequence[bool]) -> StepInHalves:
+        """Describe a step so that the viewer can repeat it. Zeros stand for its seeds."""
+        forward, arguments = tape.halves.forward, tape.arguments
+        zeros = self._with_zeros(tape, [None] * len(are_given))
+
+        def calls() -> Calls:
+            with restoring(forward.graph.updates):
+                residuals = forward(arguments)[self._count :]
+            seeds = itertools.compress(zeros, are_given)
+            return [(forward, arguments), (backward, [*arguments, *residuals, *seeds])]
+
+        return StepInHalves([forward, backward], [*arguments, *zeros], calls)
 
     def _with_zeros(self, tape: Tape, seeds: Sequence[Array | None]) -> list[Array]:
         return [

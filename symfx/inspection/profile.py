@@ -111,6 +111,7 @@ class TimedLaunch(NamedTuple):
     """How often the host launches them in a call. `seconds` is for all those times."""
 
     is_in_host_loop: bool = False
+    """Whether they lie in the body of a loop that the host steps through."""
 
     @property
     def works(self) -> list[codegen.Work]:
@@ -133,7 +134,7 @@ def launches(
                 steps = loop.steps
                 each = launches(body, loop.arguments, seconds)
                 results += [
-                    TimedLaunch(x.kernels, x.source, x.seconds * steps, x.runs * steps, True)
+                    x._replace(seconds=x.seconds * steps, runs=x.runs * steps, is_in_host_loop=True)
                     for x in each
                 ]
     return results

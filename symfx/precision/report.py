@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from symfx import ops
 from symfx.formats import FixedPoint, Format
@@ -106,15 +106,22 @@ def _table(heads: Sequence[str], body: Iterable[dict[str, str]]) -> list[str]:
     return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
 
 
+def operand_formats(product: ProductRecord, name_of: Callable[[Format], str] = str) -> list[str]:
+    """Name the format of each of a product's operands, with any width that its site was given since."""
+
+    def described(format: Format | None, site: Site | None) -> str:
+        if format is None:
+            return "float"
+        if site is None or site.bits == format.bits:
+            return name_of(format)
+        return f"{name_of(format)} at {site.bits} bits"
+
+    return list(map(described, (product.a, product.b), product.sites))
+
+
 def product_cells(product: ProductRecord) -> dict[str, str]:
     """A product's row of the report, by the heads of its columns."""
-
-    def operand(format: Format | None, site: Site | None) -> str:
-        if format is None or site is None or site.bits == format.bits:
-            return str(format or "float")
-        return f"{format} at {site.bits} bits"
-
-    a, b = map(operand, (product.a, product.b), product.sites)
+    a, b = operand_formats(product)
     cells = {
         "product": product.name,
         "a": a,

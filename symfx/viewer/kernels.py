@@ -10,9 +10,8 @@ from symfx import codegen
 from symfx.graph import toposort
 from symfx.graph.origin import Lineage
 from symfx.inspection.profile import TimedLaunch
-from symfx.ir.index import Matmul
 from symfx.viewer.nodes import PRODUCTS, Item
-from symfx.viewer.places import NO_LAYER, Place, Places, ancestry
+from symfx.viewer.places import NO_LAYER, Place, Places, earlier_forms
 
 
 def _place_of(kernel: codegen.Kernel, places: Places) -> Place:
@@ -57,9 +56,7 @@ def kernel_items(launches: Sequence[TimedLaunch], places: Places) -> list[Item]:
             "layer": layer,
             "part": part,
             "shape": work.shape + f", {launch.runs} times" * (launch.runs > 1),
-            "instruction": kernel.main_reduction.instruction
-            if isinstance(kernel.main_reduction, Matmul)
-            else None,
+            "instruction": kernel.instruction,
             "seconds": None if math.isnan(launch.seconds) else launch.seconds,
         }
         items.append(item)
@@ -71,8 +68,6 @@ def kernels_by_lineage(launches: Sequence[TimedLaunch]) -> Mapping[Lineage, set[
     numbers = defaultdict(set)
     for number, launch in enumerate(launches):
         for node in (node for kernel in launch.kernels for node in kernel.nodes):
-            for lineage in ancestry(node):
-                if lineage.relation == "gradient":
-                    break
+            for lineage in earlier_forms(node):
                 numbers[lineage].add(number)
     return numbers

@@ -10,22 +10,18 @@ from symfx.formats import Format
 from symfx.formats.names import NAMES
 from symfx.graph import TensorType, Variable, show_shape
 from symfx.precision.products import ProductRecord
-from symfx.precision.report import product_cells
-from symfx.precision.site import Site
+from symfx.precision.report import operand_formats, product_cells
 from symfx.viewer.nodes import Item
 from symfx.viewer.places import NO_LAYER, PARTS, Place, Places
 
 
-def _short_name(format: Format | None, site: Site | None) -> str:
-    """The name by which `number_format` knows a format if it has one, and any width set since."""
-    if format is None:
-        return "float"
-    name = next((name for name, named in NAMES.items() if named == format), str(format))
-    return name if site is None or site.bits == format.bits else f"{name} at {site.bits} bits"
+def _short_name(format: Format) -> str:
+    """The name by which `number_format` knows a format, such as "fp8", if it has one."""
+    return next((name for name, named in NAMES.items() if named == format), str(format))
 
 
 def _product_item(record: ProductRecord) -> Item:
-    operands = " × ".join(map(_short_name, (record.a, record.b), record.sites))
+    operands = " × ".join(operand_formats(record, _short_name))
     extras = [record.rotation, record.multiplier, record.accumulator]
     return {
         "kind": record.name.removeprefix(f"{record.layer}."),

@@ -6,6 +6,7 @@ that the precision pass reads. The nodes of the other passes are then placed by 
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,21 +46,29 @@ def ancestry(node: Apply) -> Iterator[Lineage]:
         lineage = lineage.parent
 
 
-def _products(forward: Graph, precision: Precision | None) -> Iterator[tuple[Apply, str, str]]:
+def earlier_forms(node: Apply) -> Iterator[Lineage]:
+    """A node's ancestry through copies and rewrites. A gradient is no form of its forward node."""
+    return itertools.takewhile(lambda lineage: lineage.relation != "gradient", ancestry(node))
+
+
+def _roles_in(forward: Graph, precision: Precision) -> RoleAnalysis:
+    """The precision pass's analysis of a graph, made on a draft so that the precision stays as it is."""
+    draft = precision.state.draft()
+    draft.learn(draft.facts.with_training_of(forward))
+    return RoleAnalysis(Flow(forward, draft.facts.trained), precision, draft)
+
+
+def _products(roles: RoleAnalysis) -> Iterator[tuple[Apply, str, str]]:
     """Each forward product and each lookup in its order, with its own name and its layer's.
 
     Products that are added up are one layer, and so are those whose names differ only in a number.
     """
-    precision = precision or Precision(None)
-    draft = precision.state.draft()
-    draft.learn(draft.facts.with_training_of(forward))
-    roles = RoleAnalysis(Flow(forward, draft.facts.trained), precision, draft)
     taken = {product.name for layer in roles.layers for product in layer.products}
 
     def name_of(product: LayerProduct) -> str:
         if product.name:
             return re.sub(r"#\d+$", "", product.name)
-        table = draft.name_of(product.all_weights[0].variables[0])
+        table = roles.draft.name_of(product.all_weights[0].variables[0])
         return f"{table} lookup" if table in taken else table
 
     found = {}
@@ -69,25 +78,21 @@ def _products(forward: Graph, precision: Precision | None) -> Iterator[tuple[App
     return ((node, *found[node]) for node in roles.flow.nodes if node in found)
 
 
-def _parts(graph: Graph, nodes: Sequence[Apply]) -> dict[Apply, str]:
+def _parts(graph: Graph, flow: Flow) -> dict[Apply, str]:
     """The part of each node of a graph whose gradients are still requests."""
-    after_gradients: set[Variable] = set()
-    for node in nodes:
-        if isinstance(node.op, ops.Gradient) or not after_gradients.isdisjoint(node.inputs):
-            after_gradients.update(node.outputs)
-    requests = [node for node in nodes if isinstance(node.op, ops.Gradient)]
+    requests = [node for node in flow.nodes if isinstance(node.op, ops.Gradient)]
     ends = [x for node in requests for x in node.inputs] + list(graph.outputs)
     ends += [value for _, value in graph.givens]
     for_ends = set(toposort(ends))
     for_updates = set(toposort(graph.updates.values()))
 
     def part_of(node: Apply) -> str:
-        if node in for_ends and node.outputs[0] not in after_gradients:
+        if node in for_ends and node.outputs[0] not in flow.backward:
             return "forward"
         is_update = node in for_updates and not isinstance(node.op, ops.Gradient)
         return "update" if is_update else "backward"
 
-    return {node: part_of(node) for node in nodes}
+    return {node: part_of(node) for node in flow.nodes}
 
 
 def _readers(nodes: Iterable[Apply]) -> dict[Variable, list[Apply]]:
@@ -103,7 +108,8 @@ class Places:
 
     def __init__(self, rounding: Rounding) -> None:
         forward = rounding.forward
-        products = list(_products(forward, rounding.precision))
+        roles = _roles_in(forward, rounding.precision or Precision(None))
+        products = list(_products(roles))
         self.products = {node: layer for node, _, layer in products}
         """The layer of each product of the forward graph, in the order in which they run."""
         self.by_name = {name: layer for _, name, layer in products}
@@ -115,8 +121,8 @@ class Places:
         self._values: dict[Variable, str | None] = {}
         """The layer of each value of the forward pass."""
 
-        nodes = forward.toposort()
-        parts = _parts(forward, nodes)
+        nodes = roles.flow.nodes
+        parts = _parts(forward, roles.flow)
         layers = self._forward_layers([node for node in nodes if parts[node] == "forward"])
         layers |= self._update_layers([node for node in nodes if node not in layers])
         for x, new in forward.updates.items():
@@ -127,9 +133,7 @@ class Places:
         for node in nodes:
             self._known[node.lineage] = Place(layers.get(node), parts[node])
         for node in nodes:  # The first passes' nodes are what these were made from.
-            for lineage in ancestry(node):
-                if lineage.relation == "gradient":
-                    break
+            for lineage in earlier_forms(node):
                 self._known.setdefault(lineage, self._known[node.lineage])
 
     def _deepest(self, layers: Iterable[str | None]) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from symfx.precision.diagnostics import Sample
 from symfx.precision.health import TROUBLES, health_of, trouble_in
-from symfx.precision.report import site_table
+from symfx.precision.report import NUMBER_COLUMNS, site_table
 from symfx.precision.site import Site
 from symfx.viewer.nodes import Item
 
@@ -82,6 +82,7 @@ def site_data(
     data = {
         "sites": items,
         "heads": heads,
+        "numberHeads": NUMBER_COLUMNS,
         "troubles": TROUBLES,
         "columns": [(column[0], column[-1]) for column in columns],
         "steps": _about_steps(sites, others),

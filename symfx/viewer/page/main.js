@@ -42,7 +42,7 @@ async function show(state, focus) {
 }
 
 async function results(has) {
-  const pass = data.passes.find(({ name }) => name === current.pass) ?? data.passes[data.opening];
+  const pass = passNamed(current.pass);
   const layers = data.layers.filter(({ name }) => has(name));
   const sites = data.sites.filter(({ name }) => has(name));
   const nodes = (await nodesAfter(pass)).filter(({ label, product = "" }) =>
@@ -51,11 +51,7 @@ async function results(has) {
   const found = [
     ...layers.map(({ name }) => [{ view: "nodes", pass: pass.name, layer: name }, name, "layer"]),
     ...sites.map(({ name }) => [{ view: "sites", site: name }, name, "site"]),
-    ...nodes.map((x) => [
-      { view: "nodes", pass: pass.name, layer: x.layer, node: x.number },
-      x.label,
-      placeOf(x),
-    ]),
+    ...nodes.map((x) => [stateOf(x), x.label, placeOf(x)]),
   ];
   const rows = found
     .slice(0, MOST_RESULTS)

@@ -19,9 +19,14 @@ async function nodesAfter(pass) {
 const partOf = (node) => (node.loop ? `${node.part}, in loop ${node.loop}` : node.part);
 const placeOf = (node) => `${node.layer}, ${partOf(node)}`;
 
+/** The pass of a name, or else that of the finished graph. */
+const passNamed = (name) => data.passes.find((x) => x.name === name) ?? data.passes[data.opening];
+
+/** The state of the page in which a node is chosen. */
+const stateOf = (x) => ({ view: "nodes", pass: x.pass.name, layer: x.layer, node: x.number });
+
 function nodeLink(node) {
-  const state = { view: "nodes", pass: node.pass.name, layer: node.layer, node: node.number };
-  return [link(state, named(node.label)), faint(` ${node.type}; ${placeOf(node)}`)];
+  return [link(stateOf(node), named(node.label)), faint(` ${node.type}; ${placeOf(node)}`)];
 }
 
 async function showNode(tr, node, nodes) {
@@ -71,7 +76,7 @@ function ghostRow(node, reader) {
   const from = node.layer === reader.layer ? partOf(node) : placeOf(node);
   return row(
     "ghost",
-    () => go({ view: "nodes", pass: node.pass.name, layer: node.layer, node: node.number }),
+    () => go(stateOf(node)),
     cell("breaks", named(node.label), !node.leaf && ` from ${from}`),
     cell("name wraps", node.type),
     cell("cut optional"),
@@ -149,7 +154,7 @@ function firstLayer(nodes) {
 }
 
 async function nodesView(state) {
-  const pass = data.passes.find(({ name }) => name === state.pass) ?? data.passes[data.opening];
+  const pass = passNamed(state.pass);
   const nodes = await nodesAfter(pass);
   const groups = everyGroup(tree);
   const wanted = state.layer ?? firstLayer(nodes);

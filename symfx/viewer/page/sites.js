@@ -1,7 +1,6 @@
 // The sites: a table of their figures, and a map of their health over time.
 
 const STATES = [...Object.keys(data.troubles), "fine", null];
-const NUMBER_HEADS = ["bits", "range", "peak", "not finite", "overflow", "underflow", "SNR"];
 
 async function aboutSite(site) {
   const { role, format, bits, notes } = site.cells;
@@ -51,7 +50,7 @@ function sitesView(state) {
   const [, ...heads] = data.heads.filter(
     (head) => head === "site" || sites.some(({ cells }) => cells[head]),
   );
-  const styleOf = (head) => (NUMBER_HEADS.includes(head) ? "number" : "");
+  const styleOf = (head) => (data.numberHeads.includes(head) ? "number" : "");
   const rows = sites.map((site) =>
     siteRow(
       site,
